@@ -1,0 +1,40 @@
+// The small kernels that steer an optimizer step, so that the host never has to look.
+#include "step.cuh"
+
+struct JudgeArgs {
+  const double *own_squares, *all_squares;
+  const ScalerState* scaler;  // Null when the loss was not scaled.
+  Verdict* verdict;
+  double max_norm, norm_guard;
+};
+
+extern "C" __global__ void judge(const JudgeArgs args) {
+  const double scale = args.scaler ? args.scaler->scale : 1.0;
+  const double norm = sqrt(*args.own_squares) / scale;
+  const bool finite = isfinite(float(sqrt(*args.all_squares) / scale));
+  const double clip = args.max_norm / (norm + args.norm_guard);
+  *args.verdict = {(clip < 1 ? clip : isnan(clip) ? clip : 1.0) / scale, finite ? 0.0 : 1.0, norm};
+}
+
+struct PrepareArgs {
+  Table table;
+  const Verdict* verdict;  // Null for a step with no check.
+  const double* lr;
+  const Settings* settings;  // [rows]
+  double* steps;             // [rows]
+  Coefficients* coefficients;
+};
+
+extern "C" __global__ void prepare(const PrepareArgs args) {
+  const u32 row = blockIdx.x * blockDim.x + threadIdx.x;
+  if (row >= args.table.rows) return;
+  const Verdict verdict = args.verdict ? *args.verdict : Verdict{1, 0, 0};
+  const Settings s = args.settings[row];
+  const bool active = verdict.skip == 0 && args.table.at(Table::LENGTH, row) != 0;
+  const double t = args.steps[row] + 1;
+  if (active) args.steps[row] = t;
+  args.coefficients[row] = {
+      float(active), float(verdict.grad_factor), float(*args.lr * s.lr_scale), float(s.weight_decay),
+      float(s.beta1), float(s.grad_weight), float(s.beta2), float(1 - s.beta2),
+      float(1 / (1 - pow(s.beta1, t))), float(1 / (1 - pow(s.beta2, t))), float(s.eps), 0};
+}

@@ -1,0 +1,18 @@
+// The control values of an optimizer step. src/kernels/step.rs defines and explains each of them.
+#pragma once
+#include "table.cuh"
+
+struct Verdict { double grad_factor, skip, norm; };
+
+struct Settings { double lr_scale, beta1, beta2, grad_weight, eps, weight_decay; };
+
+struct alignas(16) Coefficients {
+  float active, grad_factor, lr, weight_decay;
+  float beta1, grad_weight, beta2, square_weight;
+  float unbias1, unbias2, eps, unused;
+};
+
+struct ScalerState { double scale, steps, skipped, clean_run, overflow_run, floor_run; };
+
+// The columns of an optimizer's table.
+enum Column { GRAD, WEIGHT, MASTER, FIRST_MOMENT, SECOND_MOMENT, MAX_SECOND_MOMENT };

@@ -1,0 +1,174 @@
+use super::{MixedVarMap, Precision, ScalerConfig};
+use crate::device;
+use crate::kernels;
+use crate::kernels::device::copy_to;
+use crate::kernels::scaler::{self, Policy, StallSignal, state};
+use crate::optim::{FusedOptimizer, step_together};
+use candle_core::backprop::GradStore;
+use candle_core::{DType, Device, Error, Result, Tensor, bail};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+/// Scales the loss so that small f16 gradients survive, and skips steps whose gradients are not finite.
+///
+/// The scale and the decision stay on the device, so a step never waits for it.
+pub struct LossScaler {
+    state: Tensor,
+    policy: Policy,
+    off: bool,
+    stall: StallSignal,
+    /// Whether a loss was scaled since the last step, and so with the present scale.
+    scaled: AtomicBool,
+}
+
+/// What a [`LossScaler`] has done so far.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct ScalerStatus {
+    /// The scale for the next step.
+    pub scale: f64,
+    /// All steps, skipped ones included.
+    pub steps: u64,
+    /// The steps that were skipped.
+    pub skipped_steps: u64,
+    /// Whether the latest step was.
+    pub last_step_skipped: bool,
+    /// Whether the scaler is [`Stalled`].
+    pub stalled: bool,
+}
+
+impl LossScaler {
+    /// A scaler that keeps its state on `device`. Losses and parameters may be on any.
+    pub fn new(config: ScalerConfig, device: &Device) -> Result<Self> {
+        kernels::check_device(device)?;
+        let mut values = [0.0; state::LEN];
+        let policy;
+        (values[state::SCALE], policy) = config.checked()?;
+        Ok(Self {
+            state: Tensor::new(&values, device)?,
+            policy,
+            off: config.is_off(),
+            stall: StallSignal::new(device)?,
+            scaled: false.into(),
+        })
+    }
+
+    /// The scaler that suits a built model: [dynamic](ScalerConfig::dynamic) for f16, and
+    /// [off](ScalerConfig::off) for bf16 and f32.
+    pub fn for_vars(vars: &MixedVarMap) -> Result<Self> {
+        let weights = vars.all_vars();
+        if weights.is_empty() {
+            bail!("LossScaler::for_vars: the MixedVarMap is empty; build the model first");
+        }
+        let f16 = vars.precision() == Precision::F16 || weights.iter().any(|var| var.dtype() == DType::F16);
+        let config = if f16 { ScalerConfig::dynamic() } else { ScalerConfig::off() };
+        Self::new(config, &device::home(weights.iter().map(|var| var.device())))
+    }
+
+    /// The loss in f32 times the scale, to call `backward` on.
+    pub fn scale(&self, loss: &Tensor) -> Result<Tensor> {
+        if !loss.dtype().is_float() {
+            bail!(
+                "LossScaler::scale: the loss is {}; it must be a float to have a gradient",
+                loss.dtype().as_str()
+            );
+        }
+        let mut loss = loss.to_dtype(DType::F32)?;
+        if !self.off {
+            // A copy, since backward reads it later and the state changes in place.
+            let scale = self.state.narrow(0, state::SCALE, 1)?.to_dtype(DType::F32)?.reshape(())?;
+            loss = loss.broadcast_mul(&copy_to(&scale, loss.device())?)?;
+        }
+        self.scaled.store(true, Relaxed);
+        Ok(loss)
+    }
+
+    /// Unscales the gradients and steps the optimizer, unless one is not finite; then moves the scale.
+    /// A skipped step changes nothing but the scaler. `grads` is left as it is.
+    ///
+    /// # Errors
+    /// Bad gradients are refused before anything changes. [`Stalled`] is different: it comes after
+    /// the step has been made, so a caller may carry on.
+    pub fn step(&mut self, optimizer: &mut dyn FusedOptimizer, grads: &GradStore) -> Result<()> {
+        self.step_all(&mut [optimizer], grads)
+    }
+
+    /// [`step`](Self::step) for several optimizers, with one decision: all step, or none does. Each
+    /// clips by the norm of its own gradients.
+    pub fn step_all(&mut self, optimizers: &mut [&mut dyn FusedOptimizer], grads: &GradStore) -> Result<()> {
+        if !self.off && !self.scaled.load(Relaxed) {
+            bail!(
+                "LossScaler::step: no loss was scaled since the last step, so these gradients would be \
+                 unscaled by the wrong number. Call backward on `scaler.scale(&loss)?`, and give \
+                 optimizers that share a backward pass to `step_all` together"
+            );
+        }
+        let Some(verdict) = step_together(optimizers, grads, Some(&self.state))? else {
+            bail!("LossScaler::step_all: the list of optimizers is empty; give at least one");
+        };
+        scaler::update(&self.state, &verdict, &self.policy, &mut self.stall)?;
+        self.scaled.store(false, Relaxed);
+        if self.stall.is_raised() {
+            let stalled = Stalled { steps: self.policy.patience as u64, scale: self.policy.floor };
+            return Err(Error::Io(std::io::Error::other(stalled)));
+        }
+        Ok(())
+    }
+
+    /// Waits for the device and reads the scaler's state.
+    pub fn status(&self) -> Result<ScalerStatus> {
+        let values = self.state.to_vec1::<f64>()?;
+        Ok(ScalerStatus {
+            scale: values[state::SCALE],
+            steps: values[state::STEPS] as u64,
+            skipped_steps: values[state::SKIPPED] as u64,
+            last_step_skipped: values[state::OVERFLOW_RUN] > 0.0,
+            stalled: values[state::FLOOR_RUN] >= self.policy.patience,
+        })
+    }
+}
+
+impl std::fmt::Debug for LossScaler {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("LossScaler").field("policy", &self.policy).finish_non_exhaustive()
+    }
+}
+
+/// The error of a scaler that skips every step though its scale can go no lower: the model itself
+/// gives infinite or NaN gradients.
+///
+/// [`LossScaler::step`] returns it until a step is clean again. On a GPU the news arrives without
+/// waiting, so it is late by the steps that are still queued.
+#[derive(Clone, Debug)]
+pub struct Stalled {
+    steps: u64,
+    scale: f64,
+}
+
+impl Stalled {
+    /// The stall that `error` reports, if it reports one.
+    pub fn find(error: &Error) -> Option<&Self> {
+        match error {
+            // The one variant of candle's error that keeps both a foreign error's type and its message.
+            Error::Io(error) => error.get_ref()?.downcast_ref(),
+            Error::Context { inner, .. }
+            | Error::WithPath { inner, .. }
+            | Error::WithBacktrace { inner, .. } => Self::find(inner),
+            Error::WrappedContext { wrapped, .. } => Self::find(wrapped.downcast_ref()?),
+            _ => None,
+        }
+    }
+}
+
+impl std::fmt::Display for Stalled {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(
+            f,
+            "training has stalled: {} or more steps in a row had infinite or NaN gradients with the loss \
+             scale at its floor of {}. Check the data and the loss for NaN, lower the learning rate, or \
+             use bf16 if activations overflow f16",
+            self.steps, self.scale
+        )
+    }
+}
+
+impl std::error::Error for Stalled {}

@@ -1,0 +1,45 @@
+//! How fused ops join candle's graph, and backward from a given gradient.
+//!
+//! Plain `loss.backward()` works through every op of this crate, so most programs need nothing here.
+
+// candle gives a custom op at most three inputs and one output, and pays a zero-fill and an add of
+// the whole tensor on each edge. So fused ops are linked to one another by tokens: tensors with no
+// elements, whose edges cost no kernel and only tell candle the order of the calls. The real
+// gradients go from consumer to producer through mailboxes.
+//
+//   stock tensor → Inlet → token ─┐                 ┌→ Outlet → visible output → stock op
+//                                 ├→ Link → token ──┤
+//   another fused op's token ─────┘                 └→ the next fused op's Link
+
+mod capture;
+mod mailbox;
+mod nodes;
+
+use crate::check::Pair;
+use crate::kernels::{self, Output};
+use candle_core::backprop::GradStore;
+use candle_core::{Result, Tensor};
+
+pub(crate) use mailbox::serial;
+pub(crate) use nodes::{Backward, attach};
+
+/// The gradients of all variables, given the gradient `grad` of `output`.
+///
+/// The same as `(output * grad)?.sum_all()?.backward()`, without the product and the sum. Gradients
+/// that this crate's ops make for variables also go into the store as they are, where candle's
+/// `backward` adds each to a tensor of zeros.
+pub fn backward(output: &Tensor, grad: &Tensor) -> Result<GradStore> {
+    kernels::check_device(output.device())?;
+    let pair = Pair { op: "backward", given: ("the gradient", grad), like: ("the output", output) };
+    pair.same_shape()?.same_dtype()?.same_device()?;
+    if !output.track_op() {
+        return Ok(GradStore::default());
+    }
+    let grad = grad.detach();
+    // Only the root's place in the graph matters; nothing reads its value.
+    let root = Output::unread_scalar(output.device())?;
+    let [root] = attach(&[Some(output)], [root], |_| {
+        move |_: &[Option<Tensor>], _: &[bool]| Ok(vec![Some(grad.clone())])
+    })?;
+    capture::backward(&root)
+}

@@ -1,0 +1,57 @@
+use super::table::modify_values;
+use crate::kernels::scaler::state;
+use crate::kernels::step::{Clip, Coefficients, Settings, Update, verdict};
+use candle_core::{Device, Result, Tensor};
+
+pub fn judge(
+    own_squares: &Tensor,
+    all_squares: &Tensor,
+    scaler: Option<&Tensor>,
+    clip: Clip,
+) -> Result<Tensor> {
+    let field = |tensor: &Tensor, field: usize| tensor.to_vec1::<f64>().map(|values| values[field]);
+    let scale = scaler.map_or(Ok(1.0), |scaler| field(scaler, state::SCALE))?;
+    let norm = field(own_squares, 0)?.sqrt() / scale;
+    let finite = ((field(all_squares, 0)?.sqrt() / scale) as f32).is_finite();
+    let mut values = [0.0; verdict::LEN];
+    values[verdict::GRAD_FACTOR] = (clip.max_norm / (norm + clip.guard)).clamp(0.0, 1.0) / scale;
+    values[verdict::SKIP] = f64::from(!finite);
+    values[verdict::NORM] = norm;
+    Tensor::new(&values, &Device::Cpu)
+}
+
+/// Advances the step counts and works out each row's coefficients, or gives `None` if the step is skipped.
+pub(super) fn prepare(update: &Update) -> Result<Option<Vec<Coefficients>>> {
+    let grad_factor = match update.verdict.map(Tensor::to_vec1::<f64>).transpose()? {
+        Some(given) if given[verdict::SKIP] != 0.0 => return Ok(None),
+        Some(given) => given[verdict::GRAD_FACTOR],
+        None => 1.0,
+    };
+    let lr = update.lr.to_vec1::<f64>()?[0];
+    let settings = update.settings.flatten_all()?.to_vec1::<f64>()?;
+    let mut coefficients = Vec::with_capacity(update.rows.len());
+    modify_values(update.steps, |steps| {
+        for ((row, t), settings) in
+            update.rows.iter().zip(steps).zip(settings.as_chunks::<{ Settings::LEN }>().0)
+        {
+            let [lr_scale, beta1, beta2, grad_weight, eps, weight_decay] = *settings;
+            let active = row[0].is_some_and(|grad| grad.elem_count() != 0);
+            *t += f64::from(active);
+            coefficients.push(Coefficients {
+                active: f32::from(active),
+                grad_factor: grad_factor as f32,
+                lr: (lr * lr_scale) as f32,
+                weight_decay: weight_decay as f32,
+                beta1: beta1 as f32,
+                grad_weight: grad_weight as f32,
+                beta2: beta2 as f32,
+                square_weight: (1.0 - beta2) as f32,
+                unbias1: (1.0 / (1.0 - beta1.powf(*t))) as f32,
+                unbias2: (1.0 / (1.0 - beta2.powf(*t))) as f32,
+                eps: eps as f32,
+                unused: 0.0,
+            });
+        }
+    })?;
+    Ok(Some(coefficients))
+}

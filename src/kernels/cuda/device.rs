@@ -1,0 +1,94 @@
+//! Opening a GPU, its memory pool, and copies between streams.
+
+use super::Gpu;
+use crate::kernels::Output;
+use candle_core::backend::BackendDevice;
+use candle_core::cuda::WrapErr;
+use candle_core::{CudaDevice, DType, Device, Result, Storage, Tensor};
+use cudarc::driver::sys::{self, CUmemPool_attribute};
+use cudarc::driver::{CudaContext, result};
+
+pub fn allocate(gpu: &Gpu, dtype: DType, len: usize) -> Result<Storage> {
+    // SAFETY: the storage goes only to kernels, which write every element before any is read.
+    unsafe { gpu.device.alloc_uninit(&len.into(), dtype) }.map(Storage::Cuda)
+}
+
+/// A tensor of control values, which a kernel is about to fill.
+pub(super) fn control_values(gpu: &Gpu, len: usize) -> Result<Tensor> {
+    Ok(Output { storage: allocate(gpu, DType::F64, len)?, shape: len.into() }.into_tensor())
+}
+
+pub fn write_values(gpu: &Gpu, target: &Tensor, values: &[f64]) -> Result<()> {
+    if target.dtype() != DType::F64 || target.elem_count() != values.len() {
+        candle_core::bail!("{} control values do not fit {target:?}", values.len());
+    }
+    // SAFETY: the target has as many f64 as `values`, as was just checked.
+    unsafe { gpu.upload(gpu.address(target)?, values) }
+}
+
+/// Copies a dense tensor to another stream. The copy waits for the source's queued work, and the
+/// source's later work, which may free or overwrite the tensor, waits for the copy.
+pub fn copy_between(from: &Gpu, tensor: &Tensor, to: &Gpu) -> Result<Tensor> {
+    let storage = allocate(to, tensor.dtype(), tensor.elem_count())?;
+    let copy = Output { storage, shape: tensor.shape().clone() }.into_tensor();
+    let (source, target) = (from.address(tensor)?, to.address(&copy)?);
+    let bytes = tensor.elem_count() * tensor.dtype().size_in_bytes();
+    let (from_context, to_context) = (from.stream.context().cu_ctx(), to.stream.context().cu_ctx());
+    to.stream.wait(&from.stream.record_event(None).w()?).w()?;
+    // SAFETY: both tensors hold `bytes`, each in its own context, and the events around the copy
+    // order it with both streams. The driver stages it through the host where peers cannot reach.
+    let queued = unsafe {
+        sys::cuMemcpyPeerAsync(target, to_context, source, from_context, bytes, to.stream.cu_stream())
+    };
+    queued.result().w()?;
+    from.stream.wait(&to.stream.record_event(None).w()?).w()?;
+    Ok(copy)
+}
+
+/// Opens a GPU with a stream of its own, and a memory pool that keeps what it has been given.
+pub fn open_gpu(ordinal: usize) -> Result<Device> {
+    let count = CudaContext::device_count().map_err(|cause| {
+        let code = cause.0;
+        candle_core::Error::msg(format!("CUDA is not usable ({code:?}): check that `nvidia-smi` sees a GPU"))
+    })?;
+    if ordinal >= count as usize {
+        candle_core::bail!("there is no cuda:{ordinal}: {count} GPUs are visible, numbered from 0");
+    }
+    let device = CudaDevice::new_with_stream(ordinal)?;
+    // SAFETY: this leaves the device as candle's default one is, where cudarc tracks nothing either:
+    // its tensors are made, used and freed on its one stream.
+    unsafe { device.disable_event_tracking() };
+    if device.cuda_stream().context().has_async_alloc() {
+        // By default the pool returns its free memory at every sync, and each step maps it anew.
+        set_pool_attribute(&device, CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, u64::MAX)?;
+    }
+    Ok(Device::Cuda(device))
+}
+
+fn pool(device: &CudaDevice) -> Result<sys::CUmemoryPool> {
+    // SAFETY: the device handle comes from a live context.
+    unsafe { result::device::get_mem_pool(device.cuda_stream().context().cu_device()) }.w()
+}
+
+fn set_pool_attribute(device: &CudaDevice, attribute: CUmemPool_attribute, mut value: u64) -> Result<()> {
+    // SAFETY: the attributes set in this file are all 64-bit integers.
+    unsafe { sys::cuMemPoolSetAttribute(pool(device)?, attribute, (&raw mut value).cast()) }.result().w()
+}
+
+/// The bytes in use now, and the most since the peak was reset.
+pub fn pool_usage(device: &CudaDevice) -> Result<(u64, u64)> {
+    let read = |attribute| {
+        let mut value = 0u64;
+        // SAFETY: both attributes are 64-bit integers.
+        unsafe { sys::cuMemPoolGetAttribute(pool(device)?, attribute, (&raw mut value).cast()) }
+            .result()
+            .w()?;
+        Ok::<_, candle_core::Error>(value)
+    };
+    let in_use = read(CUmemPool_attribute::CU_MEMPOOL_ATTR_USED_MEM_CURRENT)?;
+    Ok((in_use, read(CUmemPool_attribute::CU_MEMPOOL_ATTR_USED_MEM_HIGH)?.max(in_use)))
+}
+
+pub fn reset_pool_peak(device: &CudaDevice) -> Result<()> {
+    set_pool_attribute(device, CUmemPool_attribute::CU_MEMPOOL_ATTR_USED_MEM_HIGH, 0)
+}

@@ -1,0 +1,73 @@
+use super::table::{Plan, Table};
+use super::{Gpu, Launch, Module};
+use crate::kernels::step::{Clip, Coefficients, Update, verdict};
+use candle_core::{Result, Tensor};
+
+const MODULE: Module = module!("step");
+
+#[repr(C)]
+struct JudgeArgs {
+    own_squares: u64,
+    all_squares: u64,
+    scaler: u64,
+    verdict: u64,
+    max_norm: f64,
+    norm_guard: f64,
+}
+
+pub fn judge(
+    gpu: &Gpu,
+    own_squares: &Tensor,
+    all_squares: &Tensor,
+    scaler: Option<&Tensor>,
+    clip: Clip,
+) -> Result<Tensor> {
+    let verdict = super::device::control_values(gpu, verdict::LEN)?;
+    let args = JudgeArgs {
+        own_squares: gpu.address(own_squares)?,
+        all_squares: gpu.address(all_squares)?,
+        scaler: gpu.address_or_null(scaler)?,
+        verdict: gpu.address(&verdict)?,
+        max_norm: clip.max_norm,
+        norm_guard: clip.guard,
+    };
+    // SAFETY: the kernel reads one f64 of each input and writes a whole verdict.
+    unsafe { gpu.launch(&MODULE, "judge", Launch::ONE_THREAD, &args) }?;
+    Ok(verdict)
+}
+
+#[repr(C)]
+struct PrepareArgs {
+    table: Table,
+    verdict: u64,
+    lr: u64,
+    settings: u64,
+    steps: u64,
+    coefficients: u64,
+}
+
+/// The device addresses that an update kernel works from.
+pub(super) struct Prepared {
+    pub table: Table,
+    pub coefficients: u64,
+    pub scratch: u64,
+}
+
+/// Sends the table, advances the step counts and works out each row's coefficients.
+pub(super) fn prepare(gpu: &Gpu, update: Update, plan: &Plan, scratch_bytes: usize) -> Result<Prepared> {
+    const THREADS: usize = 32;
+    let rows = update.rows.len();
+    let coefficient_bytes = rows * size_of::<Coefficients>();
+    let (table, coefficients) = update.workspace.table.send(gpu, plan, coefficient_bytes + scratch_bytes)?;
+    let args = PrepareArgs {
+        table,
+        verdict: gpu.address_or_null(update.verdict)?,
+        lr: gpu.address(update.lr)?,
+        settings: gpu.address(update.settings)?,
+        steps: gpu.address(update.steps)?,
+        coefficients,
+    };
+    // SAFETY: settings, steps and coefficients have an entry for each row of the table.
+    unsafe { gpu.launch(&MODULE, "prepare", Launch::linear(rows.div_ceil(THREADS), THREADS), &args) }?;
+    Ok(Prepared { table, coefficients, scratch: coefficients + coefficient_bytes as u64 })
+}

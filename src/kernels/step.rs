@@ -1,0 +1,102 @@
+//! The control values of an optimizer step. They are f64 tensors on the device, which holds counts
+//! exactly, and `cuda/step.cuh` mirrors their layouts.
+
+use super::{Row, Workspace};
+use candle_core::{Device, Result, Tensor};
+
+/// The fields of the decision on one step.
+pub mod verdict {
+    /// Multiplies each gradient, to unscale and clip it.
+    pub const GRAD_FACTOR: usize = 0;
+    /// 1 if the step must change nothing, else 0.
+    pub const SKIP: usize = 1;
+    /// The norm of the unscaled gradients, before clipping.
+    pub const NORM: usize = 2;
+    pub const LEN: usize = 3;
+}
+
+/// Gradients are multiplied by `min(1, max_norm / (norm + guard))`.
+#[derive(Clone, Copy)]
+pub struct Clip {
+    pub max_norm: f64,
+    pub guard: f64,
+}
+
+impl Clip {
+    pub const NONE: Self = Self { max_norm: f64::INFINITY, guard: 0.0 };
+
+    /// Clipping as PyTorch's `clip_grad_norm_` does it.
+    pub fn to(max_norm: f64) -> Self {
+        Self { max_norm, guard: 1e-6 }
+    }
+}
+
+/// Decides on a step, from the sum of squares of its own gradients and that of all gradients which
+/// share the decision. `scaler` is the state of the scaler that scaled them.
+pub fn judge(
+    own_squares: &Tensor,
+    all_squares: &Tensor,
+    scaler: Option<&Tensor>,
+    clip: Clip,
+) -> Result<Tensor> {
+    on_device!(own_squares.device(), step::judge(own_squares, all_squares, scaler, clip))
+}
+
+/// One parameter's hyperparameters.
+#[derive(Clone, Copy)]
+pub struct Settings {
+    pub lr_scale: f64,
+    pub beta1: f64,
+    pub beta2: f64,
+    /// The weight with which a gradient enters the first moment.
+    pub grad_weight: f64,
+    pub eps: f64,
+    pub weight_decay: f64,
+}
+
+impl Settings {
+    pub const LEN: usize = 6;
+
+    pub fn to_array(self) -> [f64; Self::LEN] {
+        [self.lr_scale, self.beta1, self.beta2, self.grad_weight, self.eps, self.weight_decay]
+    }
+}
+
+/// What an update needs for one parameter on one step, worked out in f64 and rounded once.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct Coefficients {
+    pub active: f32,
+    pub grad_factor: f32,
+    pub lr: f32,
+    pub weight_decay: f32,
+    pub beta1: f32,
+    pub grad_weight: f32,
+    pub beta2: f32,
+    pub square_weight: f32,
+    /// 1 / (1 − β1^t)
+    pub unbias1: f32,
+    /// 1 / (1 − β2^t)
+    pub unbias2: f32,
+    pub eps: f32,
+    pub unused: f32,
+}
+
+/// The columns of an optimizer's table: gradient, weight, master (of a half weight), first moment,
+/// second moment, and largest second moment (for AMSGrad). All but the gradient are written.
+pub const COLUMNS: usize = 6;
+
+/// One step for the parameters of one device. A row without a gradient keeps its step count.
+pub struct Update<'a> {
+    pub device: &'a Device,
+    pub workspace: &'a mut Workspace,
+    pub rows: &'a [Row<'a, COLUMNS>],
+    /// `None` for a step that neither unscales, clips nor skips.
+    pub verdict: Option<&'a Tensor>,
+    /// `[1]`
+    pub lr: &'a Tensor,
+    /// `[rows, Settings::LEN]`
+    pub settings: &'a Tensor,
+    /// `[rows]`, advanced by the step.
+    pub steps: &'a Tensor,
+}

@@ -1,0 +1,84 @@
+//! What both back ends need to know about storage.
+
+use candle_core::op::BackpropOp;
+use candle_core::{DType, Result, Shape, Storage, Tensor};
+
+/// A kernel's result that no tensor owns yet, so that it can still be made part of a graph.
+pub struct Output {
+    pub storage: Storage,
+    pub shape: Shape,
+}
+
+impl Output {
+    /// Leaves the result outside any graph.
+    pub fn into_tensor(self) -> Tensor {
+        Tensor::from_storage(self.storage, self.shape, BackpropOp::none(), false)
+    }
+
+    /// A scalar whose value is undefined, for a graph node that nothing reads.
+    pub fn unread_scalar(device: &candle_core::Device) -> Result<Self> {
+        Ok(Self { storage: super::device::allocate(device, DType::F32, 1)?, shape: ().into() })
+    }
+
+    /// Takes the storage of a tensor that was just computed.
+    ///
+    /// The tensor must be contiguous from the start of its storage, and nothing else may use that
+    /// storage again: it is left empty.
+    pub fn take(tensor: Tensor) -> Result<Self> {
+        let swap =
+            SwapStorage(std::cell::RefCell::new(super::device::allocate(tensor.device(), DType::F32, 0)?));
+        tensor.inplace_op1(&swap)?;
+        Ok(Self { storage: swap.0.into_inner(), shape: tensor.shape().clone() })
+    }
+}
+
+struct SwapStorage(std::cell::RefCell<Storage>);
+
+impl candle_core::InplaceOp1 for SwapStorage {
+    fn name(&self) -> &'static str {
+        "take"
+    }
+
+    fn cpu_fwd(&self, storage: &mut candle_core::CpuStorage, _: &candle_core::Layout) -> Result<()> {
+        if let Storage::Cpu(other) = &mut *self.0.borrow_mut() {
+            std::mem::swap(storage, other);
+        }
+        Ok(())
+    }
+
+    fn cuda_fwd(&self, storage: &mut candle_core::CudaStorage, _: &candle_core::Layout) -> Result<()> {
+        if let Storage::Cuda(other) = &mut *self.0.borrow_mut() {
+            std::mem::swap(storage, other);
+        }
+        Ok(())
+    }
+}
+
+/// The tensor's values, outside any graph, laid out as kernels need: contiguous, and on a GPU
+/// aligned to 16 bytes. Copies only if they are not.
+pub fn dense(tensor: &Tensor) -> Result<Tensor> {
+    let layout = tensor.layout();
+    let on_gpu = !tensor.device().is_cpu();
+    let aligned = (layout.start_offset() * tensor.dtype().size_in_bytes()).is_multiple_of(16);
+    if layout.is_contiguous() && (aligned || !on_gpu) {
+        return Ok(tensor.detach());
+    }
+    if on_gpu && !layout.is_contiguous() {
+        // candle's strided copy counts in 32 bits, and would wrap around in silence.
+        let spans = layout.dims().iter().zip(layout.stride());
+        let reach: usize = spans.map(|(dim, stride)| dim.saturating_sub(1) * stride).sum();
+        if reach.max(tensor.elem_count()) > u32::MAX as usize - 1024 {
+            candle_core::bail!(
+                "a non-contiguous GPU tensor of shape {:?} spans 2^32 elements or more; \
+                 pass it in smaller parts, or contiguous",
+                tensor.dims()
+            );
+        }
+    }
+    tensor.detach().force_contiguous()
+}
+
+/// Equal for two tensors exactly when they are views of one storage.
+pub fn storage_key(tensor: &Tensor) -> usize {
+    std::ptr::from_ref::<Storage>(&tensor.storage_and_layout().0).addr()
+}

@@ -1,0 +1,45 @@
+use candle_core::{Module, Result, Tensor};
+use candle_nn::VarBuilder;
+
+/// `x · weightᵀ + bias`: `candle_nn::Linear` that also runs in bf16 on the CPU, sums the bias's
+/// gradient in f32, and computes no gradient for a frozen weight.
+#[derive(Clone, Debug)]
+pub struct Linear(candle_nn::Linear);
+
+impl Linear {
+    /// From a weight of shape `[out, in]` and a bias of shape `[out]`.
+    pub fn new(weight: Tensor, bias: Option<Tensor>) -> Self {
+        Self(candle_nn::Linear::new(weight, bias))
+    }
+
+    /// The weight, of shape `[out, in]`.
+    pub fn weight(&self) -> &Tensor {
+        self.0.weight()
+    }
+
+    /// The bias, if there is one.
+    pub fn bias(&self) -> Option<&Tensor> {
+        self.0.bias()
+    }
+}
+
+impl Module for Linear {
+    fn forward(&self, xs: &Tensor) -> Result<Tensor> {
+        crate::ops::matmul::linear(xs, self.weight(), self.bias())
+    }
+}
+
+/// A [`Linear`] with the tensors `weight` and `bias`.
+pub fn linear(in_dim: usize, out_dim: usize, vb: VarBuilder) -> Result<Linear> {
+    linear_b(in_dim, out_dim, true, vb)
+}
+
+/// A [`Linear`] with only the tensor `weight`.
+pub fn linear_no_bias(in_dim: usize, out_dim: usize, vb: VarBuilder) -> Result<Linear> {
+    linear_b(in_dim, out_dim, false, vb)
+}
+
+/// A [`Linear`] with or without a bias.
+pub fn linear_b(in_dim: usize, out_dim: usize, bias: bool, vb: VarBuilder) -> Result<Linear> {
+    candle_nn::linear_b(in_dim, out_dim, bias, vb).map(Linear)
+}

@@ -1,0 +1,33 @@
+#![doc = include_str!("../README.md")]
+#![deny(unsafe_code)]
+#![warn(missing_docs)]
+
+/// Builder methods that each set the config field of their name.
+macro_rules! setters {
+    ($($(#[$doc:meta])* $field:ident: $type:ty),* $(,)?) => {$(
+        $(#[$doc])*
+        #[must_use]
+        pub fn $field(self, $field: $type) -> Self {
+            Self { $field, ..self }
+        }
+    )*};
+}
+
+mod kernels;
+
+mod check;
+pub mod device;
+
+pub mod autograd;
+
+mod layers;
+pub mod multi_tensor;
+pub mod ops;
+
+pub mod amp;
+pub mod optim;
+
+pub use candle_nn::LayerNormConfig;
+pub use layers::embedding::{Embedding, embedding};
+pub use layers::linear::{Linear, linear, linear_b, linear_no_bias};
+pub use layers::norm::{LayerNorm, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm};

@@ -1,0 +1,117 @@
+use super::elementwise::run;
+use crate::check::{self, Pair};
+use crate::device;
+use crate::kernels::axpby::{Factors, Term, accumulate};
+use crate::kernels::step::{Clip, judge, verdict};
+use crate::kernels::{self, Workspace, dense};
+use candle_core::backprop::GradStore;
+use candle_core::{DType, Result, Tensor, Var};
+use std::collections::HashSet;
+use std::fmt::Display;
+
+/// The gradient of `var`, if there is one, checked and laid out for the kernels.
+pub fn checked_grad(op: &str, name: impl Display, var: &Var, grads: &GradStore) -> Result<Option<Tensor>> {
+    let Some(grad) = grads.get(var) else { return Ok(None) };
+    let pair =
+        Pair { op, given: (format_args!("the gradient of {name}"), grad), like: ("the parameter", var) };
+    pair.same_shape()?.same_dtype_or_f32()?.same_device()?;
+    dense(grad).map(Some)
+}
+
+/// Each distinct variable that has a gradient, with its place in `vars` and that gradient.
+fn present(op: &str, vars: &[Var], grads: &GradStore) -> Result<Vec<(usize, Tensor)>> {
+    let (mut seen, mut found) = (HashSet::new(), Vec::new());
+    for (index, var) in vars.iter().enumerate().filter(|(_, var)| seen.insert(var.id())) {
+        if let Some(grad) = checked_grad(op, format_args!("variable {index}"), var, grads)? {
+            kernels::check_supported(var, format_args!("{op}: variable {index}"))?;
+            found.push((index, grad));
+        }
+    }
+    Ok(found)
+}
+
+/// Multiplies the gradients of `vars` by `min(1, max_norm / (norm + 1e-6))`, and returns their norm
+/// before that as an f32 scalar. If the norm is not finite, neither are the gradients afterwards.
+///
+/// This is for optimizers from elsewhere. This crate's take `clip_norm` in their config, which costs
+/// no pass of its own and, unlike this, unscales a scaled loss's gradients first.
+pub fn clip_grad_norm(vars: &[Var], grads: &mut GradStore, max_norm: f64) -> Result<Tensor> {
+    check::positive("clip_grad_norm: max_norm", max_norm)?;
+    let (order, tensors): (Vec<_>, Vec<_>) = present("clip_grad_norm", vars, grads)?.into_iter().unzip();
+    let norms = super::l2norm(&tensors)?;
+    let squares = norms.total_squares()?;
+    let factor = judge(&squares, &squares, None, Clip::to(max_norm))?.narrow(0, verdict::GRAD_FACTOR, 1)?;
+    let terms = tensors.into_iter().map(|x| Term { dtype: x.dtype(), x, y: None }).collect();
+    let clipped = run(terms, Factors { on_device: Some(&factor), ..Factors::new(1.0, 0.0) })?;
+    let total = norms.total()?;
+    for (index, grad) in order.into_iter().zip(clipped.tensors) {
+        grads.insert(&vars[index], grad);
+    }
+    Ok(total)
+}
+
+/// Sums the gradients of several micro-batches in f32. In bf16 itself, adding 1 stops at 256.
+///
+/// ```
+/// # use candle_apex::multi_tensor::GradAccumulator;
+/// # use candle_core::{Device, Tensor, Var};
+/// # let w = Var::new(1f32, &Device::Cpu)?;
+/// # let micro_batches = [Tensor::new(&[1f32, 2., 3.], &Device::Cpu)?, Tensor::new(&[6f32], &Device::Cpu)?];
+/// let mut accumulator = GradAccumulator::new(vec![w.clone()]);
+/// for x in &micro_batches {
+///     let loss = x.broadcast_mul(&w)?.mean_all()?;
+///     // Weighted by its share of the four samples, so that the sum is the whole batch's mean.
+///     accumulator.add(&loss.backward()?, x.elem_count() as f64 / 4.0)?;
+/// }
+/// let grads = accumulator.take();
+/// assert_eq!(grads.get(&w).unwrap().to_scalar::<f32>()?, 3.0);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct GradAccumulator {
+    vars: Vec<Var>,
+    sums: Vec<Option<Tensor>>,
+}
+
+impl GradAccumulator {
+    /// For the gradients of `vars`. It takes 4 bytes a parameter from the first `add` to `take`.
+    pub fn new(vars: Vec<Var>) -> Self {
+        Self { sums: vec![None; vars.len()], vars }
+    }
+
+    /// Adds `weight` times each gradient. Gradients of a scaled loss are added as they are.
+    pub fn add(&mut self, grads: &GradStore, weight: f64) -> Result<()> {
+        check::finite("GradAccumulator: the weight", weight)?;
+        let (mut first, mut order, mut later) = (Vec::new(), Vec::new(), Vec::new());
+        for (index, x) in present("GradAccumulator", &self.vars, grads)? {
+            match &self.sums[index] {
+                Some(sum) => later.push((x, sum)),
+                None => {
+                    first.push(Term { x, y: None, dtype: DType::F32 });
+                    order.push(index);
+                }
+            }
+        }
+        // Allocation comes first, so that running out of memory changes nothing.
+        let started = run(first, Factors::new(weight, 0.0))?;
+        for (device, pairs) in device::group(later, |(x, _)| x.device()) {
+            accumulate(&device, &mut Workspace::default(), pairs.iter().map(|(x, sum)| (x, *sum)), weight)?;
+        }
+        for (index, sum) in order.into_iter().zip(started.tensors) {
+            self.sums[index] = Some(sum);
+        }
+        Ok(())
+    }
+
+    /// Hands over the f32 sums, which this crate's optimizers take for parameters of any dtype, and
+    /// starts afresh. A variable that never had a gradient has none here either.
+    pub fn take(&mut self) -> GradStore {
+        let mut grads = GradStore::default();
+        for (var, sum) in self.vars.iter().zip(&mut self.sums) {
+            if let Some(sum) = sum.take() {
+                grads.insert(var, sum);
+            }
+        }
+        grads
+    }
+}

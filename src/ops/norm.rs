@@ -1,0 +1,155 @@
+//! LayerNorm and RMSNorm as functions.
+
+use crate::autograd::attach;
+use crate::check::{self, Pair};
+use crate::kernels::{self, dense, norm};
+use candle_core::{Module, Result, Tensor, bail};
+
+/// LayerNorm over the last dimension: `candle_nn::ops::layer_norm`, with a backward.
+pub fn layer_norm(xs: &Tensor, alpha: &Tensor, beta: &Tensor, eps: f32) -> Result<Tensor> {
+    Norm::layer(eps.into()).affine(alpha, Some(beta)).forward(xs)
+}
+
+/// RMSNorm over the last dimension: `candle_nn::ops::rms_norm`, with a backward.
+pub fn rms_norm(xs: &Tensor, alpha: &Tensor, eps: f32) -> Result<Tensor> {
+    Norm::rms(eps.into()).affine(alpha, None).forward(xs)
+}
+
+/// Every form of the fused norms: with or without weight and bias, and with a residual added first.
+///
+/// The input may have any rank from 1 and any width. Weight and bias have the input's dtype, or
+/// are both f32. The result has the input's dtype and is rounded once.
+///
+/// ```
+/// # use candle_apex::ops::Norm;
+/// # use candle_core::{Device, Module, Tensor};
+/// let x = Tensor::new(&[[1f32, 2., 3., 4.]], &Device::Cpu)?;
+/// let y = Norm::layer(1e-5).forward(&x)?;
+/// let (normalized, stream) = Norm::rms(1e-5).forward_residual(&y, &x)?;
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Norm {
+    centered: bool,
+    eps: f64,
+    weight: Option<Tensor>,
+    bias: Option<Tensor>,
+}
+
+impl Norm {
+    /// `(x − mean) / √(variance + eps)`, with no weight or bias.
+    pub fn layer(eps: f64) -> Self {
+        Self { centered: true, eps, weight: None, bias: None }
+    }
+
+    /// `x / √(mean(x²) + eps)`, with no weight or bias.
+    pub fn rms(eps: f64) -> Self {
+        Self { centered: false, ..Self::layer(eps) }
+    }
+
+    /// Multiplies the result by `weight` and adds `bias`, each of shape `[width]`.
+    #[must_use]
+    pub fn affine(self, weight: &Tensor, bias: Option<&Tensor>) -> Self {
+        Self { weight: Some(weight.clone()), bias: bias.cloned(), ..self }
+    }
+
+    /// Returns `(norm(xs + residual), xs + residual)` from one pass: what a pre-norm block feeds to
+    /// its next layer, and the residual stream that it carries on.
+    pub fn forward_residual(&self, xs: &Tensor, residual: &Tensor) -> Result<(Tensor, Tensor)> {
+        let (out, _) = self.run(xs, Some(residual))?;
+        let Some(sum) = out.sum else { bail!("{}: the kernel gave no sum", self.name()) };
+        let inputs = [Some(xs), Some(residual), self.weight.as_ref(), self.bias.as_ref()];
+        let [y, sum] = attach(&inputs, [out.y, sum], |[_, sum]| out.saved.backward(sum))?;
+        Ok((y, sum))
+    }
+
+    fn name(&self) -> &'static str {
+        if self.centered { "layer_norm" } else { "rms_norm" }
+    }
+
+    fn check(&self, xs: &Tensor, residual: Option<&Tensor>) -> Result<()> {
+        let (op, like) = (self.name(), ("the input", xs));
+        kernels::check_supported(xs, format_args!("{op}: the input"))?;
+        check::non_negative("the norm's eps", self.eps)?;
+        let Some(&width) = xs.dims().last() else {
+            bail!("{op}: the input is a scalar; it needs a last dimension to normalize")
+        };
+        if let Some(residual) = residual {
+            Pair { op, given: ("the residual", residual), like }.same_shape()?.same_dtype()?.same_device()?;
+        }
+        let Some(weight) = &self.weight else { return Ok(()) };
+        if weight.dims() != [width] {
+            let (has, input) = (weight.dims(), xs.dims());
+            bail!("{op}: the weight has shape {has:?}, but an input of shape {input:?} needs [{width}]");
+        }
+        Pair { op, given: ("the weight", weight), like }.same_dtype_or_f32()?.same_device()?;
+        if let Some(bias) = &self.bias {
+            Pair { op, given: ("the bias", bias), like: ("the weight", weight) }
+                .same_shape()?
+                .same_dtype()?
+                .same_device()?;
+        }
+        Ok(())
+    }
+
+    /// The outputs, and the input as the kernel read it.
+    fn run(&self, xs: &Tensor, residual: Option<&Tensor>) -> Result<(Outputs, Tensor)> {
+        self.check(xs, residual)?;
+        let optional = |tensor: Option<&Tensor>| tensor.map(dense).transpose();
+        let (x, residual) = (dense(xs)?, optional(residual)?);
+        let (weight, bias) = (optional(self.weight.as_ref())?, optional(self.bias.as_ref())?);
+        let out = norm::forward(&norm::Forward {
+            x: &x,
+            residual: residual.as_ref(),
+            weight: weight.as_ref(),
+            bias: bias.as_ref(),
+            centered: self.centered,
+            eps: self.eps as f32,
+        })?;
+        let saved = Saved { weight, stats: out.stats.into_tensor(), centered: self.centered };
+        Ok((Outputs { y: out.y, sum: out.sum, saved }, x))
+    }
+}
+
+impl Module for Norm {
+    fn forward(&self, xs: &Tensor) -> Result<Tensor> {
+        let (out, x) = self.run(xs, None)?;
+        let inputs = [Some(xs), None, self.weight.as_ref(), self.bias.as_ref()];
+        let [y] = attach(&inputs, [out.y], |_| out.saved.backward(x))?;
+        Ok(y)
+    }
+}
+
+struct Outputs {
+    y: kernels::Output,
+    sum: Option<kernels::Output>,
+    saved: Saved,
+}
+
+struct Saved {
+    weight: Option<Tensor>,
+    stats: Tensor,
+    centered: bool,
+}
+
+impl Saved {
+    /// From the gradients of `y` and of the sum, those of the input, the residual, the weight and the bias.
+    fn backward(self, x: Tensor) -> impl crate::autograd::Backward {
+        move |grads: &[Option<Tensor>], wanted: &[bool]| {
+            let dsum = grads.get(1).and_then(Option::as_ref);
+            let Some(dy) = &grads[0] else {
+                return Ok(vec![dsum.cloned(), dsum.cloned()]);
+            };
+            let (dx, [dweight, dbias]) = norm::backward(&norm::Backward {
+                x: &x,
+                dy: &dense(dy)?,
+                dsum: dsum.map(dense).transpose()?.as_ref(),
+                weight: self.weight.as_ref(),
+                stats: &self.stats,
+                centered: self.centered,
+                wanted: [wanted[2], wanted[3]],
+            })?;
+            Ok(vec![Some(dx.clone()), Some(dx), dweight, dbias])
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! What is said of a trainable parameter that got no gradient.
+
+use crate::amp::Parameter;
+use candle_core::{Result, bail};
+use std::sync::Arc;
+
+pub enum MissingGrads {
+    Refuse,
+    /// For plain variables, where candle's optimizers carry on and so must a drop-in.
+    Warn,
+    Warned,
+}
+
+impl MissingGrads {
+    pub fn report(&mut self, missing: &[Arc<Parameter>]) -> Result<()> {
+        match self {
+            _ if missing.is_empty() => {}
+            Self::Refuse => bail!("{}", explain(missing)),
+            Self::Warn => {
+                eprintln!("candle-apex: warning: {}", explain(missing));
+                *self = Self::Warned;
+            }
+            Self::Warned => {}
+        }
+        Ok(())
+    }
+}
+
+/// candle's BatchNorm takes these from the builder like weights, and updates them by itself.
+pub fn is_running_statistic(name: &str) -> bool {
+    matches!(name.rsplit('.').next(), Some("running_mean" | "running_var"))
+}
+
+fn explain(missing: &[Arc<Parameter>]) -> String {
+    const SHOWN: usize = 8;
+    let names: Vec<&str> = missing.iter().take(SHOWN).map(|parameter| parameter.name.as_str()).collect();
+    let more = match missing.len() - names.len() {
+        0 => String::new(),
+        more => format!(" and {more} more"),
+    };
+    let cause = if missing.iter().all(|parameter| parameter.is_detached()) {
+        "They were frozen when the model was built, so it holds them detached: build it again from the same MixedVarMap."
+    } else {
+        "The likely cause is a candle op with no backward between them and the loss: candle_nn's LayerNorm, \
+         RmsNorm, softmax_last_dim, rope and sdpa cut the graph. Use candle_apex's norms, and candle_nn's \
+         softmax and rope_slow."
+    };
+    format!(
+        "no gradient reached {}{more}. {cause} If this is intended, freeze them or set `allow_missing_grads(true)` on the config or a group",
+        names.join(", ")
+    )
+}

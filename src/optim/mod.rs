@@ -1,0 +1,169 @@
+//! Fused optimizers: a few kernel launches a step, whatever the number of parameters.
+//!
+//! Each is a `candle_nn::Optimizer`. Moments are f32, and a half-precision weight is updated through
+//! an f32 master. A gradient has its parameter's dtype or is f32, and is never changed. Step counts
+//! are kept for each parameter, and count only the steps that updated it.
+
+/// Gives an optimizer, a struct around a `Core`, everything that does not depend on its update rule.
+macro_rules! optimizer {
+    ($name:ident, $config:ident) => {
+        impl $name {
+            /// For the parameters of a built model, updating the map's masters.
+            ///
+            /// A step in which a trainable parameter has no gradient is an error that names it,
+            /// unless the config or a group allows that.
+            pub fn for_vars(vars: &$crate::amp::MixedVarMap, config: $config) -> candle_core::Result<Self> {
+                let rule = config.rule();
+                super::core::Core::for_vars(vars, &config.common, rule).map(Self)
+            }
+
+            /// With the default config but for the learning rate.
+            pub fn new_lr(vars: Vec<candle_core::Var>, learning_rate: f64) -> candle_core::Result<Self> {
+                candle_nn::Optimizer::new(vars, $config::new(learning_rate))
+            }
+        }
+
+        impl candle_nn::Optimizer for $name {
+            type Config = $config;
+
+            /// As with candle's optimizers, a variable with no gradient is passed over. The first
+            /// time, it is named on standard error unless the config allows that.
+            fn new(vars: Vec<candle_core::Var>, config: $config) -> candle_core::Result<Self> {
+                let rule = config.rule();
+                super::core::Core::new(vars, &config.common, rule).map(Self)
+            }
+
+            /// A step that clips is skipped if a gradient is not finite. One that does not clip
+            /// makes no such check, which would cost a pass; `LossScaler::step` always does.
+            fn step(&mut self, grads: &candle_core::backprop::GradStore) -> candle_core::Result<()> {
+                super::step_together(&mut [self], grads, None).map(drop)
+            }
+
+            fn learning_rate(&self) -> f64 {
+                self.0.lr
+            }
+
+            /// Groups follow by their `lr_scale`. A bad value is refused by the next step.
+            fn set_learning_rate(&mut self, lr: f64) {
+                self.0.lr = lr;
+            }
+        }
+
+        impl super::core::HasCore for $name {
+            fn core(&self) -> &super::core::Core {
+                &self.0
+            }
+
+            fn core_mut(&mut self) -> &mut super::core::Core {
+                &mut self.0
+            }
+        }
+
+        impl super::FusedOptimizer for $name {}
+
+        impl $config {
+            /// The default config with this learning rate.
+            pub fn new(lr: f64) -> Self {
+                let mut config = Self::default();
+                config.common.lr = lr;
+                config
+            }
+
+            /// The decay rates of the two moments, each at least 0 and below 1.
+            #[must_use]
+            pub fn betas(mut self, beta1: f64, beta2: f64) -> Self {
+                self.common.hyper.betas = (beta1, beta2);
+                self
+            }
+
+            /// What is added to the root of the second moment; above 0.
+            #[must_use]
+            pub fn eps(mut self, eps: f64) -> Self {
+                self.common.hyper.eps = eps;
+                self
+            }
+
+            /// The weight decay; at least 0.
+            #[must_use]
+            pub fn weight_decay(mut self, weight_decay: f64) -> Self {
+                self.common.hyper.weight_decay = weight_decay;
+                self
+            }
+
+            /// Clips the norm of all this optimizer's gradients, after unscaling. `None` turns it off.
+            #[must_use]
+            pub fn clip_norm(mut self, max_norm: impl Into<Option<f64>>) -> Self {
+                self.common.clip_norm = max_norm.into();
+                self
+            }
+
+            /// Lets any parameter go without a gradient; it then sits that step out.
+            #[must_use]
+            pub fn allow_missing_grads(mut self, allow: bool) -> Self {
+                self.common.hyper.allow_missing_grads = allow;
+                self
+            }
+
+            /// Gives some parameters other settings. Where groups overlap, all apply, in order.
+            #[must_use]
+            pub fn group(mut self, group: super::ParamGroup) -> Self {
+                self.common.groups.push(group);
+                self
+            }
+        }
+    };
+}
+
+mod adam;
+mod core;
+mod group;
+mod lamb;
+mod missing;
+mod shard;
+
+pub use adam::{AdamConfig, FusedAdam};
+pub use group::ParamGroup;
+pub use lamb::{FusedLamb, LambConfig};
+
+pub(crate) use self::core::step_together;
+
+use candle_core::{Result, Tensor, Var};
+use std::collections::BTreeMap;
+
+/// What all of this crate's optimizers have beyond `candle_nn::Optimizer`, and what a
+/// [`LossScaler`](crate::amp::LossScaler) steps. It cannot be implemented elsewhere.
+pub trait FusedOptimizer: self::core::HasCore + Send + Sync {
+    /// Waits for the device and reads what the latest step found. `None` before the first step, and
+    /// after one that made no check: one with neither clipping nor a scaler.
+    fn last_step(&self) -> Result<Option<StepReport>> {
+        self.core().last_step()
+    }
+
+    /// Waits for the device and copies what the optimizer keeps for `var`.
+    fn param_state(&self, var: &Var) -> Result<ParamState> {
+        self.core().param_state(var)
+    }
+}
+
+/// What a step found in its gradients.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct StepReport {
+    /// The norm of this optimizer's gradients, unscaled and before clipping.
+    pub grad_norm: f64,
+    /// Whether the step was skipped for a gradient that was not finite.
+    pub skipped: bool,
+}
+
+/// A copy of an optimizer's state for one parameter.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ParamState {
+    /// The number of steps that updated the parameter.
+    pub step: u64,
+    /// The parameter's full f32 value.
+    pub master: Tensor,
+    /// f32 tensors under PyTorch's names: `exp_avg`, `exp_avg_sq` and, for AMSGrad, `max_exp_avg_sq`.
+    /// Empty for a parameter that has always been frozen.
+    pub moments: BTreeMap<&'static str, Tensor>,
+}

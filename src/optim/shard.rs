@@ -1,0 +1,143 @@
+//! The part of an optimizer's state that lives on one device.
+
+use super::ParamState;
+use super::core::Rule;
+use super::group::Hyper;
+use crate::amp::Parameter;
+use crate::kernels::device::{copy_to, write_values, zeros_like};
+use crate::kernels::step::{Settings, Update};
+use crate::kernels::{Workspace, l2norm};
+use crate::multi_tensor::checked_grad;
+use candle_core::backprop::GradStore;
+use candle_core::{DType, Device, Result, Tensor, Var};
+use std::sync::Arc;
+
+/// A gradient for each of a shard's parameters that takes part in a step.
+pub type Grads = Vec<Option<Tensor>>;
+
+struct Slot {
+    parameter: Arc<Parameter>,
+    allow_missing_grads: bool,
+    /// Empty until the parameter is first trainable.
+    moments: Vec<Tensor>,
+}
+
+impl Slot {
+    fn allocate(&mut self, rule: &dyn Rule) -> Result<()> {
+        if self.moments.is_empty() {
+            self.parameter.ensure_master()?;
+            self.moments =
+                rule.moments().iter().map(|_| zeros_like(&self.parameter.var)).collect::<Result<_>>()?;
+        }
+        Ok(())
+    }
+}
+
+pub struct Shard {
+    device: Device,
+    slots: Vec<Slot>,
+    lr: Tensor,
+    /// The value in `lr`.
+    sent_lr: f64,
+    settings: Tensor,
+    steps: Tensor,
+    norm_workspace: Workspace,
+    update_workspace: Workspace,
+}
+
+impl Shard {
+    pub fn new(device: Device, members: Vec<(Arc<Parameter>, Hyper)>, rule: &dyn Rule) -> Result<Self> {
+        let (mut slots, mut settings) = (Vec::new(), Vec::new());
+        for (parameter, hyper) in members {
+            let Hyper { lr_scale, betas: (beta1, beta2), eps, weight_decay, allow_missing_grads } = hyper;
+            let grad_weight = rule.grad_weight(beta1);
+            settings.extend(Settings { lr_scale, beta1, beta2, grad_weight, eps, weight_decay }.to_array());
+            let mut slot = Slot { parameter, allow_missing_grads, moments: Vec::new() };
+            if !slot.parameter.is_frozen() {
+                slot.allocate(rule)?;
+            }
+            slots.push(slot);
+        }
+        Ok(Self {
+            lr: Tensor::zeros(1, DType::F64, &device)?,
+            sent_lr: 0.0,
+            settings: Tensor::from_vec(settings, (slots.len(), Settings::LEN), &device)?,
+            steps: Tensor::zeros(slots.len(), DType::F64, &device)?,
+            norm_workspace: Workspace::default(),
+            update_workspace: Workspace::default(),
+            slots,
+            device,
+        })
+    }
+
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// The checked gradients of the trainable parameters. Those that lack one they need go to `missing`.
+    pub fn gather(&self, grads: &GradStore, missing: &mut Vec<Arc<Parameter>>) -> Result<Grads> {
+        let mut gathered = Vec::with_capacity(self.slots.len());
+        for Slot { parameter, allow_missing_grads, .. } in &self.slots {
+            let trainable = !parameter.is_frozen();
+            let grad =
+                if trainable { checked_grad("step", &parameter.name, &parameter.var, grads)? } else { None };
+            // candle leaves an empty tensor out of the graph, and there is nothing to train in it.
+            if trainable && grad.is_none() && !allow_missing_grads && parameter.var.elem_count() != 0 {
+                missing.push(parameter.clone());
+            }
+            gathered.push(grad);
+        }
+        Ok(gathered)
+    }
+
+    /// Sends a changed learning rate, and makes the state of parameters that were unfrozen.
+    pub fn make_ready(&mut self, grads: &Grads, lr: f64, rule: &dyn Rule) -> Result<()> {
+        if lr != self.sent_lr {
+            write_values(&self.lr, &[lr])?;
+            self.sent_lr = lr;
+        }
+        let mut taking_part = self.slots.iter_mut().zip(grads).filter(|(_, grad)| grad.is_some());
+        taking_part.try_for_each(|(slot, _)| slot.allocate(rule))
+    }
+
+    pub fn sum_squares(&mut self, grads: &Grads) -> Result<Tensor> {
+        l2norm::sum_squares(&self.device, &mut self.norm_workspace, grads.iter().map(Option::as_ref))
+    }
+
+    pub fn receive(&self, verdict: Option<&Tensor>) -> Result<Option<Tensor>> {
+        verdict.map(|verdict| copy_to(verdict, &self.device)).transpose()
+    }
+
+    pub fn update(&mut self, grads: &Grads, verdict: Option<&Tensor>, rule: &dyn Rule) -> Result<()> {
+        let rows = self.slots.iter().zip(grads).map(|(Slot { parameter, moments, .. }, grad)| {
+            let weight = parameter.var.as_tensor();
+            [grad.as_ref(), Some(weight), parameter.master(), moments.first(), moments.get(1), moments.get(2)]
+        });
+        rule.apply(Update {
+            device: &self.device,
+            workspace: &mut self.update_workspace,
+            rows: &rows.collect::<Vec<_>>(),
+            verdict,
+            lr: &self.lr,
+            settings: &self.settings,
+            steps: &self.steps,
+        })
+    }
+
+    pub fn param_state(&self, var: &Var, rule: &dyn Rule) -> Result<Option<ParamState>> {
+        let Some(index) = self.slots.iter().position(|slot| slot.parameter.var.id() == var.id()) else {
+            return Ok(None);
+        };
+        let slot = &self.slots[index];
+        let copies = rule
+            .moments()
+            .iter()
+            .zip(&slot.moments)
+            .map(|(name, moment)| Ok((*name, moment.force_contiguous()?)));
+        Ok(Some(ParamState {
+            step: self.steps.get(index)?.to_scalar::<f64>()? as u64,
+            master: slot.parameter.exact_value()?,
+            moments: copies.collect::<Result<_>>()?,
+        }))
+    }
+}

@@ -89,6 +89,7 @@ pub const COLUMNS: usize = 6;
 /// One step for the parameters of one device. A row without a gradient keeps its step count.
 pub struct Update<'a> {
     pub device: &'a Device,
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
     pub workspace: &'a mut Workspace,
     pub rows: &'a [Row<'a, COLUMNS>],
     /// `None` for a step that neither unscales, clips nor skips.

@@ -1,7 +1,10 @@
 //! What both back ends need to know about storage.
 
 use candle_core::op::BackpropOp;
-use candle_core::{DType, Result, Shape, Storage, Tensor};
+use candle_core::{
+    CpuStorage, CudaStorage, DType, Device, InplaceOp1, Layout, Result, Shape, Storage, Tensor,
+};
+use std::cell::RefCell;
 
 /// A kernel's result that no tensor owns yet, so that it can still be made part of a graph.
 pub struct Output {
@@ -16,7 +19,7 @@ impl Output {
     }
 
     /// A scalar whose value is undefined, for a graph node that nothing reads.
-    pub fn unread_scalar(device: &candle_core::Device) -> Result<Self> {
+    pub fn unread_scalar(device: &Device) -> Result<Self> {
         Ok(Self { storage: super::device::allocate(device, DType::F32, 1)?, shape: ().into() })
     }
 
@@ -25,28 +28,30 @@ impl Output {
     /// The tensor must be contiguous from the start of its storage, and nothing else may use that
     /// storage again: it is left empty.
     pub fn take(tensor: Tensor) -> Result<Self> {
-        let swap =
-            SwapStorage(std::cell::RefCell::new(super::device::allocate(tensor.device(), DType::F32, 0)?));
-        tensor.inplace_op1(&swap)?;
+        let swap = SwapStorage(RefCell::new(super::device::allocate(tensor.device(), tensor.dtype(), 0)?));
+        // candle refuses to lend some empty tensors, and the placeholder is as good.
+        if tensor.elem_count() != 0 {
+            tensor.inplace_op1(&swap)?;
+        }
         Ok(Self { storage: swap.0.into_inner(), shape: tensor.shape().clone() })
     }
 }
 
-struct SwapStorage(std::cell::RefCell<Storage>);
+struct SwapStorage(RefCell<Storage>);
 
-impl candle_core::InplaceOp1 for SwapStorage {
+impl InplaceOp1 for SwapStorage {
     fn name(&self) -> &'static str {
         "take"
     }
 
-    fn cpu_fwd(&self, storage: &mut candle_core::CpuStorage, _: &candle_core::Layout) -> Result<()> {
+    fn cpu_fwd(&self, storage: &mut CpuStorage, _: &Layout) -> Result<()> {
         if let Storage::Cpu(other) = &mut *self.0.borrow_mut() {
             std::mem::swap(storage, other);
         }
         Ok(())
     }
 
-    fn cuda_fwd(&self, storage: &mut candle_core::CudaStorage, _: &candle_core::Layout) -> Result<()> {
+    fn cuda_fwd(&self, storage: &mut CudaStorage, _: &Layout) -> Result<()> {
         if let Storage::Cuda(other) = &mut *self.0.borrow_mut() {
             std::mem::swap(storage, other);
         }

@@ -11,6 +11,9 @@ use candle_core::Result;
 const MAX_BLOCKS: usize = 128;
 const MIN_BLOCK_ROWS: usize = 8;
 
+/// Weight gradients are summed in f32 over this many rows at a time, and in f64 beyond.
+const F32_RUN: usize = 64;
+
 /// The rows in a block, and the number of blocks.
 fn blocks(rows: usize) -> (usize, usize) {
     let block_rows = rows.div_ceil(MAX_BLOCKS).max(MIN_BLOCK_ROWS);
@@ -96,6 +99,16 @@ pub fn forward(args: &Forward, out: &mut Normalized) -> Result<()> {
     })
 }
 
+/// Moves the running sums into their totals.
+#[inline(always)]
+fn drain(sums: [&mut [f32]; 2], totals: &mut [Vec<f64>; 2]) {
+    for (sums, totals) in sums.into_iter().zip(totals) {
+        for (sum, total) in sums.iter_mut().zip(totals) {
+            *total += f64::from(std::mem::take(sum));
+        }
+    }
+}
+
 pub fn backward(args: &Backward, dx: &mut Output, affine: &mut [Option<Output>; 2]) -> Result<()> {
     let (rows, width) = rows_and_width(args.x);
     let block_rows = blocks(rows).0;
@@ -108,7 +121,7 @@ pub fn backward(args: &Backward, dx: &mut Output, affine: &mut [Option<Output>; 
         Ok(spread(tasks, rows * width, |block, mut dx| {
             let [mut dweight, mut dbias, mut h, mut dy_buffer, mut in_buffer, mut out_buffer] =
                 std::array::from_fn(|_| vec![0.0; width]);
-            let first = block * block_rows;
+            let (first, mut totals) = (block * block_rows, [vec![0.0; width], vec![0.0; width]]);
             vectorized(
                 #[inline(always)]
                 || {
@@ -122,6 +135,9 @@ pub fn backward(args: &Backward, dx: &mut Output, affine: &mut [Option<Output>; 
                             *h = (x - mean) * rstd + shift;
                             *dweight += dy * *h;
                             *dbias += dy;
+                        }
+                        if (row + 1).is_multiple_of(F32_RUN) {
+                            drain([&mut dweight, &mut dbias], &mut totals);
                         }
                         let inverse = 1.0 / width as f32;
                         let mean_q =
@@ -145,7 +161,8 @@ pub fn backward(args: &Backward, dx: &mut Output, affine: &mut [Option<Output>; 
                     }
                 },
             );
-            [dweight, dbias]
+            drain([&mut dweight, &mut dbias], &mut totals);
+            totals
         }))
     })?;
 
@@ -154,7 +171,7 @@ pub fn backward(args: &Backward, dx: &mut Output, affine: &mut [Option<Output>; 
         let mut totals = vec![0f64; width];
         for partial in &partials {
             for (total, &part) in totals.iter_mut().zip(&partial[kind]) {
-                *total += f64::from(part);
+                *total += part;
             }
         }
         let totals: Vec<f32> = totals.into_iter().map(|total| total as f32).collect();

@@ -1,0 +1,40 @@
+//! The test suite. Each test runs on the CPU and, in a build with the `cuda` feature, on the GPU.
+
+/// Makes each `fn(&Device) -> Result<()>` into the tests `cpu::name` and `cuda::name`.
+macro_rules! on_each_device {
+    ($($test:ident),* $(,)?) => {
+        mod cpu {$(
+            #[test]
+            fn $test() -> anyhow::Result<()> {
+                super::$test(&candle_core::Device::Cpu)
+            }
+        )*}
+        #[cfg(feature = "cuda")]
+        mod cuda {$(
+            #[test]
+            fn $test() -> anyhow::Result<()> {
+                super::$test(&candle_apex::device::open("cuda")?)
+            }
+        )*}
+    };
+}
+
+#[path = "../../examples/common/gpt2.rs"]
+#[allow(dead_code)]
+mod gpt2;
+mod reference;
+mod support;
+
+mod autograd;
+mod layers;
+mod multi_tensor;
+mod norms;
+mod optim_cases;
+mod optim_input;
+mod optim_trajectories;
+mod scaler;
+mod training;
+mod var_map;
+
+#[cfg(feature = "cuda")]
+mod gpu;

@@ -1,0 +1,109 @@
+//! Making inputs and comparing results.
+
+use anyhow::Result;
+use candle_apex::optim::FusedOptimizer;
+use candle_core::backprop::GradStore;
+use candle_core::{DType, Device, Tensor, Var};
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+
+pub const DTYPES: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
+
+/// A vector, rounded to `dtype` on the host.
+pub fn tensor(values: &[f64], dtype: DType, device: &Device) -> Result<Tensor> {
+    Ok(Tensor::new(values, &Device::Cpu)?.to_dtype(dtype)?.to_device(device)?)
+}
+
+pub fn var(values: &[f64], dtype: DType, device: &Device) -> Result<Var> {
+    Ok(Var::from_tensor(&tensor(values, dtype, device)?)?)
+}
+
+/// Seeded values between −1 and 1.
+pub fn noise(len: usize, seed: u64) -> Vec<f64> {
+    let mut rng = StdRng::seed_from_u64(seed);
+    (0..len).map(|_| rng.random_range(-1.0..1.0)).collect()
+}
+
+pub fn random(shape: &[usize], seed: u64, dtype: DType, device: &Device) -> Result<Tensor> {
+    Ok(tensor(&noise(shape.iter().product(), seed), dtype, device)?.reshape(shape)?)
+}
+
+pub fn random_var(shape: &[usize], seed: u64, dtype: DType, device: &Device) -> Result<Var> {
+    Ok(Var::from_tensor(&random(shape, seed, dtype, device)?)?)
+}
+
+pub fn values(tensor: &Tensor) -> Vec<f64> {
+    if tensor.elem_count() == 0 {
+        return Vec::new();
+    }
+    let read = || tensor.to_device(&Device::Cpu)?.to_dtype(DType::F64)?.flatten_all()?.to_vec1();
+    read().expect("reading a tensor")
+}
+
+pub fn store<'a>(pairs: impl IntoIterator<Item = (&'a Var, Tensor)>) -> GradStore {
+    let mut grads = GradStore::default();
+    for (var, grad) in pairs {
+        grads.insert(var, grad);
+    }
+    grads
+}
+
+/// A store with one gradient, in the variable's dtype.
+pub fn grad_of(var: &Var, grad: &[f64]) -> Result<GradStore> {
+    Ok(store([(var, tensor(grad, var.dtype(), var.device())?.reshape(var.shape())?)]))
+}
+
+#[track_caller]
+pub fn grad<'a>(grads: &'a GradStore, var: &Tensor) -> &'a Tensor {
+    grads.get(var).expect("a gradient")
+}
+
+pub fn master(optimizer: &dyn FusedOptimizer, var: &Var) -> Vec<f64> {
+    values(&optimizer.param_state(var).expect("a parameter's state").master)
+}
+
+/// A parameter's step count, weight, master and moments in one list.
+pub fn whole_state(optimizer: &dyn FusedOptimizer, var: &Var) -> Vec<f64> {
+    let state = optimizer.param_state(var).expect("a parameter's state");
+    let tensors = [var.as_tensor(), &state.master].into_iter().chain(state.moments.values());
+    tensors.flat_map(values).chain([state.step as f64]).collect()
+}
+
+/// The relative and absolute error allowed in a result of `dtype`.
+pub fn tolerance(dtype: DType) -> (f64, f64) {
+    match dtype {
+        DType::BF16 => (1.6e-2, 1e-5),
+        DType::F16 => (1e-3, 1e-5),
+        _ => (1.3e-6, 1e-5),
+    }
+}
+
+#[track_caller]
+pub fn assert_within(actual: &[f64], expected: &[f64], (relative, absolute): (f64, f64), what: &str) {
+    assert_eq!(actual.len(), expected.len(), "{what}: lengths");
+    for (i, (actual, expected)) in actual.iter().zip(expected).enumerate() {
+        let close = (actual - expected).abs() <= absolute + relative * expected.abs();
+        assert!(close, "{what}: element {i} is {actual}, not {expected}");
+    }
+}
+
+#[track_caller]
+pub fn assert_close(actual: &Tensor, expected: &[f64], what: &str) {
+    assert_within(&values(actual), expected, tolerance(actual.dtype()), what);
+}
+
+/// For values worked out by hand: a few roundings of f32, and no absolute slack to hide in.
+#[track_caller]
+pub fn assert_exact(actual: &[f64], expected: &[f64]) {
+    assert_within(actual, expected, (1.3e-6, 0.0), "value");
+}
+
+/// The result must be an error whose message has all of `words`.
+#[track_caller]
+pub fn assert_error<T>(result: candle_core::Result<T>, words: &[&str]) {
+    let Err(error) = result else { panic!("expected an error with {words:?}") };
+    let message = error.to_string();
+    for word in words {
+        assert!(message.contains(word), "{word:?} is not in: {message}");
+    }
+}

@@ -1,0 +1,204 @@
+use crate::optim_cases::adam;
+use crate::support::*;
+use anyhow::Result;
+use candle_apex::amp::{LossScaler, MixedVarMap, Precision};
+use candle_apex::optim::{FusedAdam, FusedOptimizer, ParamGroup};
+use candle_core::DType::{BF16, F16, F32, F64};
+use candle_core::{Device, Module, ModuleT, Tensor};
+use candle_nn::{Init, Optimizer, init};
+
+on_each_device!(
+    initial_values_depend_only_on_seed_and_name,
+    initial_values_have_their_distributions,
+    chosen_parameters_stay_f32,
+    setting_a_weight_sets_its_master,
+    freezing_before_and_after_the_model_is_built,
+    a_parameter_without_a_gradient_is_named,
+    stock_batch_norm_trains,
+    subsets_and_named_groups,
+    misuse_is_refused,
+);
+
+const NORMAL: Init = Init::Randn { mean: 0.0, stdev: 1.0 };
+
+fn ones(vars: &MixedVarMap, name: &str, device: &Device) -> Result<Tensor> {
+    Ok(vars.var_builder(device).get_with_hints(1, name, init::ONE)?)
+}
+
+fn initial_values_depend_only_on_seed_and_name(device: &Device) -> Result<()> {
+    let make = |precision, seed, names: &[&str], device: &Device| -> Result<_> {
+        let vars = MixedVarMap::new(precision).seed(seed);
+        for name in names {
+            vars.var_builder(device).get_with_hints(10_001, name, NORMAL)?;
+        }
+        let master = vars.master(names[names.len() - 1])?.to_device(&Device::Cpu)?;
+        assert_eq!(
+            values(vars.var(names[names.len() - 1])?.as_tensor()),
+            values(&master.to_dtype(precision.dtype())?)
+        );
+        Ok(values(&master))
+    };
+    let expected = make(Precision::F32, 1, &["w"], &Device::Cpu)?;
+    for precision in [Precision::F32, Precision::Bf16, Precision::F16] {
+        assert!(make(precision, 1, &["other", "w"], device)? == expected);
+    }
+    for different in [make(Precision::F32, 2, &["w"], device)?, make(Precision::F32, 1, &["x"], device)?] {
+        let correlation = different.iter().zip(&expected).map(|(a, b)| a * b).sum::<f64>() / 10_001.0;
+        assert!(correlation.abs() < 0.04, "{correlation}");
+    }
+    Ok(())
+}
+
+fn initial_values_have_their_distributions(device: &Device) -> Result<()> {
+    // With the mean, the standard deviation and the kurtosis, which tells normal from uniform.
+    let cases = [
+        (Init::Randn { mean: 3.0, stdev: 0.5 }, [3.0, 0.5, 3.0]),
+        (Init::Uniform { lo: -1.0, up: 2.0 }, [0.5, 0.75f64.sqrt(), 1.8]),
+        (init::DEFAULT_KAIMING_NORMAL, [0.0, 0.1, 3.0]),
+        (init::DEFAULT_KAIMING_UNIFORM, [0.0, 0.1, 1.8]),
+    ];
+    for (init, expected) in cases {
+        let drawn = values(&MixedVarMap::new(Precision::F32).var_builder(device).get_with_hints(
+            (500, 200),
+            "w",
+            init,
+        )?);
+        let moment = |about: f64, power| {
+            drawn.iter().map(|x| (x - about).powi(power)).sum::<f64>() / drawn.len() as f64
+        };
+        let mean = moment(0.0, 1);
+        let variance = moment(mean, 2);
+        assert_within(
+            &[mean, variance.sqrt(), moment(mean, 4) / variance.powi(2)],
+            &expected,
+            (0.02, 0.001),
+            "moments",
+        );
+    }
+    Ok(())
+}
+
+fn chosen_parameters_stay_f32(device: &Device) -> Result<()> {
+    let vars = MixedVarMap::new(Precision::F16).keep_f32(|name| name.starts_with("norm"));
+    let vb = vars.var_builder(device);
+    let dtypes =
+        [vb.get(1, "w")?, vb.get(1, "norm")?, vb.to_dtype(F32).get(1, "head")?].map(|weight| weight.dtype());
+    assert_eq!(dtypes, [F16, F32, F32]);
+    assert_eq!(vars.names(), ["head", "norm", "w"]);
+    assert_eq!(vb.get(1, "w")?.id(), vb.get_unchecked("w")?.id());
+    assert_eq!(LossScaler::for_vars(&vars)?.status()?.scale, 65_536.0);
+    Ok(())
+}
+
+fn setting_a_weight_sets_its_master(device: &Device) -> Result<()> {
+    let vars = MixedVarMap::new(Precision::Bf16);
+    let w = ones(&vars, "w", device)?;
+    let mut optimizer = FusedAdam::for_vars(&vars, adam())?;
+    vars.set("w", &tensor(&[5.001], F64, &Device::Cpu)?)?;
+    assert_eq!(values(&w), [5.0]);
+    optimizer.backward_step(&w.sum_all()?)?;
+    assert_exact(&values(&vars.master("w")?), &[4.901]);
+    vars.set("w", &w)?;
+    assert_eq!(values(&vars.master("w")?), values(&w));
+    assert_eq!(LossScaler::for_vars(&vars)?.status()?.scale, 1.0);
+    Ok(())
+}
+
+fn freezing_before_and_after_the_model_is_built(device: &Device) -> Result<()> {
+    let vars = MixedVarMap::new(Precision::Bf16);
+    assert_eq!(vars.freeze(|name| name == "early"), 0);
+    let build = || -> Result<Vec<Tensor>> {
+        ["early", "late", "never"].iter().map(|name| ones(&vars, name, device)).collect()
+    };
+    let masters = || {
+        vars.names().iter().flat_map(|name| values(&vars.master(name).expect("a master"))).collect::<Vec<_>>()
+    };
+    let loss = |model: &[Tensor]| Tensor::cat(model, 0)?.sum_all();
+    let model = build()?;
+    let mut optimizer = FusedAdam::for_vars(&vars, adam())?;
+    assert!(!model[0].track_op() && optimizer.param_state(&vars.var("early")?)?.moments.is_empty());
+
+    assert_eq!(vars.freeze(|name| name == "late"), 1);
+    optimizer.backward_step(&loss(&model)?)?;
+    assert_exact(&masters(), &[1.0, 1.0, 0.9]);
+
+    vars.unfreeze(|_| true);
+    assert_error(optimizer.backward_step(&loss(&model)?), &["early", "build it again"]);
+    optimizer.backward_step(&loss(&build()?)?)?;
+    assert_exact(&masters(), &[0.9, 0.9, 0.8]);
+    Ok(())
+}
+
+fn a_parameter_without_a_gradient_is_named(device: &Device) -> Result<()> {
+    let vars = MixedVarMap::new(Precision::F32);
+    let vb = vars.var_builder(device);
+    let model = candle_nn::seq()
+        .add(candle_nn::linear(4, 4, vb.pp("below"))?)
+        .add(candle_nn::layer_norm(4, 1e-5, vb.pp("norm"))?)
+        .add(candle_nn::linear(4, 1, vb.pp("above"))?);
+    let grads = model.forward(&random(&[2, 4], 1, F32, device)?)?.sum_all()?.backward()?;
+    let before = values(vars.var("above.bias")?.as_tensor());
+    let words = ["below.weight", "norm.bias", "no backward", "LayerNorm", "allow_missing_grads"];
+    assert_error(FusedAdam::for_vars(&vars, adam())?.step(&grads), &words);
+    let excused = |prefix: &'static str| {
+        ParamGroup::named(move |name| name.starts_with(prefix)).allow_missing_grads(true)
+    };
+    assert_error(
+        FusedAdam::for_vars(&vars, adam().group(excused("below")))?.step(&grads),
+        &["reached norm.bias, norm.weight."],
+    );
+    assert_eq!(values(vars.var("above.bias")?.as_tensor()), before);
+
+    FusedAdam::for_vars(&vars, adam().allow_missing_grads(true))?.step(&grads)?;
+    assert_within(&values(vars.var("above.bias")?.as_tensor()), &[before[0] - 0.1], tolerance(F32), "bias");
+    Ok(())
+}
+
+fn stock_batch_norm_trains(device: &Device) -> Result<()> {
+    let vars = MixedVarMap::new(Precision::F32);
+    let norm = candle_nn::batch_norm(1, 1e-5, vars.var_builder(device).pp("bn"))?;
+    let x = tensor(&[1.0, 3.0], F32, device)?.reshape((2, 1))?;
+    FusedAdam::for_vars(&vars, adam())?.backward_step(&norm.forward_t(&x, true)?.sum_all()?)?;
+    assert_exact(
+        &[values(&vars.master("bn.bias")?)[0], values(&vars.master("bn.running_mean")?)[0]],
+        &[-0.1, 0.2],
+    );
+    Ok(())
+}
+
+fn subsets_and_named_groups(device: &Device) -> Result<()> {
+    let vars = MixedVarMap::new(Precision::Bf16);
+    let weights =
+        ["a.x", "a.y", "b.x"].iter().map(|name| ones(&vars, name, device)).collect::<Result<Vec<_>>>()?;
+    let config = adam().group(ParamGroup::named(|name| name.ends_with('y')).lr_scale(2.0));
+    FusedAdam::for_vars(&vars.subset(|name| name.starts_with('a')), config)?
+        .backward_step(&Tensor::cat(&weights, 0)?.sum_all()?)?;
+    for (name, expected) in [("a.x", 0.9), ("a.y", 0.8), ("b.x", 1.0)] {
+        assert_exact(&values(&vars.master(name)?), &[expected]);
+    }
+    assert_error(
+        FusedAdam::for_vars(&vars, adam().group(ParamGroup::named(|name| name == "typo"))),
+        &["matches no parameter"],
+    );
+    Ok(())
+}
+
+fn misuse_is_refused(device: &Device) -> Result<()> {
+    let vars = MixedVarMap::new(Precision::Bf16);
+    assert_error(FusedAdam::for_vars(&vars, adam()), &["empty", "build the model"]);
+    assert_error(LossScaler::for_vars(&vars), &["empty", "build the model"]);
+    let (w, vb) = (ones(&vars, "w", device)?, vars.var_builder(device));
+    assert_error(vb.get(2, "w"), &["\"w\"", "bf16 [1]", "bf16 [2]"]);
+    assert_error(vb.to_dtype(F32).get(1, "w"), &["bf16 [1]", "f32 [1]"]);
+    assert_error(vb.to_dtype(F64).get(1, "x"), &["\"x\"", "f64"]);
+    assert_error(vb.get_with_hints(1, "x", Init::Randn { mean: 0.0, stdev: -1.0 }), &["\"x\"", "-1"]);
+    assert_error(vars.master("x"), &["no parameter \"x\""]);
+    assert_error(vars.set("w", &tensor(&[1.0; 2], BF16, device)?), &["\"w\"", "[2]", "[1]"]);
+    assert_error("fp8".parse::<Precision>(), &["fp8", "bf16"]);
+    assert_error(candle_apex::device::open("gpu"), &["\"gpu\"", "cuda:N"]);
+
+    let mut optimizer = FusedAdam::for_vars(&vars, adam())?;
+    ones(&vars, "late", device)?;
+    assert_error(optimizer.backward_step(&w.sum_all()?), &["1 parameters were added"]);
+    Ok(())
+}

@@ -86,7 +86,8 @@ pub(super) struct Coefficients {
 /// second moment, and largest second moment (for AMSGrad). All but the gradient are written.
 pub const COLUMNS: usize = 6;
 
-/// One step for the parameters of one device. A row without a gradient keeps its step count.
+/// One step for the parameters of one device. A row without a gradient keeps its step count. A
+/// workspace always sees the same rows, in which masters and moments may appear but are never replaced.
 pub struct Update<'a> {
     pub device: &'a Device,
     #[cfg_attr(not(feature = "cuda"), expect(dead_code))]

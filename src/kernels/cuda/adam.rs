@@ -1,4 +1,4 @@
-use super::table::{Plan, Table};
+use super::table::Table;
 use super::{Gpu, Module};
 use crate::kernels::step::Update;
 use candle_core::Result;
@@ -16,7 +16,7 @@ struct AdamArgs {
 }
 
 pub fn adam(gpu: &Gpu, update: Update, l2_decay: bool, amsgrad: bool) -> Result<()> {
-    let plan = Plan::new(gpu, update.rows, CHUNK)?;
+    let plan = super::step::plan(gpu, &update, CHUNK)?;
     if plan.chunks == 0 {
         return Ok(());
     }

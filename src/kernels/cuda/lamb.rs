@@ -1,4 +1,4 @@
-use super::table::{Plan, Table};
+use super::table::Table;
 use super::{Gpu, Module};
 use crate::kernels::step::Update;
 use candle_core::Result;
@@ -6,7 +6,7 @@ use candle_core::Result;
 const MODULE: Module = module!("lamb");
 
 /// Longer than Adam's, since each chunk of the first pass ends in a reduction and a ticket.
-const CHUNK: usize = 8192;
+const CHUNK: usize = 4096;
 
 #[repr(C)]
 struct LambArgs {
@@ -18,7 +18,7 @@ struct LambArgs {
 }
 
 pub fn lamb(gpu: &Gpu, update: Update, always_adapt: bool) -> Result<()> {
-    let plan = Plan::new(gpu, update.rows, CHUNK)?;
+    let plan = super::step::plan(gpu, &update, CHUNK)?;
     if plan.chunks == 0 {
         return Ok(());
     }

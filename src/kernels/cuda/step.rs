@@ -53,6 +53,11 @@ pub(super) struct Prepared {
     pub scratch: u64,
 }
 
+pub(super) fn plan(gpu: &Gpu, update: &Update, chunk_length: usize) -> Result<Plan> {
+    const MASTER: usize = 2;
+    Plan::reusing(gpu, update.rows, chunk_length, &update.workspace.table, MASTER)
+}
+
 /// Sends the table, advances the step counts and works out each row's coefficients.
 pub(super) fn prepare(gpu: &Gpu, update: Update, plan: &Plan, scratch_bytes: usize) -> Result<Prepared> {
     const THREADS: usize = 32;

@@ -33,6 +33,18 @@ pub struct Plan {
 impl Plan {
     /// `chunk_length` is a multiple of 8, so that every chunk starts as aligned as its tensor.
     pub fn new<const N: usize>(gpu: &Gpu, rows: &[Row<N>], chunk_length: usize) -> Result<Self> {
+        Self::reusing(gpu, rows, chunk_length, &TableBuffer::default(), N)
+    }
+
+    /// For rows whose tensors from column `fixed` on are f32 and, once there, never change: their
+    /// addresses come from the `previous` table. Asking each tensor again is most of a step's host time.
+    pub fn reusing<const N: usize>(
+        gpu: &Gpu,
+        rows: &[Row<N>],
+        chunk_length: usize,
+        previous: &TableBuffer,
+        fixed: usize,
+    ) -> Result<Self> {
         let count = rows.len();
         let mut words = vec![0; (ADDRESSES + N) * count + 1];
         let (mut chunks, mut filled_rows) = (0, 0);
@@ -43,9 +55,13 @@ impl Plan {
             chunks += length.div_ceil(chunk_length);
             filled_rows += u32::from(length != 0);
             for (column, tensor) in row.iter().enumerate() {
-                if let Some(tensor) = tensor {
-                    words[DTYPES * count + i] |= u64::from(dtype_code(tensor.dtype())) << (2 * column);
-                    words[(ADDRESSES + column) * count + i] = gpu.address(tensor)?;
+                let (Some(tensor), at) = (tensor, (ADDRESSES + column) * count + i) else { continue };
+                match previous.sent.get(at) {
+                    Some(&known) if column >= fixed && known != 0 => words[at] = known,
+                    _ => {
+                        words[DTYPES * count + i] |= u64::from(dtype_code(tensor.dtype())) << (2 * column);
+                        words[at] = gpu.address(tensor)?;
+                    }
                 }
             }
         }

@@ -13,14 +13,7 @@ use candle_core::backend::{BackendDevice, BackendStorage};
 use candle_core::backprop::GradStore;
 use candle_core::{CpuStorage, CudaStorage, CustomOp1, DType, Layout, Shape, Tensor, Var};
 use candle_nn::{AdamW, Optimizer};
-use support::Bench;
-
-/// The sizes of GPT-2's 148 tensors: 124.5M parameters.
-fn gpt2() -> Vec<usize> {
-    let w = 768;
-    let block = [w, w, 3 * w * w, 3 * w, w * w, w, w, w, 4 * w * w, 4 * w, 4 * w * w, w];
-    [&[50304 * w, 1024 * w, w, w][..], &block.repeat(12)].concat()
-}
+use support::{Bench, gpt2_sizes};
 
 struct Problem {
     vars: Vec<Var>,
@@ -45,8 +38,8 @@ impl Problem {
 
 fn optimizers(bench: &Bench) -> Result<()> {
     let plain = [
-        ("AdamW, GPT-2, f32", gpt2(), F32),
-        ("AdamW, GPT-2, bf16 with masters", gpt2(), BF16),
+        ("AdamW, GPT-2, f32", gpt2_sizes(), F32),
+        ("AdamW, GPT-2, bf16 with masters", gpt2_sizes(), BF16),
         ("AdamW, 2,000 tensors of 4,096, f32", vec![4096; 2000], F32),
     ];
     for (name, sizes, dtype) in plain.into_iter().filter(|(name, ..)| bench.wants(name)) {
@@ -62,7 +55,7 @@ fn optimizers(bench: &Bench) -> Result<()> {
 
     let name = "check + unscale + clip + AdamW + scaler, GPT-2, f16";
     if bench.wants(name) {
-        let Problem { vars, grads, elements } = Problem::new(bench, &gpt2(), F16)?;
+        let Problem { vars, grads, elements } = Problem::new(bench, &gpt2_sizes(), F16)?;
         let mut ours = FusedAdam::new(vars, AdamConfig::default().clip_norm(1.0))?;
         let mut scaler = LossScaler::new(ScalerConfig::dynamic(), &bench.device)?;
         let loss = Tensor::new(1f32, &bench.device)?;
@@ -75,7 +68,7 @@ fn optimizers(bench: &Bench) -> Result<()> {
 
     let name = "LAMB, GPT-2, bf16 with masters";
     if bench.wants(name) {
-        let Problem { vars, grads, elements } = Problem::new(bench, &gpt2(), BF16)?;
+        let Problem { vars, grads, elements } = Problem::new(bench, &gpt2_sizes(), BF16)?;
         let mut ours = FusedLamb::new(vars, LambConfig::default())?;
         bench.report(name, 42 * elements, None, |run| ours.step(&grads[run % 2]))?;
     }
@@ -87,8 +80,9 @@ fn multi_tensor(bench: &Bench) -> Result<()> {
     if !names.iter().any(|name| bench.wants(name)) {
         return Ok(());
     }
-    let tensors = gpt2().into_iter().map(|size| bench.random(&[size], F32)).collect::<Result<Vec<_>>>()?;
-    let elements: usize = gpt2().iter().sum();
+    let tensors =
+        gpt2_sizes().into_iter().map(|size| bench.random(&[size], F32)).collect::<Result<Vec<_>>>()?;
+    let elements: usize = gpt2_sizes().iter().sum();
     let stock = bench.wall(|_| {
         let squares = tensors.iter().map(|x| x.sqr()?.sum_all()).collect::<Result<Vec<_>, _>>()?;
         Tensor::stack(&squares, 0)?.sum_all()?.sqrt().map(drop)
@@ -161,6 +155,7 @@ fn norms(bench: &Bench) -> Result<()> {
 
 fn main() -> Result<()> {
     let bench = Bench::from_args()?;
+    bench.start_table();
     optimizers(&bench)?;
     multi_tensor(&bench)?;
     norms(&bench)

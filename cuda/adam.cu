@@ -42,5 +42,5 @@ __device__ __forceinline__ void update(const AdamArgs& args) {
   });
 }
 
-extern "C" __global__ void __launch_bounds__(TABLE_THREADS, 4) adam(const AdamArgs args) { update<false>(args); }
-extern "C" __global__ void __launch_bounds__(TABLE_THREADS, 4) amsgrad(const AdamArgs args) { update<true>(args); }
+KERNEL(adam, AdamArgs, TABLE_THREADS, 3) { update<false>(args); }
+KERNEL(amsgrad, AdamArgs, TABLE_THREADS, 3) { update<true>(args); }

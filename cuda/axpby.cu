@@ -34,7 +34,7 @@ __device__ __forceinline__ void combine(const Chunk& chunk, float a, float b, do
   if (!finite) *non_finite = 1;
 }
 
-extern "C" __global__ void __launch_bounds__(TABLE_THREADS) axpby(const AxpbyArgs args) {
+KERNEL(axpby, AxpbyArgs, TABLE_THREADS) {
   const Chunk chunk(args.table);
   const float a = args.factor ? float(args.a * *args.factor) : args.a;
   with_type(chunk.dtype(X), [&](auto x) {

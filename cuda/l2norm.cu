@@ -10,7 +10,7 @@ struct SumSquaresArgs {
   double* sums;      // [rows + 1], the total last
 };
 
-extern "C" __global__ void __launch_bounds__(TABLE_THREADS) sum_squares(const SumSquaresArgs args) {
+KERNEL(sum_squares, SumSquaresArgs, TABLE_THREADS) {
   const Table& table = args.table;
   const Chunk chunk(table);
   const void* x = chunk.tensor(0);

@@ -12,7 +12,7 @@ struct LambArgs {
   u32 always_adapt;
 };
 
-extern "C" __global__ void __launch_bounds__(TABLE_THREADS, 4) lamb_moments(const LambArgs args) {
+KERNEL(lamb_moments, LambArgs, TABLE_THREADS, 3) {
   const Chunk chunk(args.table);
   const Coefficients c = args.coefficients[chunk.row];
   const void* grad = chunk.tensor(GRAD);
@@ -49,7 +49,7 @@ extern "C" __global__ void __launch_bounds__(TABLE_THREADS, 4) lamb_moments(cons
   }
 }
 
-extern "C" __global__ void __launch_bounds__(TABLE_THREADS, 4) lamb_apply(const LambArgs args) {
+KERNEL(lamb_apply, LambArgs, TABLE_THREADS, 3) {
   const Chunk chunk(args.table);
   const Coefficients c = args.coefficients[chunk.row];
   const void *first = chunk.tensor(FIRST_MOMENT), *second = chunk.tensor(SECOND_MOMENT);

@@ -229,14 +229,9 @@ __device__ __forceinline__ void backward(const BackwardArgs& args) {
   }
 }
 
-#define PACKED(T, W, PACKS)                                                                                   \
-  extern "C" __global__ void __launch_bounds__(1024) forward_##T##_##W##_##PACKS(const ForwardArgs args) {    \
-    forward<T, W, PACKS>(args);                                                                               \
-  }                                                                                                           \
-  extern "C" __global__ void __launch_bounds__(BACKWARD_THREADS, 1)                                           \
-      backward_##T##_##W##_##PACKS(const BackwardArgs args) {                                                 \
-    backward<T, W, PACKS>(args);                                                                              \
-  }
+#define PACKED(T, W, PACKS)                                                              \
+  KERNEL(forward_##T##_##W##_##PACKS, ForwardArgs, 1024) { forward<T, W, PACKS>(args); } \
+  KERNEL(backward_##T##_##W##_##PACKS, BackwardArgs, BACKWARD_THREADS, 1) { backward<T, W, PACKS>(args); }
 #define PACKED_SIZES(T, W) PACKED(T, W, 1) PACKED(T, W, 2) PACKED(T, W, 3) PACKED(T, W, 4)
 PACKED_SIZES(f32, f32)
 PACKED_SIZES(f16, f16)
@@ -251,7 +246,7 @@ __device__ __forceinline__ void for_each_column(const Shape& shape, Body body) {
   for (u64 column = threadIdx.x; column < shape.width; column += blockDim.x) body(column, block_row() * shape.width + column);
 }
 
-extern "C" __global__ void __launch_bounds__(1024) forward_general(const ForwardArgs args) {
+KERNEL(forward_general, ForwardArgs, 1024) {
   const Shape& shape = args.shape;
   const u32 dtype = shape.dtype;
   if (args.residual) {
@@ -271,7 +266,7 @@ extern "C" __global__ void __launch_bounds__(1024) forward_general(const Forward
   });
 }
 
-extern "C" __global__ void __launch_bounds__(1024) backward_general(const BackwardArgs args) {
+KERNEL(backward_general, BackwardArgs, 1024) {
   const Shape& shape = args.shape;
   const RowStats stats = block_row() < shape.rows ? args.stats[block_row()] : RowStats{};
   const auto for_each_element = [&](auto visit) {
@@ -292,7 +287,7 @@ extern "C" __global__ void __launch_bounds__(1024) backward_general(const Backwa
 }
 
 // A thread sums one column over the rows of slice blockIdx.y.
-extern "C" __global__ void partials_general(const BackwardArgs args) {
+KERNEL(partials_general, BackwardArgs, 128) {
   const Shape& shape = args.shape;
   const u64 column = u64(blockIdx.x) * blockDim.x + threadIdx.x;
   if (column >= shape.width) return;
@@ -308,7 +303,7 @@ extern "C" __global__ void partials_general(const BackwardArgs args) {
 }
 
 // Sums the slices in a fixed order. A block of 32 by up to 32 threads takes 32 columns of gradient blockIdx.y.
-extern "C" __global__ void __launch_bounds__(1024) finish(const FinishArgs args) {
+KERNEL(finish, FinishArgs, 1024) {
   __shared__ float sums[WARP][WARP];
   void* grad = blockIdx.y == 0 ? args.grads[0] : args.grads[1];
   if (!grad) return;

@@ -4,6 +4,8 @@
 #include <cuda_fp16.h>
 #include <type_traits>
 
+#include "kernel.cuh"
+
 using u32 = unsigned int;
 using u64 = unsigned long long;
 using f32 = float;

@@ -10,7 +10,7 @@ struct UpdateArgs {
   Policy policy;
 };
 
-extern "C" __global__ void update_scale(const UpdateArgs args) {
+KERNEL(update_scale, UpdateArgs, 1) {
   const Policy& policy = args.policy;
   ScalerState s = *args.state;
   const bool was_stalled = s.floor_run >= policy.patience;

@@ -8,7 +8,7 @@ struct JudgeArgs {
   double max_norm, norm_guard;
 };
 
-extern "C" __global__ void judge(const JudgeArgs args) {
+KERNEL(judge, JudgeArgs, 1) {
   const double scale = args.scaler ? args.scaler->scale : 1.0;
   const double norm = sqrt(*args.own_squares) / scale;
   const bool finite = isfinite(float(sqrt(*args.all_squares) / scale));
@@ -25,7 +25,7 @@ struct PrepareArgs {
   Coefficients* coefficients;
 };
 
-extern "C" __global__ void prepare(const PrepareArgs args) {
+KERNEL(prepare, PrepareArgs, 32) {
   const u32 row = blockIdx.x * blockDim.x + threadIdx.x;
   if (row >= args.table.rows) return;
   const Verdict verdict = args.verdict ? *args.verdict : Verdict{1, 0, 0};

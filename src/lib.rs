@@ -17,6 +17,9 @@ mod kernels;
 
 mod check;
 pub mod device;
+mod error;
+mod random;
+mod state;
 
 pub mod autograd;
 
@@ -25,9 +28,11 @@ pub mod multi_tensor;
 pub mod ops;
 
 pub mod amp;
+pub mod checkpoint;
 pub mod optim;
 
 pub use candle_nn::LayerNormConfig;
 pub use layers::embedding::{Embedding, embedding};
 pub use layers::linear::{Linear, linear, linear_b, linear_no_bias};
 pub use layers::norm::{LayerNorm, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm};
+pub use random::Generator;

@@ -1,5 +1,7 @@
 //! Timing, and the table that the benchmarks print.
 
+#![allow(dead_code, reason = "each benchmark uses a part")]
+
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
 use std::time::{Duration, Instant};
@@ -16,6 +18,13 @@ pub struct Bench {
     /// A copy of this keeps a GPU busy while the host queues the work to be timed.
     #[cfg(feature = "cuda")]
     ballast: Tensor,
+}
+
+/// The sizes of GPT-2's 148 tensors: 124.5M parameters.
+pub fn gpt2_sizes() -> Vec<usize> {
+    let w = 768;
+    let block = [w, w, 3 * w * w, 3 * w, w * w, w, w, w, 4 * w * w, 4 * w, 4 * w * w, w];
+    [&[50304 * w, 1024 * w, w, w][..], &block.repeat(12)].concat()
 }
 
 pub fn median(mut samples: Vec<f64>) -> f64 {
@@ -51,8 +60,12 @@ impl Bench {
         bench.bandwidth = (8 * ballast.elem_count()) as f64 / copy_ms;
         let name = candle_apex::device::name(&bench.device);
         println!("{name}: a copy moves {:.0} GB/s. Medians, in ms.", bench.bandwidth / 1e6);
-        println!("{:<52} {:>8} {:>8} {:>8} {:>12}", "work", "wall", "kernels", "floor", "stock candle");
         Ok(bench)
+    }
+
+    /// Prints the head of the table whose rows [`report`](Self::report) prints.
+    pub fn start_table(&self) {
+        println!("{:<52} {:>8} {:>8} {:>8} {:>12}", "work", "wall", "kernels", "floor", "stock candle");
     }
 
     pub fn wants(&self, name: &str) -> bool {

@@ -12,12 +12,12 @@ pub struct Batch {
 }
 
 pub struct Corpus {
-    tokens: Vec<u32>,
+    pub tokens: Vec<u32>,
     /// Tokens from here on are held out.
     split: usize,
     pub batch_size: usize,
     pub context: usize,
-    device: Device,
+    pub device: Device,
 }
 
 impl Corpus {
@@ -36,6 +36,15 @@ impl Corpus {
             context,
             device: device.clone(),
         })
+    }
+
+    /// All that the batches depend on but the seed.
+    pub fn describe(&self) -> String {
+        let Self { tokens, batch_size, context, .. } = self;
+        let mut crc = crc32fast::Hasher::new();
+        tokens.iter().for_each(|token| crc.update(&token.to_le_bytes()));
+        let (count, crc) = (tokens.len(), crc.finalize());
+        format!("--batch-size {batch_size} --context {context} and a text of {count} tokens (CRC {crc:08x})")
     }
 
     /// Random windows, which depend on nothing but the seed and the step.

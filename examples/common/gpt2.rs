@@ -1,5 +1,6 @@
 //! GPT-2, with the tensor names of its Hugging Face checkpoints.
 
+use super::model::LanguageModel;
 use candle_apex::{Embedding, LayerNorm, Linear, layer_norm, ops};
 use candle_core::{D, DType, Module, Result, Tensor};
 use candle_nn::{Init, VarBuilder};
@@ -124,9 +125,10 @@ impl Gpt2 {
             mask: Tensor::from_iter(future, vb.device())?.reshape((context, context))?,
         })
     }
+}
 
-    /// f32 logits `[batch, time, vocabulary]` for tokens `[batch, time]`.
-    pub fn logits(&self, tokens: &Tensor) -> Result<Tensor> {
+impl LanguageModel for Gpt2 {
+    fn logits(&self, tokens: &Tensor) -> Result<Tensor> {
         let (batch, time) = tokens.dims2()?;
         let mask = self.mask.narrow(0, 0, time)?.narrow(1, 0, time)?;
         let positions = Tensor::arange(0, time as u32, tokens.device())?.broadcast_left(batch)?;
@@ -138,8 +140,7 @@ impl Gpt2 {
         self.head.forward(&xs)?.to_dtype(DType::F32)
     }
 
-    /// The mean cross-entropy of `targets`, which are shaped like `tokens`.
-    pub fn loss(&self, tokens: &Tensor, targets: &Tensor) -> Result<Tensor> {
+    fn loss(&self, tokens: &Tensor, targets: &Tensor) -> Result<Tensor> {
         candle_nn::loss::cross_entropy(&self.logits(tokens)?.flatten_to(1)?, &targets.flatten_all()?)
     }
 }

@@ -25,13 +25,16 @@ pub struct Reporter {
 }
 
 impl Reporter {
-    pub fn new(steps: usize, path: Option<&Path>) -> Result<Self> {
-        let create = |path: &Path| {
-            File::create(path).with_context(|| format!("cannot write --metrics {}", path.display()))
+    /// For a run that has `done` of its `steps` behind it.
+    pub fn new(done: usize, steps: usize, path: Option<&Path>) -> Result<Self> {
+        let open = |path: &Path| {
+            open_after(path, done).with_context(|| format!("cannot write --metrics {}", path.display()))
         };
-        let file = path.map(create).transpose()?;
+        let file = path.map(open).transpose()?;
         let style = ProgressStyle::with_template("{bar:30} {pos}/{len}  {msg}  {eta} left")?;
-        Ok(Self { bar: ProgressBar::new(steps as u64).with_style(style), steps, file })
+        let bar = ProgressBar::new(steps as u64).with_style(style).with_position(done as u64);
+        bar.reset_eta();
+        Ok(Self { bar, steps, file })
     }
 
     pub fn report(&mut self, step: &Step) -> Result<()> {
@@ -58,6 +61,23 @@ impl Reporter {
         }
         Ok(())
     }
+}
+
+/// Keeps the lines of the first `done` steps. A killed run wrote later ones too, which will be made again.
+fn open_after(path: &Path, done: usize) -> std::io::Result<File> {
+    if done == 0 || !path.is_file() {
+        return File::create(path);
+    }
+    let is_kept = |line: &&[u8]| {
+        let step =
+            serde_json::from_slice::<serde_json::Value>(line).ok().and_then(|json| json["step"].as_u64());
+        line.ends_with(b"\n") && step.is_some_and(|step| step <= done as u64)
+    };
+    let old = std::fs::read(path)?;
+    let kept: usize = old.split_inclusive(|&byte| byte == b'\n').take_while(is_kept).map(<[u8]>::len).sum();
+    let file = File::options().append(true).open(path)?;
+    file.set_len(kept as u64)?;
+    Ok(file)
 }
 
 impl Drop for Reporter {

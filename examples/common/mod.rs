@@ -1,7 +1,13 @@
-//! The model and the training loop that the examples share.
+//! The models and the training loop that the examples share.
 
+#![allow(dead_code, reason = "each example uses a part")]
+
+pub mod args;
+pub mod byte_job;
 pub mod data;
 pub mod gpt2;
 pub mod metrics;
+pub mod model;
+pub mod resume;
 pub mod sample;
 pub mod trainer;

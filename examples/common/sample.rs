@@ -1,31 +1,29 @@
 //! Generates text from a model.
 
-use super::gpt2::Gpt2;
+use super::data::Corpus;
+use super::model::LanguageModel;
 use anyhow::{Context, Result};
-use candle_core::{Device, IndexOp, Tensor};
+use candle_core::{IndexOp, Tensor};
 use rand::SeedableRng;
 use rand::distr::{Distribution, weighted::WeightedIndex};
 use rand::rngs::StdRng;
 
 const TEMPERATURE: f64 = 0.7;
 
-/// Continues `prompt` by `count` tokens, each below `vocabulary`.
+/// Continues the start of the corpus by `count` tokens, each below `vocabulary`.
 pub fn generate(
-    model: &Gpt2,
-    prompt: &[u32],
+    model: &dyn LanguageModel,
+    corpus: &Corpus,
     count: usize,
     vocabulary: usize,
     seed: u64,
-    device: &Device,
 ) -> Result<Vec<u32>> {
-    let (mut tokens, mut rng) = (prompt.to_vec(), StdRng::seed_from_u64(seed));
+    let (mut tokens, mut rng) =
+        (Vec::from_iter(corpus.tokens.iter().copied().take(8)), StdRng::seed_from_u64(seed));
     for _ in 0..count {
-        let window = &tokens[tokens.len().saturating_sub(model.config.context)..];
-        let logits = model.logits(&Tensor::new(window, device)?.unsqueeze(0)?)?.i((
-            0,
-            window.len() - 1,
-            ..vocabulary,
-        ))?;
+        let window = &tokens[tokens.len().saturating_sub(corpus.context)..];
+        let logits = model.logits(&Tensor::new(window, &corpus.device)?.unsqueeze(0)?)?;
+        let logits = logits.i((0, window.len() - 1, ..vocabulary))?;
         let weights = candle_nn::ops::softmax(&(logits / TEMPERATURE)?, 0)?.to_vec1::<f32>()?;
         let choices = WeightedIndex::new(weights).context("the model's logits are not finite; lower --lr")?;
         tokens.push(choices.sample(&mut rng) as u32);

@@ -1,9 +1,10 @@
 //! One weight with its master, shared by a variable map and its optimizers.
 
 use crate::kernels::axpby::{cast, copy_into};
+use crate::state::{Restorer, Saver};
 use candle_core::{DType, Result, Tensor, Var};
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 #[derive(Debug)]
 pub struct Parameter {
@@ -73,6 +74,24 @@ impl Parameter {
             }
             _ => Ok(weight),
         }
+    }
+
+    pub fn save_master(&self, key: &str, out: &mut Saver) -> Result<()> {
+        self.master().map_or(Ok(()), |master| out.tensor(&format!("master/{key}"), master))
+    }
+
+    /// Either side may lack a master, where the weight has always been frozen.
+    pub fn restore_master(self: &Arc<Self>, key: &str, input: &mut Restorer) -> Result<()> {
+        let (key, this) = (format!("master/{key}"), self.clone());
+        if self.var.dtype() == DType::F32 || input.layout(&key).is_none() {
+            input.then(move || this.master().map_or(Ok(()), |master| copy_into(master, &this.var)));
+            return Ok(());
+        }
+        let target =
+            self.master().map_or_else(|| cast(&self.var, DType::F32), |master| Ok(master.clone()))?;
+        input.fill(&key, &target)?;
+        input.assign(move || drop(this.master.set(target)));
+        Ok(())
     }
 
     /// Sets the weight and its master from a float tensor of its shape, on its device.

@@ -1,9 +1,9 @@
 use super::{MixedVarMap, Precision, ScalerConfig};
-use crate::device;
-use crate::kernels;
-use crate::kernels::device::copy_to;
+use crate::kernels::device::{copy_to, write_values};
 use crate::kernels::scaler::{self, Policy, StallSignal, state};
 use crate::optim::{FusedOptimizer, step_together};
+use crate::state::{Part, Restorer, Saver};
+use crate::{check, device, error, kernels};
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Device, Error, Result, Tensor, bail};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 pub struct LossScaler {
     state: Tensor,
     policy: Policy,
-    off: bool,
+    config: ScalerConfig,
     stall: StallSignal,
     /// Whether a loss was scaled since the last step, and so with the present scale.
     scaled: AtomicBool,
@@ -46,7 +46,7 @@ impl LossScaler {
         Ok(Self {
             state: Tensor::new(&values, device)?,
             policy,
-            off: config.is_off(),
+            config,
             stall: StallSignal::new(device)?,
             scaled: false.into(),
         })
@@ -73,7 +73,7 @@ impl LossScaler {
             );
         }
         let mut loss = loss.to_dtype(DType::F32)?;
-        if !self.off {
+        if !self.config.is_off() {
             // A copy, since backward reads it later and the state changes in place.
             let scale = self.state.narrow(0, state::SCALE, 1)?.to_dtype(DType::F32)?.reshape(())?;
             loss = loss.broadcast_mul(&copy_to(&scale, loss.device())?)?;
@@ -95,7 +95,7 @@ impl LossScaler {
     /// [`step`](Self::step) for several optimizers, with one decision: all step, or none does. Each
     /// clips by the norm of its own gradients.
     pub fn step_all(&mut self, optimizers: &mut [&mut dyn FusedOptimizer], grads: &GradStore) -> Result<()> {
-        if !self.off && !self.scaled.load(Relaxed) {
+        if !self.config.is_off() && !self.scaled.load(Relaxed) {
             bail!(
                 "LossScaler::step: no loss was scaled since the last step, so these gradients would be \
                  unscaled by the wrong number. Call backward on `scaler.scale(&loss)?`, and give \
@@ -109,7 +109,7 @@ impl LossScaler {
         self.scaled.store(false, Relaxed);
         if self.stall.is_raised() {
             let stalled = Stalled { steps: self.policy.patience as u64, scale: self.policy.floor };
-            return Err(Error::Io(std::io::Error::other(stalled)));
+            return Err(error::wrap(stalled));
         }
         Ok(())
     }
@@ -124,6 +124,36 @@ impl LossScaler {
             last_step_skipped: values[state::OVERFLOW_RUN] > 0.0,
             stalled: values[state::FLOOR_RUN] >= self.policy.patience,
         })
+    }
+}
+
+impl Part for LossScaler {
+    fn save(&self, out: &mut Saver) -> Result<()> {
+        out.numbers("config", &self.config.to_numbers());
+        out.numbers("state", &self.state.to_vec1::<f64>()?);
+        Ok(())
+    }
+
+    fn restore<'a>(&'a mut self, input: &mut Restorer<'a>) -> Result<()> {
+        let saved = (
+            input.numbers("config").map(ScalerConfig::from_numbers),
+            input.numbers::<{ state::LEN }>("state"),
+        );
+        let (Some(config), Some(values)) = saved else { return Ok(()) };
+        let Some((_, policy)) = input.checked("config", config.checked()) else { return Ok(()) };
+        let scale = values[state::SCALE];
+        let in_range = (policy.floor..=policy.ceiling).contains(&scale);
+        input.checked("state", check::number("the scale", scale, "between its floor and ceiling", in_range));
+        // In place, since a captured step holds the state's address.
+        input.then(move || {
+            (self.config, self.policy) = (config, policy);
+            self.scaled.store(false, Relaxed);
+            write_values(&self.state, &values)?;
+            self.state.device().synchronize()?;
+            self.stall.set(values[state::FLOOR_RUN] >= policy.patience);
+            Ok(())
+        });
+        Ok(())
     }
 }
 
@@ -147,15 +177,7 @@ pub struct Stalled {
 impl Stalled {
     /// The stall that `error` reports, if it reports one.
     pub fn find(error: &Error) -> Option<&Self> {
-        match error {
-            // The one variant of candle's error that keeps both a foreign error's type and its message.
-            Error::Io(error) => error.get_ref()?.downcast_ref(),
-            Error::Context { inner, .. }
-            | Error::WithPath { inner, .. }
-            | Error::WithBacktrace { inner, .. } => Self::find(inner),
-            Error::WrappedContext { wrapped, .. } => Self::find(wrapped.downcast_ref()?),
-            _ => None,
-        }
+        error::find(error)
     }
 }
 

@@ -73,6 +73,31 @@ impl ScalerConfig {
         !self.dynamic && self.initial_scale == 1.0
     }
 
+    /// In the order in which a checkpoint holds them.
+    pub(super) fn to_numbers(self) -> [f64; 9] {
+        let Self { initial_scale, growth_factor, backoff_factor, floor, ceiling, .. } = self;
+        let [dynamic, interval, hysteresis, stall] =
+            [self.dynamic.into(), self.growth_interval, self.hysteresis, self.stall_after].map(|n| n as f64);
+        [dynamic, initial_scale, growth_factor, backoff_factor, floor, ceiling, interval, hysteresis, stall]
+    }
+
+    pub(super) fn from_numbers(numbers: [f64; 9]) -> Self {
+        let [dynamic, initial_scale, growth_factor, backoff_factor, floor, ceiling, counts @ ..] = numbers;
+        let (dynamic, [growth_interval, hysteresis, stall_after]) =
+            (dynamic != 0.0, counts.map(|n| n as u64));
+        Self {
+            dynamic,
+            initial_scale,
+            growth_factor,
+            backoff_factor,
+            growth_interval,
+            hysteresis,
+            floor,
+            ceiling,
+            stall_after,
+        }
+    }
+
     /// The first scale, and how it moves.
     pub(super) fn checked(&self) -> Result<(f64, Policy)> {
         let Self { initial_scale, growth_factor, backoff_factor, .. } = *self;

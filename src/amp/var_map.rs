@@ -1,6 +1,7 @@
 use super::{Parameter, Precision};
 use crate::check::Pair;
 use crate::kernels::{self, device::copy_to};
+use crate::state::{Part, Restorer, Saver};
 use candle_core::{DType, Device, Error, Result, Shape, Tensor, Var, bail};
 use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder};
@@ -180,6 +181,30 @@ impl std::fmt::Debug for MixedVarMap {
             .field("precision", &self.precision)
             .field("names", &self.names())
             .finish()
+    }
+}
+
+impl Part for MixedVarMap {
+    fn save(&self, out: &mut Saver) -> Result<()> {
+        if self.len() == 0 {
+            bail!("cannot save {:?}: the MixedVarMap is empty; build the model first", out.part);
+        }
+        self.parameters().iter().try_for_each(|parameter| {
+            out.tensor(&format!("weight/{}", parameter.name), &parameter.var)?;
+            parameter.save_master(&parameter.name, out)
+        })
+    }
+
+    fn restore<'a>(&'a mut self, input: &mut Restorer<'a>) -> Result<()> {
+        if self.len() == 0 {
+            bail!("cannot load {:?}: the MixedVarMap is empty; build the model first", input.part);
+        }
+        for parameter in self.parameters() {
+            if input.fill(&format!("weight/{}", parameter.name), &parameter.var)? {
+                parameter.restore_master(&parameter.name, input)?;
+            }
+        }
+        Ok(())
     }
 }
 

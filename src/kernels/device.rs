@@ -52,6 +52,23 @@ pub fn copy_to(tensor: &Tensor, target: &Device) -> Result<Tensor> {
     }
 }
 
+/// A contiguous tensor's values in new storage, on its own device or on the host.
+pub fn copy_of(tensor: &Tensor, target: &Device) -> Result<Tensor> {
+    match (tensor.device(), target) {
+        #[cfg(feature = "cuda")]
+        (Device::Cuda(gpu), Device::Cuda(_)) => {
+            super::cuda::device::duplicate(&super::cuda::Gpu::new(gpu), tensor)
+        }
+        (Device::Cpu, _) => tensor.force_contiguous(),
+        _ => tensor.to_device(target),
+    }
+}
+
+/// The bytes of a GPU that neither tensors nor the memory pool have taken. The CPU has no known limit.
+pub fn spare_bytes(device: &Device) -> Result<usize> {
+    on_device!(device, device::spare_bytes())
+}
+
 /// Overwrites a contiguous f64 tensor with `values`, in the order of the device's other work.
 pub fn write_values(target: &Tensor, values: &[f64]) -> Result<()> {
     on_device!(target.device(), device::write_values(target, values))

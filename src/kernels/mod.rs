@@ -26,10 +26,12 @@ macro_rules! on_device {
 
 pub mod adam;
 pub mod axpby;
+pub mod bytes;
 pub mod device;
 pub mod l2norm;
 pub mod lamb;
 pub mod norm;
+pub mod random;
 pub mod scaler;
 pub mod step;
 mod storage;

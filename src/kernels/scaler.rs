@@ -43,6 +43,15 @@ impl StallSignal {
         on_device!(device, scaler::stall_signal())
     }
 
+    /// For when no update is queued.
+    pub fn set(&mut self, stalled: bool) {
+        match self {
+            Self::Cpu(raised) => *raised = stalled,
+            #[cfg(feature = "cuda")]
+            Self::Cuda(word) => word.write(stalled.into()),
+        }
+    }
+
     /// Whether the scaler was stalled after the latest update that the device has finished.
     pub fn is_raised(&self) -> bool {
         match self {

@@ -1,4 +1,4 @@
-use super::core::{Core, Rule};
+use super::core::{Core, Rule, rule_name};
 use super::group::CommonConfig;
 use crate::kernels::{self, step::Update};
 use candle_core::Result;
@@ -66,6 +66,10 @@ struct Adam {
 }
 
 impl Rule for Adam {
+    fn name(&self) -> String {
+        rule_name("adam", &[("l2_decay", self.l2_decay), ("amsgrad", self.amsgrad)])
+    }
+
     fn moments(&self) -> &'static [&'static str] {
         &["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][..if self.amsgrad { 3 } else { 2 }]
     }

@@ -2,7 +2,7 @@
 
 use super::group::CommonConfig;
 use super::missing::{self, MissingGrads};
-use super::shard::{Grads, Shard};
+use super::shard::{Grads, Shard, Slot};
 use super::{FusedOptimizer, ParamState, StepReport};
 use crate::amp::{MixedVarMap, Parameter};
 use crate::kernels::step::{Clip, Update, judge, verdict};
@@ -15,6 +15,9 @@ use std::sync::Arc;
 
 /// An algorithm: all that is not shared.
 pub trait Rule: std::fmt::Debug + Send + Sync {
+    /// The algorithm with the options that are on. A checkpoint loads only into a rule of the same name.
+    fn name(&self) -> String;
+
     /// The names of the f32 tensors that it keeps for each parameter, in the order of the table's columns.
     fn moments(&self) -> &'static [&'static str];
 
@@ -38,15 +41,23 @@ pub trait HasCore {
 
 pub struct Core {
     pub(super) lr: f64,
-    rule: Box<dyn Rule>,
-    clip: Option<Clip>,
-    shards: Vec<Shard>,
+    pub(super) rule: Box<dyn Rule>,
+    pub(super) clip_norm: Option<f64>,
+    pub(super) shards: Vec<Shard>,
     /// The weights' storage keys, sorted.
     storages: Vec<usize>,
     missing: MissingGrads,
     /// The map that the parameters came from, and its size at the time.
-    source: Option<(MixedVarMap, usize)>,
-    last_verdict: Option<Tensor>,
+    pub(super) source: Option<(MixedVarMap, usize)>,
+    pub(super) last_verdict: Option<Tensor>,
+}
+
+/// `algorithm`, followed by the names of the options that are on.
+pub fn rule_name(algorithm: &str, options: &[(&str, bool)]) -> String {
+    options
+        .iter()
+        .filter(|(_, on)| *on)
+        .fold(algorithm.into(), |name, (option, _)| format!("{name} {option}"))
 }
 
 impl Core {
@@ -84,12 +95,16 @@ impl Core {
         let settings = config.resolve(&parameters, source.is_some())?;
         let mut storages: Vec<_> = parameters.iter().map(|parameter| storage_key(&parameter.var)).collect();
         storages.sort_unstable();
-        let groups =
-            device::group(parameters.into_iter().zip(settings), |(parameter, _)| parameter.var.device());
+        // Plain variables have no names, so a checkpoint knows them by the order in which they were made.
+        let slots = parameters.into_iter().zip(settings).enumerate().map(|(index, (parameter, hyper))| {
+            let key = if source.is_some() { parameter.name.clone() } else { index.to_string() };
+            Slot { parameter, key, hyper, moments: Vec::new() }
+        });
+        let groups = device::group(slots, |slot| slot.parameter.var.device());
         let shards = groups.into_iter().map(|(device, members)| Shard::new(device, members, &*rule));
         Ok(Self {
             lr: config.lr,
-            clip: config.clip_norm.map(|max_norm| rule.clip(max_norm)),
+            clip_norm: config.clip_norm,
             shards: shards.collect::<Result<_>>()?,
             storages,
             missing: if source.is_some() { MissingGrads::Refuse } else { MissingGrads::Warn },
@@ -163,7 +178,7 @@ pub fn step_together(
     }
 
     let mut verdicts = vec![None; cores.len()];
-    if scaler.is_some() || cores.iter().any(|core| core.clip.is_some()) {
+    if scaler.is_some() || cores.iter().any(|core| core.clip_norm.is_some()) {
         let devices = cores.iter().flat_map(|core| &core.shards).map(Shard::device);
         let home = scaler.map_or_else(|| device::home(devices), |scaler| scaler.device().clone());
         let mut squares = Vec::new();
@@ -173,7 +188,8 @@ pub fn step_together(
         }
         let all_squares = add_up(&squares, &home)?;
         for ((core, own), verdict) in cores.iter().zip(&squares).zip(&mut verdicts) {
-            *verdict = Some(judge(own, &all_squares, scaler, core.clip.unwrap_or(Clip::NONE))?);
+            let clip = core.clip_norm.map_or(Clip::NONE, |max_norm| core.rule.clip(max_norm));
+            *verdict = Some(judge(own, &all_squares, scaler, clip)?);
         }
     }
 

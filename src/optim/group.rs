@@ -121,6 +121,16 @@ pub struct Hyper {
 }
 
 impl Hyper {
+    /// In the order in which a checkpoint holds them.
+    pub fn to_numbers(self) -> [f64; 5] {
+        [self.lr_scale, self.betas.0, self.betas.1, self.eps, self.weight_decay]
+    }
+
+    pub fn with_numbers(self, [lr_scale, beta1, beta2, eps, weight_decay]: [f64; 5]) -> Result<Self> {
+        let hyper = Self { lr_scale, betas: (beta1, beta2), eps, weight_decay, ..self };
+        hyper.check().map(|()| hyper)
+    }
+
     fn check(&self) -> Result<()> {
         for (name, beta) in [("beta1", self.betas.0), ("beta2", self.betas.1)] {
             check::number(name, beta, "at least 0 and below 1", (0.0..1.0).contains(&beta))?;

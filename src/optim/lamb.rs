@@ -1,4 +1,4 @@
-use super::core::{Core, Rule};
+use super::core::{Core, Rule, rule_name};
 use super::group::CommonConfig;
 use crate::kernels::{self, step::Clip, step::Update};
 use candle_core::Result;
@@ -49,6 +49,10 @@ struct Lamb {
 }
 
 impl Rule for Lamb {
+    fn name(&self) -> String {
+        rule_name("lamb", &[("grad_averaging", self.grad_averaging), ("use_nvlamb", self.use_nvlamb)])
+    }
+
     fn moments(&self) -> &'static [&'static str] {
         &["exp_avg", "exp_avg_sq"]
     }

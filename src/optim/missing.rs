@@ -32,12 +32,7 @@ pub fn is_running_statistic(name: &str) -> bool {
 }
 
 fn explain(missing: &[Arc<Parameter>]) -> String {
-    const SHOWN: usize = 8;
-    let names: Vec<&str> = missing.iter().take(SHOWN).map(|parameter| parameter.name.as_str()).collect();
-    let more = match missing.len() - names.len() {
-        0 => String::new(),
-        more => format!(" and {more} more"),
-    };
+    let names = crate::error::list(missing.iter().map(|parameter| &parameter.name));
     let cause = if missing.iter().all(|parameter| parameter.is_detached()) {
         "They were frozen when the model was built, so it holds them detached: build it again from the same MixedVarMap."
     } else {
@@ -46,7 +41,6 @@ fn explain(missing: &[Arc<Parameter>]) -> String {
          softmax and rope_slow."
     };
     format!(
-        "no gradient reached {}{more}. {cause} If this is intended, freeze them or set `allow_missing_grads(true)` on the config or a group",
-        names.join(", ")
+        "no gradient reached {names}. {cause} If this is intended, freeze them or set `allow_missing_grads(true)` on the config or a group"
     )
 }

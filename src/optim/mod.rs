@@ -59,6 +59,16 @@ macro_rules! optimizer {
             }
         }
 
+        impl $crate::state::Part for $name {
+            fn save(&self, out: &mut $crate::state::Saver) -> candle_core::Result<()> {
+                self.0.save(out)
+            }
+
+            fn restore<'a>(&'a mut self, input: &mut $crate::state::Restorer<'a>) -> candle_core::Result<()> {
+                self.0.restore(input)
+            }
+        }
+
         impl super::FusedOptimizer for $name {}
 
         impl $config {
@@ -119,6 +129,7 @@ mod core;
 mod group;
 mod lamb;
 mod missing;
+mod saved;
 mod shard;
 
 pub use adam::{AdamConfig, FusedAdam};
@@ -132,7 +143,7 @@ use std::collections::BTreeMap;
 
 /// What all of this crate's optimizers have beyond `candle_nn::Optimizer`, and what a
 /// [`LossScaler`](crate::amp::LossScaler) steps. It cannot be implemented elsewhere.
-pub trait FusedOptimizer: self::core::HasCore + Send + Sync {
+pub trait FusedOptimizer: self::core::HasCore + crate::state::Stateful + Send + Sync {
     /// Waits for the device and reads what the latest step found. `None` before the first step, and
     /// after one that made no check: one with neither clipping nor a scaler.
     fn last_step(&self) -> Result<Option<StepReport>> {

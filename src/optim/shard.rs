@@ -15,17 +15,19 @@ use std::sync::Arc;
 /// A gradient for each of a shard's parameters that takes part in a step.
 pub type Grads = Vec<Option<Tensor>>;
 
-struct Slot {
-    parameter: Arc<Parameter>,
-    allow_missing_grads: bool,
+pub struct Slot {
+    pub parameter: Arc<Parameter>,
+    /// Its name in a checkpoint.
+    pub key: String,
+    pub hyper: Hyper,
     /// Empty until the parameter is first trainable.
-    moments: Vec<Tensor>,
+    pub moments: Vec<Tensor>,
 }
 
 impl Slot {
     fn allocate(&mut self, rule: &dyn Rule) -> Result<()> {
+        self.parameter.ensure_master()?;
         if self.moments.is_empty() {
-            self.parameter.ensure_master()?;
             self.moments =
                 rule.moments().iter().map(|_| zeros_like(&self.parameter.var)).collect::<Result<_>>()?;
         }
@@ -33,31 +35,34 @@ impl Slot {
     }
 }
 
+/// The rows of `Update::settings`.
+pub fn settings_table(hypers: impl Iterator<Item = Hyper>, rule: &dyn Rule) -> Vec<f64> {
+    let row = |Hyper { lr_scale, betas: (beta1, beta2), eps, weight_decay, .. }| {
+        Settings { lr_scale, beta1, beta2, grad_weight: rule.grad_weight(beta1), eps, weight_decay }
+            .to_array()
+    };
+    hypers.flat_map(row).collect()
+}
+
 pub struct Shard {
     device: Device,
-    slots: Vec<Slot>,
+    pub slots: Vec<Slot>,
     lr: Tensor,
     /// The value in `lr`.
     sent_lr: f64,
-    settings: Tensor,
-    steps: Tensor,
+    pub settings: Tensor,
+    pub steps: Tensor,
     norm_workspace: Workspace,
     update_workspace: Workspace,
 }
 
 impl Shard {
-    pub fn new(device: Device, members: Vec<(Arc<Parameter>, Hyper)>, rule: &dyn Rule) -> Result<Self> {
-        let (mut slots, mut settings) = (Vec::new(), Vec::new());
-        for (parameter, hyper) in members {
-            let Hyper { lr_scale, betas: (beta1, beta2), eps, weight_decay, allow_missing_grads } = hyper;
-            let grad_weight = rule.grad_weight(beta1);
-            settings.extend(Settings { lr_scale, beta1, beta2, grad_weight, eps, weight_decay }.to_array());
-            let mut slot = Slot { parameter, allow_missing_grads, moments: Vec::new() };
-            if !slot.parameter.is_frozen() {
-                slot.allocate(rule)?;
-            }
-            slots.push(slot);
-        }
+    pub fn new(device: Device, mut slots: Vec<Slot>, rule: &dyn Rule) -> Result<Self> {
+        slots
+            .iter_mut()
+            .filter(|slot| !slot.parameter.is_frozen())
+            .try_for_each(|slot| slot.allocate(rule))?;
+        let settings = settings_table(slots.iter().map(|slot| slot.hyper), rule);
         Ok(Self {
             lr: Tensor::zeros(1, DType::F64, &device)?,
             sent_lr: 0.0,
@@ -77,12 +82,12 @@ impl Shard {
     /// The checked gradients of the trainable parameters. Those that lack one they need go to `missing`.
     pub fn gather(&self, grads: &GradStore, missing: &mut Vec<Arc<Parameter>>) -> Result<Grads> {
         let mut gathered = Vec::with_capacity(self.slots.len());
-        for Slot { parameter, allow_missing_grads, .. } in &self.slots {
+        for Slot { parameter, hyper, .. } in &self.slots {
             let trainable = !parameter.is_frozen();
             let grad =
                 if trainable { checked_grad("step", &parameter.name, &parameter.var, grads)? } else { None };
             // candle leaves an empty tensor out of the graph, and there is nothing to train in it.
-            if trainable && grad.is_none() && !allow_missing_grads && parameter.var.elem_count() != 0 {
+            if trainable && grad.is_none() && !hyper.allow_missing_grads && parameter.var.elem_count() != 0 {
                 missing.push(parameter.clone());
             }
             gathered.push(grad);

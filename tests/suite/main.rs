@@ -22,10 +22,17 @@ macro_rules! on_each_device {
 #[path = "../../examples/common/gpt2.rs"]
 #[allow(dead_code)]
 mod gpt2;
+#[path = "../../examples/common/model.rs"]
+#[allow(dead_code)]
+mod model;
 mod reference;
+mod small_run;
 mod support;
 
 mod autograd;
+mod checkpoint_faults;
+mod checkpoint_manager;
+mod checkpoint_resume;
 mod layers;
 mod multi_tensor;
 mod norms;
@@ -35,6 +42,7 @@ mod optim_trajectories;
 mod scaler;
 mod training;
 mod var_map;
+mod weights;
 
 #[cfg(feature = "cuda")]
 mod gpu;

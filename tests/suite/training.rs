@@ -1,6 +1,7 @@
 //! The whole loop, on the examples' GPT-2.
 
 use crate::gpt2::{Config, Gpt2};
+use crate::model::LanguageModel;
 use crate::support::*;
 use anyhow::Result;
 use candle_apex::amp::{LossScaler, MixedVarMap, Precision};

@@ -41,3 +41,7 @@ fn prefer_huge_pages<T>(data: &mut [T]) {
 pub fn write_values(target: &Tensor, values: &[f64]) -> Result<()> {
     super::table::modify_values(target, |target| target.copy_from_slice(values))
 }
+
+pub fn spare_bytes() -> Result<usize> {
+    Ok(usize::MAX)
+}

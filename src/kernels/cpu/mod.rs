@@ -5,6 +5,7 @@
 
 pub mod adam;
 pub mod axpby;
+pub mod bytes;
 pub mod device;
 pub mod l2norm;
 pub mod lamb;

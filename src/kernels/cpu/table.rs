@@ -78,7 +78,7 @@ pub fn split_all<const N: usize>(
     (0..parts).map(|_| columns.each_mut().map(Iterator::next)).collect()
 }
 
-fn extent(layout: &Layout) -> Range<usize> {
+pub fn extent(layout: &Layout) -> Range<usize> {
     let len = layout.shape().elem_count();
     // An empty view may start past the end of its storage.
     if len == 0 { 0..0 } else { layout.start_offset()..layout.start_offset() + len }
@@ -134,7 +134,7 @@ pub fn modify_values(tensor: &Tensor, work: impl FnOnce(&mut [f64])) -> Result<(
     })
 }
 
-fn with_storage(
+pub fn with_storage(
     tensor: &Tensor,
     work: impl FnOnce(&mut CpuStorage, Range<usize>) -> Result<()>,
 ) -> Result<()> {

@@ -22,8 +22,25 @@ pub fn write_values(gpu: &Gpu, target: &Tensor, values: &[f64]) -> Result<()> {
     if target.dtype() != DType::F64 || target.elem_count() != values.len() {
         candle_core::bail!("{} control values do not fit {target:?}", values.len());
     }
+    let words: Vec<u64> = values.iter().map(|value| value.to_bits()).collect();
     // SAFETY: the target has as many f64 as `values`, as was just checked.
-    unsafe { gpu.upload(gpu.address(target)?, values) }
+    unsafe { gpu.upload(gpu.address(target)?, &words) }
+}
+
+pub fn spare_bytes(gpu: &Gpu) -> Result<usize> {
+    gpu.stream.context().bind_to_thread().w()?;
+    Ok(result::mem_get_info().w()?.0)
+}
+
+/// A copy of a contiguous tensor of any dtype and size, on the same stream.
+pub fn duplicate(gpu: &Gpu, tensor: &Tensor) -> Result<Tensor> {
+    let storage = allocate(gpu, tensor.dtype(), tensor.elem_count())?;
+    let copy = Output { storage, shape: tensor.shape().clone() }.into_tensor();
+    let (source, target) = (gpu.address(tensor)?, gpu.address(&copy)?);
+    let bytes = tensor.elem_count() * tensor.dtype().size_in_bytes();
+    // SAFETY: both tensors hold `bytes`, on this stream.
+    unsafe { result::memcpy_dtod_async(target, source, bytes, gpu.stream.cu_stream()) }.w()?;
+    Ok(copy)
 }
 
 /// Copies a dense tensor to another stream. The copy waits for the source's queued work, and the

@@ -3,12 +3,10 @@
 use crate::kernels::Output;
 use candle_core::cuda::{CudaStorageSlice, WrapErr};
 use candle_core::{CudaDevice, Error, Result, Storage, Tensor};
-use cudarc::driver::sys::{CUdevice_attribute, CUfunction_attribute};
-use cudarc::driver::{
-    CudaFunction, CudaModule, CudaSlice, CudaStream, DevicePtr, DeviceRepr, LaunchConfig, PushKernelArg,
-    result,
-};
+use cudarc::driver::sys::{self, CUdevice_attribute, CUfunction_attribute};
+use cudarc::driver::{CudaFunction, CudaModule, CudaSlice, CudaStream, DevicePtr};
 use std::collections::{BTreeMap, HashMap};
+use std::ptr::null_mut;
 use std::sync::{Arc, Mutex, PoisonError};
 
 pub struct Module {
@@ -33,7 +31,14 @@ impl Launch {
 /// A module as loaded on one GPU. All streams of a GPU share its primary context, and so this.
 struct Loaded {
     module: Arc<CudaModule>,
-    functions: HashMap<String, CudaFunction>,
+    functions: HashMap<String, Function>,
+}
+
+#[derive(Clone)]
+struct Function {
+    handle: CudaFunction,
+    /// Whether it was compiled with the wait in `cuda/kernel.cuh`, and so may be started early.
+    waits_by_itself: bool,
 }
 
 static LOADED: Mutex<BTreeMap<(usize, &str), Loaded>> = Mutex::new(BTreeMap::new());
@@ -74,17 +79,18 @@ impl<'a> Gpu<'a> {
     }
 
     fn storage_address(&self, storage: &Storage) -> Result<u64> {
-        match storage {
-            Storage::Cuda(storage) => match &storage.slice {
-                CudaStorageSlice::F32(slice) => return Ok(self.slice_address(slice)),
-                CudaStorageSlice::F16(slice) => return Ok(self.slice_address(slice)),
-                CudaStorageSlice::BF16(slice) => return Ok(self.slice_address(slice)),
-                CudaStorageSlice::F64(slice) => return Ok(self.slice_address(slice)),
-                _ => {}
-            },
-            Storage::Cpu(_) | Storage::Metal(_) => {}
+        macro_rules! of_numbers {
+            ($storage:expr, $($variant:ident)*) => {
+                match &$storage.slice {
+                    $(CudaStorageSlice::$variant(slice) => return Ok(self.slice_address(slice)),)*
+                    _ => {}
+                }
+            };
         }
-        candle_core::bail!("a CUDA kernel was given storage that is not floats on a GPU")
+        if let Storage::Cuda(storage) = storage {
+            of_numbers!(storage, F32 F16 BF16 F64 U8 U32 I16 I32 I64 F8E4M3);
+        }
+        candle_core::bail!("a CUDA kernel was given storage that is not plain numbers on a GPU")
     }
 
     /// The address of the tensor's first element.
@@ -107,23 +113,41 @@ impl<'a> Gpu<'a> {
         unsafe { self.device.alloc(bytes) }
     }
 
-    /// Queues a copy of `values`, which may be dropped at once.
+    /// Queues a write of `words`, which may be dropped at once.
     ///
     /// # Safety
-    /// `target` must be this stream's memory, with room for `values`.
-    pub unsafe fn upload<T>(&self, target: u64, values: &[T]) -> Result<()> {
-        // The driver puts a copy of up to 64 KB in the queue itself; a larger one may wait for the stream.
-        const PIECE_BYTES: usize = 32 << 10;
-        self.stream.context().bind_to_thread().w()?;
-        for (i, piece) in values.chunks(PIECE_BYTES / size_of::<T>()).enumerate() {
-            let target = target + (i * PIECE_BYTES) as u64;
-            // SAFETY: the caller vouches for the target; the driver has read pageable memory when this returns.
-            unsafe { result::memcpy_htod_async(target, piece, self.stream.cu_stream()) }.w()?;
+    /// `target` must be this stream's memory, aligned to 8 and with room for `words`.
+    pub unsafe fn upload(&self, target: u64, words: &[u64]) -> Result<()> {
+        // The sizes in `cuda/upload.cu`. The larger nearly fills the 4 KB that a launch can carry.
+        const SMALL: usize = 160;
+        const LARGE: usize = 508;
+        for (i, piece) in words.chunks(LARGE).enumerate() {
+            let target = target + (i * LARGE * size_of::<u64>()) as u64;
+            // SAFETY: the piece is a part of the caller's words, at its own place in the target.
+            unsafe {
+                if piece.len() <= SMALL {
+                    self.upload_piece::<SMALL>(target, piece)
+                } else {
+                    self.upload_piece::<LARGE>(target, piece)
+                }
+            }?;
         }
         Ok(())
     }
 
-    fn function(&self, module: &Module, name: &str) -> Result<CudaFunction> {
+    /// # Safety
+    /// As for [`upload`](Self::upload).
+    unsafe fn upload_piece<const N: usize>(&self, target: u64, piece: &[u64]) -> Result<()> {
+        const MODULE: Module = module!("upload");
+        #[repr(C)]
+        struct UploadArgs<const N: usize>(u64, usize, [u64; N]);
+        let mut args = UploadArgs(target, piece.len(), [0; N]);
+        args.2[..piece.len()].copy_from_slice(piece);
+        // SAFETY: the kernel writes the piece's words only, for which the caller vouches.
+        unsafe { self.launch(&MODULE, &format!("upload_{N}"), Launch::linear(1, piece.len()), &args) }
+    }
+
+    fn function(&self, module: &Module, name: &str) -> Result<Function> {
         let context = self.stream.context();
         let mut all = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
         let loaded = match all.entry((context.ordinal(), module.stem)) {
@@ -143,6 +167,7 @@ impl<'a> Gpu<'a> {
             let limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
             function.set_attribute(limit, self.max_shared_bytes()? as i32).w()?;
         }
+        let function = Function { waits_by_itself: function.ptx_version().w()? >= 90, handle: function };
         loaded.functions.insert(name.into(), function.clone());
         Ok(function)
     }
@@ -163,21 +188,30 @@ impl<'a> Gpu<'a> {
     /// `args` must be laid out as the kernel's struct, and each address in it must be this stream's
     /// memory of the size and alignment that the kernel will use, given `launch`.
     pub unsafe fn launch<A>(&self, module: &Module, name: &str, launch: Launch, args: &A) -> Result<()> {
-        #[repr(transparent)]
-        struct ByValue<A>(A);
-        // SAFETY: the caller vouches that `A` is what the kernel takes.
-        unsafe impl<A> DeviceRepr for ByValue<A> {}
-        // SAFETY: `ByValue` is transparent.
-        let args = unsafe { &*std::ptr::from_ref(args).cast::<ByValue<A>>() };
-
-        let config = LaunchConfig {
-            grid_dim: (launch.grid.0.try_into()?, launch.grid.1.try_into()?, 1),
-            block_dim: (launch.block.0.try_into()?, launch.block.1.try_into()?, 1),
-            shared_mem_bytes: launch.shared_bytes.try_into()?,
-        };
         let function = self.function(module, name)?;
-        // SAFETY: the caller vouches for the arguments.
-        let queued = unsafe { self.stream.launch_builder(&function).arg(args).launch(config) };
-        queued.map(drop).w().map_err(|error| error.context(format!("launching {}::{name}", module.stem)))
+        let mut early_start = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
+        };
+        let config = sys::CUlaunchConfig {
+            gridDimX: launch.grid.0.try_into()?,
+            gridDimY: launch.grid.1.try_into()?,
+            gridDimZ: 1,
+            blockDimX: launch.block.0.try_into()?,
+            blockDimY: launch.block.1.try_into()?,
+            blockDimZ: 1,
+            sharedMemBytes: launch.shared_bytes.try_into()?,
+            hStream: self.stream.cu_stream(),
+            attrs: &raw mut early_start,
+            numAttrs: function.waits_by_itself.into(),
+        };
+        let mut params = [std::ptr::from_ref(args).cast_mut().cast()];
+        self.stream.context().bind_to_thread().w()?;
+        // SAFETY: the caller vouches for the arguments, which the driver only reads, and before it returns.
+        let queued = unsafe {
+            sys::cuLaunchKernelEx(&config, function.handle.cu_function(), params.as_mut_ptr(), null_mut())
+        };
+        queued.result().w().map_err(|error| error.context(format!("launching {}::{name}", module.stem)))
     }
 }

@@ -13,6 +13,7 @@ macro_rules! module {
 
 pub mod adam;
 pub mod axpby;
+pub mod bytes;
 pub mod device;
 pub mod l2norm;
 pub mod lamb;
@@ -22,6 +23,7 @@ pub mod step;
 pub mod table;
 
 mod gpu;
+mod pinned;
 
 pub use gpu::Gpu;
 use gpu::{Launch, Module};

@@ -12,7 +12,7 @@ const MAX_PACKS: usize = 4;
 const MAX_THREADS: usize = 1024;
 const FORWARD_THREADS: usize = 128;
 const BACKWARD_THREADS: usize = 512;
-const MAX_STAGES: usize = 3;
+const MAX_STAGES: usize = 2;
 
 #[derive(Clone, Copy)]
 #[repr(C)]

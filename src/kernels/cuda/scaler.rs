@@ -20,6 +20,11 @@ impl HostWord {
         self.word.load(Ordering::Relaxed)
     }
 
+    pub fn write(&self, value: u32) {
+        // SAFETY: the word is allocated and aligned.
+        unsafe { self.pointer().write_volatile(value) }
+    }
+
     pub fn read(&self) -> u32 {
         // SAFETY: the word is allocated and aligned, and the device writes it whole.
         unsafe { self.pointer().read_volatile() }

@@ -1,0 +1,70 @@
+//! The flags that every training example takes.
+
+use anyhow::{Context, Result, ensure};
+use candle_apex::amp::Precision;
+use clap::builder::RangedU64ValueParser;
+use clap::{Args, ValueEnum};
+use std::path::PathBuf;
+
+#[derive(Args)]
+pub struct RunArgs {
+    /// A file to learn from [default: a built-in essay]
+    #[arg(long, value_name = "FILE")]
+    pub text: Option<PathBuf>,
+    /// Optimizer steps [default: about a minute's worth on a CPU]
+    #[arg(long, value_name = "N", value_parser = count(1 << 40))]
+    pub steps: Option<usize>,
+    /// Fixes the initial weights, the batches and the sample
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub seed: u64,
+    /// f32, bf16 or f16 [default: bf16; f32 to fine-tune on a CPU]
+    #[arg(long)]
+    pub precision: Option<Precision>,
+    /// The optimizer
+    #[arg(long, value_enum, default_value_t = Algorithm::Adam)]
+    pub optimizer: Algorithm,
+    /// The peak learning rate [default: suits the model and the optimizer]
+    #[arg(long)]
+    pub lr: Option<f64>,
+    /// Sequences in a batch [default: suits the model]
+    #[arg(long, value_name = "N", value_parser = count(1 << 16))]
+    pub batch_size: Option<usize>,
+    /// Tokens in a sequence [default: suits the model]
+    #[arg(long, value_name = "N", value_parser = count(1 << 14))]
+    pub context: Option<usize>,
+    /// Write a JSON line for each step to this file
+    #[arg(long, value_name = "FILE")]
+    pub metrics: Option<PathBuf>,
+    /// Save to this folder at the end and on Ctrl-C, and resume from it if it holds a checkpoint
+    #[arg(long, value_name = "DIR")]
+    pub checkpoint: Option<PathBuf>,
+    /// Also save every K steps, in the background
+    #[arg(long, value_name = "K", requires = "checkpoint", value_parser = count(1 << 40))]
+    pub save_every: Option<usize>,
+    /// Save and stop at step N of the planned --steps
+    #[arg(long, value_name = "N", requires = "checkpoint", value_parser = count(1 << 40))]
+    pub stop_after: Option<usize>,
+}
+
+pub fn count(max: u64) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=max)
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum Algorithm {
+    Adam,
+    Lamb,
+}
+
+impl RunArgs {
+    pub fn read_text(&self) -> Result<Vec<u8>> {
+        let Some(path) = &self.text else { return Ok(include_bytes!("text.txt").into()) };
+        if let Some(Ok(metrics)) = self.metrics.as_ref().map(|path| path.canonicalize()) {
+            ensure!(
+                path.canonicalize().ok() != Some(metrics),
+                "--metrics would overwrite the --text file; name another"
+            );
+        }
+        std::fs::read(path).with_context(|| format!("cannot read --text {}", path.display()))
+    }
+}

@@ -1,0 +1,60 @@
+//! Training a GPT on bytes from scratch: what `train` and `pipeline` have in common.
+
+use super::args::RunArgs;
+use super::data::Corpus;
+use super::gpt2::Config;
+use super::model::LanguageModel;
+use super::sample;
+use super::trainer::Run;
+use anyhow::Result;
+use candle_apex::amp::{MixedVarMap, Precision};
+use candle_core::Device;
+use clap::{Args, ValueEnum};
+
+#[derive(Args)]
+pub struct ByteArgs {
+    /// The model's size
+    #[arg(long, value_enum, default_value_t = Preset::Tiny)]
+    preset: Preset,
+    #[command(flatten)]
+    pub run: RunArgs,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Preset {
+    /// 0.25M parameters, batches of 16×32
+    Tiny,
+    /// GPT-2 124M, batches of 8×1024
+    #[value(name = "gpt2-124m", alias = "gpt2")]
+    Gpt2,
+}
+
+impl ByteArgs {
+    /// The model to build, and its run. Batches are made on `device`.
+    pub fn plan(&self, device: &Device) -> Result<(Config, Run<'_>)> {
+        let args = &self.run;
+        let (config, batch_size, lr) = match self.preset {
+            Preset::Tiny => (Config::TINY, 16, 2e-3),
+            Preset::Gpt2 => (Config::GPT2_124M, 8, 6e-4),
+        };
+        let config = Config { context: args.context.unwrap_or(config.context), ..config };
+        let tokens = args.read_text()?.into_iter().map(u32::from).collect();
+        let run = Run {
+            args,
+            vars: MixedVarMap::new(args.precision.unwrap_or(Precision::Bf16)).seed(args.seed),
+            corpus: Corpus::new(tokens, args.batch_size.unwrap_or(batch_size), config.context, device)?,
+            default_steps: 800,
+            default_lr: lr,
+        };
+        Ok((config, run))
+    }
+}
+
+/// Prints the validation loss and a sample.
+pub fn conclude(run: &Run, model: &dyn LanguageModel) -> Result<()> {
+    println!("validation loss {:.4}", run.validation_loss(model)?);
+    let tokens = sample::generate(model, &run.corpus, 300, 256, run.args.seed)?;
+    let bytes: Vec<u8> = tokens.into_iter().map(|token| token as u8).collect();
+    println!("sample:\n{}", sample::printable(&String::from_utf8_lossy(&bytes)));
+    Ok(())
+}

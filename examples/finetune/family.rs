@@ -1,0 +1,109 @@
+//! From a Hugging Face config to one of the examples' models, and between their tensor names.
+
+use crate::common::gpt2::{self, Gpt2};
+use crate::common::model::LanguageModel;
+use anyhow::{Context, Result, bail, ensure};
+use candle_apex::checkpoint::{Export, Import};
+use candle_core::DType;
+use candle_nn::VarBuilder;
+use serde_json::{Value, json};
+
+pub enum Family {
+    Gpt2(gpt2::Config),
+}
+
+impl Family {
+    pub fn from_config(json: &Value) -> Result<Self> {
+        let config = Settings(json);
+        match json["model_type"].as_str() {
+            Some("gpt2") => gpt2_config(&config).map(Self::Gpt2),
+            _ => bail!("config.json has model_type {}; this example takes \"gpt2\"", json["model_type"]),
+        }
+    }
+
+    /// The size of the vocabulary, and the longest context.
+    pub fn limits(&self) -> (usize, usize) {
+        match self {
+            Self::Gpt2(config) => (config.vocabulary, config.context),
+        }
+    }
+
+    pub fn build(&self, vb: VarBuilder) -> Result<Box<dyn LanguageModel>> {
+        Ok(match self {
+            Self::Gpt2(config) => Box::new(Gpt2::new(*config, vb)?),
+        })
+    }
+
+    pub fn import(&self) -> Import<'static> {
+        // Older files hold the causal mask as if it were a weight.
+        let is_mask = |name: &str| name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias");
+        Import::new()
+            .rename(move |name| {
+                (!is_mask(name)).then(|| name.strip_prefix("transformer.").unwrap_or(name).into())
+            })
+            .transpose(is_conv1d)
+            .tie("lm_head.weight", "wte.weight")
+    }
+
+    pub fn export(&self, dtype: DType) -> Export<'static> {
+        Export::new(dtype).rename(|name| Some(format!("transformer.{name}"))).transpose(is_conv1d)
+    }
+}
+
+/// transformers keeps GPT-2's linear weights as `[in, out]`.
+fn is_conv1d(name: &str) -> bool {
+    ["c_attn.weight", "c_proj.weight", "c_fc.weight"].iter().any(|ending| name.ends_with(ending))
+}
+
+fn gpt2_config(config: &Settings) -> Result<gpt2::Config> {
+    let (width, heads) = (config.size("n_embd", 1 << 16)?, config.size("n_head", 1 << 10)?);
+    ensure!(
+        width.is_multiple_of(heads),
+        "config.json has n_embd {width}, which is no multiple of n_head {heads}"
+    );
+    config.require(
+        "activation_function",
+        &[json!("gelu_new"), json!("gelu_pytorch_tanh"), json!("gelu_fast")],
+    )?;
+    config.require("n_inner", &[json!(4 * width)])?;
+    config.require("scale_attn_weights", &[json!(true)])?;
+    config.require("tie_word_embeddings", &[json!(true)])?;
+    config.require("scale_attn_by_inverse_layer_idx", &[json!(false)])?;
+    config.require("add_cross_attention", &[json!(false)])?;
+    Ok(gpt2::Config {
+        vocabulary: config.size("vocab_size", 1 << 22)?,
+        context: config.size("n_positions", 1 << 20)?,
+        width,
+        heads,
+        layers: config.size("n_layer", 1 << 10)?,
+        norm_eps: config.number("layer_norm_epsilon", 1e-5)?,
+    })
+}
+
+struct Settings<'a>(&'a Value);
+
+impl Settings<'_> {
+    fn size(&self, key: &str, max: u64) -> Result<usize> {
+        let size = self.0[key].as_u64().filter(|size| (1..=max).contains(size));
+        Ok(size
+            .with_context(|| format!("config.json has {key} {}; it must be from 1 to {max}", self.0[key]))?
+            as usize)
+    }
+
+    fn number(&self, key: &str, default: f64) -> Result<f64> {
+        let value = &self.0[key];
+        let number = if value.is_null() { Some(default) } else { value.as_f64() };
+        number.with_context(|| format!("config.json has {key} {value}; it must be a number"))
+    }
+
+    /// A setting that the model here does not vary: it must be absent, or one of `allowed`.
+    fn require(&self, key: &str, allowed: &[Value]) -> Result<()> {
+        let value = &self.0[key];
+        ensure!(
+            value.is_null() || allowed.contains(value),
+            "config.json has {key} {value}; this example takes only {}",
+            json!(allowed)
+        );
+        Ok(())
+    }
+}

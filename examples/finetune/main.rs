@@ -1,0 +1,122 @@
+//! Fine-tunes a pretrained language model on a text, and exports it as a Hugging Face folder.
+
+#[path = "../common/mod.rs"]
+mod common;
+mod family;
+mod source;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use candle_apex::amp::{MixedVarMap, Precision};
+use candle_apex::device;
+use candle_core::{DType, Device, Tensor};
+use clap::Parser;
+use common::args::RunArgs;
+use common::data::Corpus;
+use common::model::LanguageModel;
+use common::sample;
+use common::trainer::{Run, plain_pass};
+use family::Family;
+use source::{Source, decode};
+use std::collections::HashMap;
+use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+/// Fine-tunes a pretrained language model on a text, and exports it as a Hugging Face folder.
+#[derive(Parser)]
+struct Args {
+    /// A model on the Hugging Face hub, or a folder that holds one
+    #[arg(long, value_name = "NAME_OR_DIR", default_value = "distilbert/distilgpt2")]
+    model: String,
+    /// Export the result to this folder, in f32
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    #[command(flatten)]
+    run: RunArgs,
+    /// cpu, cuda or cuda:N [default: cuda in a build with that feature, else cpu]
+    #[arg(long)]
+    device: Option<String>,
+    /// Write one batch, with its loss and gradients before training and its logits after, as safetensors
+    #[arg(long, value_name = "FILE")]
+    probe: Option<PathBuf>,
+}
+
+fn main() -> Result<ExitCode> {
+    let Args { model, out, run: args, device, probe } = Args::parse();
+    let device = device.as_deref().map_or_else(device::open_default, device::open)?;
+    let text = decode(&args.read_text()?).context("cannot read --text")?;
+    let source = Source::find(&model)?;
+    let (family, tokenizer) = (Family::from_config(&source.config()?)?, source.tokenizer()?);
+    if let Some(out) = &out {
+        source.prepare_export(out)?;
+    }
+
+    let tokens =
+        tokenizer.encode_fast(text, false).map_err(|cause| anyhow!("cannot tokenize --text: {cause}"))?;
+    let (tokens, (vocabulary, max_context)) = (tokens.get_ids().to_vec(), family.limits());
+    ensure!(
+        tokens.iter().all(|&token| (token as usize) < vocabulary),
+        "the tokenizer gives tokens past the model's vocabulary of {vocabulary}; use the model's own tokenizer.json"
+    );
+    let (precision, batch_size, context) =
+        if device.is_cpu() { (Precision::F32, 2, 64) } else { (Precision::Bf16, 8, 256) };
+    let context = args.context.unwrap_or(context.min(max_context).min(tokens.len() / 4).max(1));
+    ensure!(context <= max_context, "--context is {context}; this model takes at most {max_context}");
+    let run = Run {
+        args: &args,
+        vars: MixedVarMap::new(args.precision.unwrap_or(precision)).seed(args.seed),
+        corpus: Corpus::new(tokens, args.batch_size.unwrap_or(batch_size), context, &device)?,
+        default_steps: 30,
+        default_lr: 5e-5,
+    };
+    let model = family.build(run.vars.var_builder(&device))?;
+    family.import().load(&source.folder, &run.vars)?;
+    println!("validation loss of the pretrained model {:.4}", run.validation_loss(&*model)?);
+    let probe = probe.map(|path| Probe::start(&run, &*model).map(|probe| (probe, path))).transpose()?;
+
+    if let ControlFlow::Break(status) = run.train(plain_pass(&*model))? {
+        return Ok(status);
+    }
+    if let Some(out) = &out {
+        family.export(DType::F32).save(out.join("model.safetensors"), &run.vars)?;
+        source.export_companions(out)?;
+        println!("exported to {}", out.display());
+    }
+    if let Some((probe, path)) = probe {
+        probe.finish(&*model, &path)?;
+    }
+    println!("validation loss {:.4}", run.validation_loss(&*model)?);
+    let tokens = sample::generate(&*model, &run.corpus, 32, vocabulary, args.seed)?;
+    let text =
+        tokenizer.decode(&tokens, false).map_err(|cause| anyhow!("cannot decode the sample: {cause}"))?;
+    println!("sample:\n{}", sample::printable(&text));
+    Ok(ExitCode::SUCCESS)
+}
+
+/// What `tests/against_transformers.py` compares.
+struct Probe(HashMap<String, Tensor>);
+
+impl Probe {
+    fn start(run: &Run, model: &dyn LanguageModel) -> Result<Self> {
+        let batch = run.corpus.training_batch(run.args.seed, 1)?;
+        let loss = model.loss(&batch.inputs, &batch.targets)?;
+        let (grads, mut tensors) = (loss.backward()?, HashMap::new());
+        for name in run.vars.names() {
+            let grad = grads
+                .get(run.vars.var(&name)?.as_tensor())
+                .with_context(|| format!("{name} has no gradient"))?;
+            tensors.insert(format!("grad.{name}"), grad.to_device(&Device::Cpu)?);
+        }
+        tensors.extend(
+            [("inputs", batch.inputs), ("targets", batch.targets), ("loss", loss.detach())]
+                .map(|(name, t)| (name.into(), t)),
+        );
+        Ok(Self(tensors))
+    }
+
+    fn finish(mut self, model: &dyn LanguageModel, path: &Path) -> Result<()> {
+        self.0.insert("logits".into(), model.logits(&self.0["inputs"])?);
+        candle_core::safetensors::save(&self.0, path)
+            .with_context(|| format!("cannot write --probe {}", path.display()))
+    }
+}

@@ -1,0 +1,96 @@
+//! Replaces a file whole or not at all: write aside, fsync, rename.
+
+use super::error::cannot;
+use candle_core::Result;
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+/// A file being written is called `.candle-apex-PID-N.partial`, and its writer holds a lock on it.
+const PREFIX: &str = ".candle-apex-";
+const SUFFIX: &str = ".partial";
+
+/// Removed if it is dropped before [`commit`](Self::commit).
+pub struct Aside {
+    pub file: File,
+    pub target: PathBuf,
+    temporary: PathBuf,
+}
+
+impl Aside {
+    pub fn create(target: &Path) -> Result<Self> {
+        static COUNT: AtomicU64 = AtomicU64::new(0);
+        let create = || loop {
+            // A link keeps pointing at the checkpoint, and a device or a folder is never replaced.
+            let target = fs::canonicalize(target).unwrap_or_else(|_| target.into());
+            if fs::metadata(&target).is_ok_and(|existing| !existing.is_file()) || target.file_name().is_none()
+            {
+                return Err(io::Error::other("it is not a regular file; give the path of one"));
+            }
+            remove_leftovers(folder_of(&target));
+            let name = format!("{PREFIX}{}-{}{SUFFIX}", std::process::id(), COUNT.fetch_add(1, Relaxed));
+            let temporary = folder_of(&target).join(name);
+            let file = match File::create_new(&temporary) {
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => continue,
+                created => created?,
+            };
+            // Where the file system has no locks, no one else can take one to remove the file either.
+            file.lock().ok();
+            // Another writer may have swept it away before it was locked.
+            if temporary.exists() {
+                return Ok(Self { file, target, temporary });
+            }
+        };
+        create().map_err(cannot("write", target))
+    }
+
+    pub fn commit(self) -> Result<()> {
+        let commit = || {
+            if let Ok(old) = fs::metadata(&self.target) {
+                self.file.set_permissions(old.permissions()).ok();
+            }
+            self.file.sync_all()?;
+            fs::rename(&self.temporary, &self.target)?;
+            sync_folder(folder_of(&self.target))
+        };
+        commit().map_err(cannot("write", &self.target))
+    }
+}
+
+impl Drop for Aside {
+    fn drop(&mut self) {
+        // After a commit there is nothing to remove; after a failure here, the next save tries again.
+        fs::remove_file(&self.temporary).ok();
+    }
+}
+
+fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// Makes a rename last through a power cut, where the file system has a way to.
+fn sync_folder(folder: &Path) -> io::Result<()> {
+    use io::ErrorKind::{InvalidInput, PermissionDenied, Unsupported};
+    match File::open(folder).and_then(|folder| folder.sync_all()) {
+        Err(error) if matches!(error.kind(), InvalidInput | PermissionDenied | Unsupported) => Ok(()),
+        synced => synced,
+    }
+}
+
+/// Removes what killed writers left behind. A live writer's file is locked, and stays.
+pub fn remove_leftovers(folder: &Path) {
+    let is_partial = |name: &str| {
+        let numbers = name.strip_prefix(PREFIX)?.strip_suffix(SUFFIX)?.split_once('-')?;
+        numbers.0.parse::<u32>().and(numbers.1.parse::<u64>()).ok()
+    };
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        if entry.file_name().to_str().and_then(is_partial).is_some()
+            && entry.file_type().is_ok_and(|kind| kind.is_file())
+            && let Ok(file) = File::options().write(true).open(entry.path())
+            && file.try_lock().is_ok()
+        {
+            fs::remove_file(entry.path()).ok();
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! The metadata that makes a safetensors file a checkpoint. `docs/checkpoints.md` describes it.
+
+use super::error::Fault;
+use super::file::TensorFile;
+use super::writer::Infos;
+use candle_core::{Result, bail};
+use std::collections::{BTreeMap, HashSet};
+use std::path::Path;
+
+const FORMAT: (&str, &str) = ("format", "candle-apex");
+const VERSION: (&str, u64) = ("version", 1);
+const HEADER_CRC: &str = "header_crc32";
+const TENSOR_CRC: &str = "crc32/";
+const VALUE: &str = "value/";
+/// The file name under which a manager wrote the checkpoint, which is its licence to delete it.
+pub const MANAGED_AS: &str = "managed_as";
+
+type Strings = BTreeMap<String, String>;
+
+pub fn check_part_names<'a>(names: impl ExactSizeIterator<Item = &'a str>) -> Result<()> {
+    if names.len() == 0 {
+        bail!("the list of a checkpoint's parts is empty; give at least one, such as (\"model\", &vars)");
+    }
+    let mut seen = HashSet::new();
+    for name in names {
+        if name.is_empty() || name.contains('/') || !seen.insert(name) {
+            bail!(
+                "{name:?} cannot name a part of a checkpoint; use a name of its own, not empty and with no '/'"
+            );
+        }
+    }
+    Ok(())
+}
+
+/// Its length does not depend on the checksums, so a header can be sized before they are known.
+pub fn metadata(
+    infos: &Infos,
+    values: &Strings,
+    managed_as: Option<&str>,
+    crc: impl Fn(&str) -> u32,
+) -> Strings {
+    let mut metadata =
+        Strings::from([(FORMAT.0.into(), FORMAT.1.into()), (VERSION.0.into(), VERSION.1.to_string())]);
+    metadata.extend(managed_as.map(|name| (MANAGED_AS.into(), name.into())));
+    metadata.extend(values.iter().map(|(name, value)| (format!("{VALUE}{name}"), value.clone())));
+    metadata.extend(infos.keys().map(|name| (format!("{TENSOR_CRC}{name}"), hex(crc(name)))));
+    metadata.insert(HEADER_CRC.into(), header_crc(infos, &metadata));
+    metadata
+}
+
+fn hex(crc: u32) -> String {
+    format!("{crc:08x}")
+}
+
+/// Of what the header says rather than of its bytes, so that a file which a library rewrote stays valid.
+fn header_crc(infos: &Infos, metadata: &Strings) -> String {
+    let mut crc = crc32fast::Hasher::new();
+    let mut add = |fields: &[&str]| {
+        for field in fields {
+            crc.update(&(field.len() as u64).to_le_bytes());
+            crc.update(field.as_bytes());
+        }
+    };
+    metadata.iter().filter(|(key, _)| *key != HEADER_CRC).for_each(|(key, value)| add(&[key, value]));
+    for (name, info) in infos {
+        let dims: Vec<_> = info.shape.iter().map(usize::to_string).collect();
+        add(&[name, &info.dtype.to_string(), &dims.join(",")]);
+    }
+    hex(crc.finalize())
+}
+
+pub fn is_checkpoint(file: &TensorFile) -> bool {
+    file.metadata.get(FORMAT.0).is_some_and(|format| format == FORMAT.1)
+        || file.metadata.contains_key(HEADER_CRC)
+}
+
+/// Opens a checkpoint whose version is known and whose header is sound.
+pub fn open(path: &Path) -> Result<TensorFile> {
+    let file = TensorFile::open(path)?;
+    if !is_checkpoint(&file) {
+        let detail =
+            "it is safetensors, but not a training checkpoint; load plain weights with `checkpoint::Import`";
+        return Err(Fault::Mismatch.in_file(path, detail));
+    }
+    // Before the checksum, which a later version may take differently.
+    if let Some(Ok(version)) = file.metadata.get(VERSION.0).map(|version| version.parse::<u64>())
+        && version > VERSION.1
+    {
+        let detail = format!("its format is version {version}, and this release reads up to {}", VERSION.1);
+        return Err(Fault::NewerVersion.in_file(path, detail));
+    }
+    if file.metadata.get(HEADER_CRC) != Some(&header_crc(&file.tensors, &file.metadata)) {
+        return Err(Fault::Corrupt.in_file(path, "its header does not match its checksum"));
+    }
+    Ok(file)
+}
+
+pub fn values(file: &TensorFile) -> Strings {
+    let value = |(key, value): (&String, &String)| Some((key.strip_prefix(VALUE)?.into(), value.clone()));
+    file.metadata.iter().filter_map(value).collect()
+}
+
+pub fn matches_checksum(file: &TensorFile, name: &str, crc: u32) -> bool {
+    file.metadata.get(&format!("{TENSOR_CRC}{name}")) == Some(&hex(crc))
+}

@@ -1,0 +1,153 @@
+use super::error::cannot;
+use super::save::Contents;
+use super::{Stateful, aside, format, workers};
+use crate::error::panic_message;
+use candle_core::{Result, bail};
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::thread::JoinHandle;
+
+/// A folder of checkpoints, one for each saved step, of which the last few are kept.
+///
+/// It deletes only files that a manager wrote under the name that they still have, and the remains
+/// of saves that were killed.
+///
+/// ```
+/// # use candle_apex::checkpoint::Manager;
+/// # let folder = tempfile::tempdir()?;
+/// # let mut vars = candle_nn::VarMap::new();
+/// let mut manager = Manager::open(&folder, 3)?;
+/// let done = manager.load_latest(&mut [("model", &mut vars)])?.unwrap_or(0);
+/// for step in done + 1..=10 {
+///     // Train, then:
+///     manager.save_in_background(step, &[("model", &vars)])?;
+/// }
+/// manager.wait()?;
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Manager {
+    folder: Folder,
+    pending: Option<JoinHandle<Result<()>>>,
+}
+
+#[derive(Clone, Debug)]
+struct Folder {
+    path: PathBuf,
+    keep: usize,
+}
+
+impl Manager {
+    /// Makes the folder if need be. After each save, the last `keep` checkpoints remain.
+    pub fn open(folder: impl AsRef<Path>, keep: usize) -> Result<Self> {
+        if keep == 0 {
+            bail!("Manager::open: keep is 0; it must be at least 1");
+        }
+        let folder = folder.as_ref();
+        fs::create_dir_all(folder).map_err(cannot("make the folder", folder))?;
+        aside::remove_leftovers(folder);
+        // Absolute, since the working directory may change while a save goes on.
+        let path = std::path::absolute(folder).map_err(cannot("find", folder))?;
+        Ok(Self { folder: Folder { path, keep }, pending: None })
+    }
+
+    /// The steps that have a complete checkpoint, in rising order.
+    pub fn steps(&self) -> Result<Vec<u64>> {
+        self.folder.steps()
+    }
+
+    /// Where the checkpoint of `step` is, or would be.
+    pub fn path(&self, step: u64) -> PathBuf {
+        self.folder.path.join(file_name(step))
+    }
+
+    /// [`load`](super::load)s the checkpoint of the highest step and returns that step, or `None` if
+    /// there is none. A damaged one is an error, never a quiet step back to an earlier one.
+    pub fn load_latest(&mut self, parts: &mut [(&str, &mut dyn Stateful)]) -> Result<Option<u64>> {
+        self.wait()?;
+        self.steps()?.pop().map(|step| super::load(self.path(step), parts).map(|()| step)).transpose()
+    }
+
+    /// [`save`](super::save)s `parts` as the checkpoint of `step`, then deletes the oldest.
+    ///
+    /// A step below the latest is refused, since a resume would not find it.
+    pub fn save(&mut self, step: u64, parts: &[(&str, &dyn Stateful)]) -> Result<()> {
+        self.wait()?;
+        self.folder.check_free(step)?;
+        self.folder.write(step, &Contents::of(parts)?, workers::count())
+    }
+
+    /// Copies `parts`, and saves the copy on another thread while training goes on.
+    ///
+    /// The copy stays on a GPU that has twice its size free, and goes to the host otherwise. One save
+    /// runs at a time. If it fails, the next call that saves, loads or waits returns its error.
+    pub fn save_in_background(&mut self, step: u64, parts: &[(&str, &dyn Stateful)]) -> Result<()> {
+        self.wait()?;
+        self.folder.check_free(step)?;
+        let (contents, folder) = (Contents::of(parts)?.snapshot()?, self.folder.clone());
+        let thread = std::thread::Builder::new().name("checkpoint".into());
+        self.pending = Some(thread.spawn(move || folder.write(step, &contents, 1))?);
+        Ok(())
+    }
+
+    /// Waits for the save in the background, if there is one, and returns its result.
+    pub fn wait(&mut self) -> Result<()> {
+        match self.pending.take().map(JoinHandle::join) {
+            None => Ok(()),
+            Some(Ok(saved)) => saved.map_err(|error| error.context("a save in the background failed:")),
+            Some(Err(panic)) => bail!("a save in the background panicked: {}", panic_message(&*panic)),
+        }
+    }
+}
+
+/// Waits for the save in the background. Its error can then only go to standard error.
+impl Drop for Manager {
+    fn drop(&mut self) {
+        if let Err(error) = self.wait() {
+            eprintln!("candle-apex: error: {error}");
+        }
+    }
+}
+
+fn file_name(step: u64) -> String {
+    format!("step-{step:09}.safetensors")
+}
+
+impl Folder {
+    fn steps(&self) -> Result<Vec<u64>> {
+        let step_of = |name: &str| {
+            let step = name.strip_prefix("step-")?.strip_suffix(".safetensors")?.parse().ok()?;
+            (file_name(step) == name).then_some(step)
+        };
+        let mut steps = Vec::new();
+        for entry in fs::read_dir(&self.path).map_err(cannot("list", &self.path))? {
+            steps.extend(entry.map_err(cannot("list", &self.path))?.file_name().to_str().and_then(step_of));
+        }
+        steps.sort_unstable();
+        Ok(steps)
+    }
+
+    /// The path of the step's file, if a manager wrote it.
+    fn own_file(&self, step: u64) -> Option<PathBuf> {
+        let (name, path) = (file_name(step), self.path.join(file_name(step)));
+        let marked = format::open(&path).ok()?.metadata.get(format::MANAGED_AS) == Some(&name);
+        (marked && !path.is_symlink()).then_some(path)
+    }
+
+    fn check_free(&self, step: u64) -> Result<()> {
+        match self.steps()?.pop() {
+            Some(latest) if latest > step || (latest == step && self.own_file(step).is_none()) => bail!(
+                "cannot save step {step}: {} is in the way; move it, or use another folder",
+                self.path.join(file_name(latest)).display()
+            ),
+            _ => Ok(()),
+        }
+    }
+
+    fn write(&self, step: u64, contents: &Contents, threads: usize) -> Result<()> {
+        let name = file_name(step);
+        contents.write(&self.path.join(&name), Some(&name), threads)?;
+        let own = self.steps()?.into_iter().rev().filter_map(|step| self.own_file(step));
+        own.skip(self.keep).try_for_each(|old| fs::remove_file(&old).map_err(cannot("delete", &old)))
+    }
+}

@@ -1,0 +1,43 @@
+//! Threads that move tensors to and from a file. They block on the disk, so they are not rayon's.
+
+use candle_core::{Result, Tensor};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+/// As many as help one disk.
+pub fn count() -> usize {
+    std::thread::available_parallelism().map_or(1, |cores| cores.get().min(8))
+}
+
+/// Waits for all queued work on the tensors, since the workers' copies do not.
+pub fn wait_for<'a>(tensors: impl Iterator<Item = &'a Tensor>) -> Result<()> {
+    crate::device::group(tensors, |tensor| tensor.device())
+        .iter()
+        .try_for_each(|(device, _)| device.synchronize())
+}
+
+/// Calls `work` for each named tensor, largest first so that the threads end together. Stops at an error.
+pub fn for_each<'a>(
+    threads: usize,
+    tensors: impl Iterator<Item = (&'a String, &'a Tensor)>,
+    work: impl Fn(&'a str, &'a Tensor) -> Result<()> + Sync,
+) -> Result<()> {
+    let mut tensors: Vec<_> = tensors.collect();
+    tensors
+        .sort_by_key(|(_, tensor)| std::cmp::Reverse(tensor.elem_count() * tensor.dtype().size_in_bytes()));
+    let next = AtomicUsize::new(0);
+    let run = || {
+        while let Some((name, tensor)) = tensors.get(next.fetch_add(1, Relaxed)) {
+            work(name, tensor).inspect_err(|_| next.store(tensors.len(), Relaxed))?;
+        }
+        Ok(())
+    };
+    std::thread::scope(|scope| {
+        // A thread that cannot be started only makes it slower.
+        let spawn = |_| std::thread::Builder::new().spawn_scoped(scope, run).ok();
+        let helpers: Vec<_> = (1..threads.min(tensors.len())).filter_map(spawn).collect();
+        let join = |helper: std::thread::ScopedJoinHandle<_>| {
+            helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        };
+        helpers.into_iter().fold(run(), |first, helper| first.and(join(helper)))
+    })
+}

@@ -1,0 +1,56 @@
+//! Page-locked host memory, which a GPU copies from and to without the host's help.
+//!
+//! Locking pages is slow and unlocking them waits for the GPU, so buffers are kept for the next user.
+
+use super::Gpu;
+use candle_core::Result;
+use candle_core::cuda::WrapErr;
+use cudarc::driver::{CudaEvent, result, sys};
+use std::sync::{Mutex, PoisonError};
+
+struct Buffer {
+    address: usize,
+    capacity: usize,
+    /// The end of the last queued copy that uses the buffer.
+    busy_until: Option<CudaEvent>,
+}
+
+static SPARE: Mutex<Vec<Buffer>> = Mutex::new(Vec::new());
+
+/// A buffer on loan. Every GPU can use it.
+pub struct Pinned(Buffer);
+
+impl Pinned {
+    /// At least `len` bytes that no queued copy uses.
+    pub fn take(gpu: &Gpu, len: usize) -> Result<Self> {
+        let capacity = len.next_power_of_two().max(4096);
+        gpu.stream.context().bind_to_thread().w()?;
+        let mut spare = SPARE.lock().unwrap_or_else(PoisonError::into_inner);
+        let idle = |buffer: &Buffer| buffer.busy_until.as_ref().is_none_or(CudaEvent::is_complete);
+        if let Some(index) = spare.iter().position(|buffer| buffer.capacity == capacity && idle(buffer)) {
+            return Ok(Self(Buffer { busy_until: None, ..spare.remove(index) }));
+        }
+        drop(spare);
+        // SAFETY: the new memory is zeroed at once, and never freed.
+        let address = unsafe {
+            let start = result::malloc_host(capacity, sys::CU_MEMHOSTALLOC_PORTABLE).w()?.cast::<u8>();
+            start.write_bytes(0, capacity);
+            start.expose_provenance()
+        };
+        Ok(Self(Buffer { address, capacity, busy_until: None }))
+    }
+
+    /// The first `len` bytes, or all if there are fewer.
+    pub fn bytes(&mut self, len: usize) -> &mut [u8] {
+        let start = std::ptr::with_exposed_provenance_mut(self.0.address);
+        // SAFETY: the memory is initialised, and this loan is its only user.
+        unsafe { std::slice::from_raw_parts_mut(start, len.min(self.0.capacity)) }
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        let buffer = Buffer { busy_until: self.0.busy_until.take(), ..self.0 };
+        SPARE.lock().unwrap_or_else(PoisonError::into_inner).push(buffer);
+    }
+}

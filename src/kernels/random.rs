@@ -1,0 +1,53 @@
+//! Counter-based random numbers: each is a function of a key and an index, and of nothing else.
+
+use rayon::prelude::*;
+
+/// SplitMix64's output function, which makes a counter into a random word.
+#[inline(always)]
+fn mix(word: u64) -> u64 {
+    let word = (word ^ (word >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let word = (word ^ (word >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    word ^ (word >> 31)
+}
+
+#[derive(Clone, Copy)]
+pub struct Stream(u64);
+
+impl Stream {
+    pub fn new(seed: u64, name: &str) -> Self {
+        name.bytes().fold(Self(mix(seed)), |stream, byte| stream.branch(byte.into()))
+    }
+
+    /// An independent stream for each index.
+    pub fn branch(self, index: u64) -> Self {
+        Self(self.word(index))
+    }
+
+    #[inline(always)]
+    pub fn word(self, index: u64) -> u64 {
+        mix(self.0.wrapping_add(index.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15)))
+    }
+
+    /// In (0, 1).
+    fn uniform(self, index: usize) -> f64 {
+        ((self.word(index as u64) >> 12) as f64 + 0.5) / (1u64 << 52) as f64
+    }
+
+    /// `offset + spread · draw` for draws that are standard normal, or else uniform in (0, 1).
+    pub fn values(self, len: usize, normal: bool, offset: f64, spread: f64) -> Vec<f32> {
+        let mut values = vec![0f32; len];
+        values.par_chunks_mut(2).with_min_len(4096).enumerate().for_each(|(pair, values)| {
+            let mut draws = [self.uniform(2 * pair), self.uniform(2 * pair + 1)];
+            if normal {
+                // Box and Muller's method.
+                let radius = (-2.0 * draws[0].ln()).sqrt();
+                let (sin, cos) = (std::f64::consts::TAU * draws[1]).sin_cos();
+                draws = [radius * cos, radius * sin];
+            }
+            for (value, draw) in values.iter_mut().zip(draws) {
+                *value = (offset + spread * draw) as f32;
+            }
+        });
+        values
+    }
+}

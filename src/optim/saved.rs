@@ -1,0 +1,92 @@
+//! An optimizer as a part of a checkpoint. Everything is keyed by parameter name, never by device.
+
+use super::core::{Core, Rule};
+use super::shard::{Shard, Slot, settings_table};
+use crate::check;
+use crate::kernels::device::{write_values, zeros_like};
+use crate::state::{Part, Restorer, Saver};
+use candle_core::{Result, Tensor};
+
+impl Part for Core {
+    fn save(&self, out: &mut Saver) -> Result<()> {
+        // A bad rate is otherwise refused only by the next step, and a load would refuse it too.
+        check::non_negative("the learning rate", self.lr)?;
+        out.value("algorithm", self.rule.name());
+        out.numbers("lr", &[self.lr]);
+        out.numbers("clip_norm", &[self.clip_norm.unwrap_or(f64::INFINITY)]);
+        for shard in &self.shards {
+            for (slot, step) in shard.slots.iter().zip(shard.steps.to_vec1::<f64>()?) {
+                let Slot { parameter, key, hyper, moments } = slot;
+                out.value(&format!("step/{key}"), step as u64);
+                out.numbers(&format!("settings/{key}"), &hyper.to_numbers());
+                for (name, moment) in self.rule.moments().iter().zip(moments) {
+                    out.tensor(&format!("{name}/{key}"), moment)?;
+                }
+                if self.source.is_none() {
+                    parameter.save_master(key, out)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn restore<'a>(&'a mut self, input: &mut Restorer<'a>) -> Result<()> {
+        let Self { lr, clip_norm, rule, shards, source, last_verdict, .. } = self;
+        if let Some(saved) = input.value::<String>("algorithm").filter(|saved| *saved != rule.name()) {
+            input.conflict("algorithm", format!("is {saved:?} there but {:?} here", rule.name()));
+        }
+        if let Some([saved]) = input.numbers("lr") {
+            input.checked("lr", check::non_negative("the learning rate", saved));
+            input.assign(move || *lr = saved);
+        }
+        if let Some([saved]) = input.numbers("clip_norm") {
+            let saved = Some(saved).filter(|&max_norm| max_norm != f64::INFINITY);
+            input.checked(
+                "clip_norm",
+                saved.map_or(Ok(()), |max_norm| check::positive("clip_norm", max_norm)),
+            );
+            input.assign(move || *clip_norm = saved);
+        }
+        input.assign(move || *last_verdict = None);
+        shards.iter_mut().try_for_each(|shard| restore_shard(shard, &**rule, source.is_none(), input))
+    }
+}
+
+/// `owns_masters` is for plain variables, whose masters no map saves.
+fn restore_shard<'a>(
+    shard: &'a mut Shard,
+    rule: &dyn Rule,
+    owns_masters: bool,
+    input: &mut Restorer<'a>,
+) -> Result<()> {
+    let (mut steps, mut hypers) = (shard.steps.to_vec1::<f64>()?, Vec::new());
+    for (Slot { parameter, key, hyper, moments }, step) in shard.slots.iter_mut().zip(&mut steps) {
+        let settings_key = format!("settings/{key}");
+        let saved = input.numbers(&settings_key).map(|numbers| hyper.with_numbers(numbers));
+        let saved = saved.and_then(|saved| input.checked(&settings_key, saved)).unwrap_or(*hyper);
+        hypers.push(saved);
+        input.assign(move || *hyper = saved);
+
+        let Some(saved_step) = input.value::<u64>(&format!("step/{key}")) else { continue };
+        *step = saved_step as f64;
+        if owns_masters {
+            parameter.restore_master(key, input)?;
+        }
+        let keys: Vec<_> = rule.moments().iter().map(|name| format!("{name}/{key}")).collect();
+        // A parameter that was frozen all along has no moments, on either side.
+        if saved_step == 0 && keys.iter().all(|key| input.layout(key).is_none()) {
+            input.then(move || moments.iter().try_for_each(Tensor::zero_set));
+            continue;
+        }
+        let fresh = || keys.iter().map(|_| zeros_like(&parameter.var)).collect();
+        let targets: Vec<Tensor> = if moments.is_empty() { fresh() } else { Result::Ok(moments.clone()) }?;
+        keys.iter().zip(&targets).try_for_each(|(key, target)| input.fill(key, target).map(drop))?;
+        input.assign(move || *moments = targets);
+    }
+    let (settings, settings_target, steps_target) =
+        (settings_table(hypers.into_iter(), rule), &shard.settings, &shard.steps);
+    input.then(move || {
+        write_values(settings_target, &settings).and_then(|()| write_values(steps_target, &steps))
+    });
+    Ok(())
+}

@@ -1,0 +1,70 @@
+use crate::kernels::random::Stream;
+use crate::state::{Part, Restorer, Saver};
+use candle_core::{Device, Result, Shape, Tensor};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+/// Seeded random numbers whose position a checkpoint can hold, and which are the same on every device.
+///
+/// Each call is one draw, whatever its size, and depends only on the seed and the number of draws
+/// before it. Clones share one position.
+#[derive(Clone, Debug)]
+pub struct Generator(Arc<Mutex<Position>>);
+
+#[derive(Clone, Copy, Debug)]
+struct Position {
+    seed: u64,
+    draws: u64,
+}
+
+impl Generator {
+    /// A generator that has made no draw yet.
+    pub fn new(seed: u64) -> Self {
+        Self(Arc::new(Mutex::new(Position { seed, draws: 0 })))
+    }
+
+    /// 64 random bits: enough to seed any other generator for one batch.
+    pub fn next_u64(&self) -> u64 {
+        self.draw().word(0)
+    }
+
+    /// f32 values between 0 and 1, drawn on the host.
+    pub fn uniform(&self, shape: impl Into<Shape>, device: &Device) -> Result<Tensor> {
+        self.tensor(shape.into(), false, device)
+    }
+
+    /// Standard normal f32 values, drawn on the host.
+    pub fn normal(&self, shape: impl Into<Shape>, device: &Device) -> Result<Tensor> {
+        self.tensor(shape.into(), true, device)
+    }
+
+    fn tensor(&self, shape: Shape, normal: bool, device: &Device) -> Result<Tensor> {
+        Tensor::from_vec(self.draw().values(shape.elem_count(), normal, 0.0, 1.0), shape, device)
+    }
+
+    pub(crate) fn draw(&self) -> Stream {
+        let mut position = self.lock();
+        let stream = Stream::new(position.seed, "").branch(position.draws);
+        position.draws = position.draws.wrapping_add(1);
+        stream
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Position> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Part for Generator {
+    fn save(&self, out: &mut Saver) -> Result<()> {
+        let Position { seed, draws } = *self.lock();
+        out.value("seed", seed);
+        out.value("draws", draws);
+        Ok(())
+    }
+
+    fn restore<'a>(&'a mut self, input: &mut Restorer<'a>) -> Result<()> {
+        if let (Some(seed), Some(draws)) = (input.value("seed"), input.value("draws")) {
+            input.assign(move || *self.lock() = Position { seed, draws });
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,62 @@
+//! What a component puts in a checkpoint: named tensors, and named values as text.
+
+mod plain;
+mod restorer;
+
+pub use restorer::{Layout, Restorer};
+
+use candle_core::{Result, Tensor};
+use std::collections::BTreeMap;
+
+/// Something that a checkpoint can hold. It cannot be implemented elsewhere.
+///
+/// | type | what is saved |
+/// |---|---|
+/// | [`MixedVarMap`](crate::amp::MixedVarMap) | weights and masters |
+/// | this crate's optimizers | moments, step counts, the learning rate, clipping and group settings |
+/// | [`LossScaler`](crate::amp::LossScaler) | its scale, counts and config |
+/// | [`Generator`](crate::Generator) | its seed and position |
+/// | `candle_nn::VarMap`, `Var` | the values, loaded in place |
+/// | `Tensor` | the values; loading replaces it, with the saved shape, on its own device |
+/// | integers, floats, `bool`, `String` | the value, exactly |
+pub trait Stateful: Part {}
+
+impl<T: Part + ?Sized> Stateful for T {}
+
+pub trait Part {
+    fn save(&self, out: &mut Saver) -> Result<()>;
+
+    /// Says what a load would do, and changes nothing.
+    fn restore<'a>(&'a mut self, input: &mut Restorer<'a>) -> Result<()>;
+}
+
+/// The name in the file of a part's `key`. A part that is one thing has the empty key.
+fn full_name(part: &str, key: &str) -> String {
+    if key.is_empty() { part.into() } else { format!("{part}/{key}") }
+}
+
+#[derive(Default)]
+pub struct Saver {
+    /// The part that is being saved.
+    pub part: String,
+    /// Contiguous, and sharing the storage of the live tensors.
+    pub tensors: BTreeMap<String, Tensor>,
+    pub values: BTreeMap<String, String>,
+}
+
+impl Saver {
+    pub fn tensor(&mut self, key: &str, tensor: &Tensor) -> Result<()> {
+        crate::kernels::check_device(tensor.device())?;
+        self.tensors.insert(full_name(&self.part, key), tensor.detach().contiguous()?);
+        Ok(())
+    }
+
+    pub fn value(&mut self, key: &str, value: impl ToString) {
+        self.values.insert(full_name(&self.part, key), value.to_string());
+    }
+
+    /// Several numbers as one value, each with the digits that give it back exactly.
+    pub fn numbers(&mut self, key: &str, numbers: &[f64]) {
+        self.value(key, numbers.iter().map(|number| format!("{number:?}")).collect::<Vec<_>>().join(" "));
+    }
+}

@@ -26,11 +26,7 @@ fn compile_kernels() -> Result<(), String> {
     }
     let out_dir = PathBuf::from(env::var_os("OUT_DIR").ok_or("cargo did not set OUT_DIR")?);
     let nvcc = find_nvcc()?;
-    // Machine code for each GPU, and PTX so that a newer one can still run the program.
-    let targets: Vec<String> = compute_capabilities()?
-        .iter()
-        .map(|sm| format!("-gencode=arch=compute_{sm},code=[sm_{sm},compute_{sm}]"))
-        .collect();
+    let capabilities = compute_capabilities()?;
 
     let sources = std::fs::read_dir("cuda").map_err(|e| format!("cannot list cuda/: {e}"))?;
     let mut jobs = Vec::new();
@@ -41,7 +37,7 @@ fn compile_kernels() -> Result<(), String> {
         };
         let job = Command::new(&nvcc)
             .args(["-fatbin", "-std=c++17", "-O3", "--expt-relaxed-constexpr"])
-            .args(&targets)
+            .args(capabilities.iter().flat_map(|&sm| targets(sm, name == "attention.cu")))
             .arg(&source)
             .arg("-o")
             .arg(out_dir.join(name).with_extension("fatbin"))
@@ -55,6 +51,18 @@ fn compile_kernels() -> Result<(), String> {
         }
     }
     Ok(())
+}
+
+/// Machine code for the GPU, and PTX so that a newer one can still run the program. Hopper's own
+/// matrix instructions need a target whose PTX runs nowhere else.
+fn targets(sm: u32, uses_wgmma: bool) -> Vec<String> {
+    if sm == 90 && uses_wgmma {
+        return vec![
+            "-gencode=arch=compute_90a,code=sm_90a".into(),
+            "-gencode=arch=compute_90,code=compute_90".into(),
+        ];
+    }
+    vec![format!("-gencode=arch=compute_{sm},code=[sm_{sm},compute_{sm}]")]
 }
 
 fn find_nvcc() -> Result<PathBuf, String> {

@@ -12,6 +12,11 @@ __device__ __forceinline__ void copy_async(uint4* shared, const void* global) {
 #endif
 }
 
+// From sm_80 on only. `shared` is an address in shared memory.
+__device__ __forceinline__ void copy_async_or_zero(u32 shared, const void* global, bool copy) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared), "l"(global), "r"(copy ? 16 : 0) : "memory");
+}
+
 // Closes a group of copies, which may be empty.
 __device__ __forceinline__ void commit_copies() {
 #if __CUDA_ARCH__ >= 800
@@ -19,11 +24,10 @@ __device__ __forceinline__ void commit_copies() {
 #endif
 }
 
-// Waits for all groups but the latest `pending`.
+// Waits for all groups but the latest `pending`, which is 0 or 1.
 __device__ __forceinline__ void wait_for_copies(u32 pending) {
 #if __CUDA_ARCH__ >= 800
   if (pending == 0) asm volatile("cp.async.wait_group 0;" ::: "memory");
-  else if (pending == 1) asm volatile("cp.async.wait_group 1;" ::: "memory");
-  else asm volatile("cp.async.wait_group 2;" ::: "memory");
+  else asm volatile("cp.async.wait_group 1;" ::: "memory");
 #endif
 }

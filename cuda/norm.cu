@@ -31,15 +31,8 @@ struct BackwardArgs {
   const void *x, *dy, *dsum, *weight;  // The last two may be null.
   const RowStats* stats;
   void* dx;
-  float* partials;  // [slices][2][width] of dweight and dbias, or null.
+  float* partials;  // [slices][2][width] of dweight and dbias, or null. columns.cu sums them.
   u64 stages;
-};
-
-struct FinishArgs {
-  Shape shape;
-  const float* partials;
-  void* grads[2];  // dweight and dbias; either may be null.
-  u64 slices;
 };
 
 __device__ __forceinline__ u64 block_row() { return u64(blockIdx.x) * blockDim.y + threadIdx.y; }
@@ -300,22 +293,4 @@ KERNEL(partials_general, BackwardArgs, 128) {
   }
   args.partials[(u64(blockIdx.y) * 2) * shape.width + column] = dweight;
   args.partials[(u64(blockIdx.y) * 2 + 1) * shape.width + column] = dbias;
-}
-
-// Sums the slices in a fixed order. A block of 32 by up to 32 threads takes 32 columns of gradient blockIdx.y.
-KERNEL(finish, FinishArgs, 1024) {
-  __shared__ float sums[WARP][WARP];
-  void* grad = blockIdx.y == 0 ? args.grads[0] : args.grads[1];
-  if (!grad) return;
-  const u64 width = args.shape.width, column = u64(blockIdx.x) * WARP + threadIdx.x;
-  float sum = 0;
-  if (column < width) {
-#pragma unroll 8
-    for (u64 slice = threadIdx.y; slice < args.slices; slice += blockDim.y) sum += args.partials[(slice * 2 + blockIdx.y) * width + column];
-  }
-  sums[threadIdx.y][threadIdx.x] = sum;
-  __syncthreads();
-  if (threadIdx.y != 0 || column >= width) return;
-  for (u32 y = 1; y < blockDim.y; ++y) sum += sums[y][threadIdx.x];
-  store_any(grad, args.shape.weight_dtype, column, sum);
 }

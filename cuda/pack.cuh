@@ -92,3 +92,11 @@ __device__ __forceinline__ float store_any(void* base, u32 dtype, u64 index, flo
   });
   return value;
 }
+
+// One instruction, good to 2 ulp; results too small to be normal become 0.
+__device__ __forceinline__ float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ __forceinline__ float fast_exp(float x) { return fast_exp2(x * 1.4426950409f); }

@@ -1,7 +1,9 @@
 //! Opening devices, and their memory figures.
 
-use crate::kernels;
-use candle_core::{Device, DeviceLocation, Result, bail};
+use crate::{error, kernels};
+use candle_core::{Device, DeviceLocation, Error, Result, bail};
+
+pub use crate::error::OutOfMemory;
 
 /// Opens `"cpu"`, `"cuda"` (the same as `"cuda:0"`) or `"cuda:N"`.
 ///
@@ -72,6 +74,19 @@ pub fn reset_peak_memory(device: &Device) -> Result<()> {
         kernels::device::reset_pool_peak(gpu)?;
     }
     Ok(())
+}
+
+impl OutOfMemory {
+    /// The shortage that `error` reports, if it reports one. This crate's ops give their figures at the
+    /// moment of failure. candle's give none, so for those `device` is asked now.
+    pub fn find(error: &Error, device: &Device) -> Option<Self> {
+        error::find(error).copied().or_else(|| kernels::device::out_of_memory(error, device))
+    }
+}
+
+/// Gives candle's error for running out of memory its figures, and leaves any other as it is.
+pub(crate) fn explain(cause: Error, device: &Device) -> Error {
+    kernels::device::out_of_memory(&cause, device).map_or(cause, error::wrap)
 }
 
 /// Sorts items by device, keeping the order in which devices and items first appear.

@@ -10,7 +10,10 @@ pub fn wrap(error: impl std::error::Error + Send + Sync + 'static) -> Error {
 /// What [`wrap`] put in, under whatever context was added since.
 pub fn find<T: std::error::Error + 'static>(error: &Error) -> Option<&T> {
     match error {
-        Error::Io(error) => error.get_ref()?.downcast_ref(),
+        Error::Io(error) => {
+            let inner = error.get_ref()?;
+            inner.downcast_ref().or_else(|| find(inner.source()?.downcast_ref()?))
+        }
         Error::Context { inner, .. } | Error::WithPath { inner, .. } | Error::WithBacktrace { inner, .. } => {
             find(inner)
         }
@@ -36,3 +39,34 @@ pub fn panic_message(payload: &(dyn std::any::Any + Send)) -> &str {
     let text = payload.downcast_ref::<String>().map(String::as_str);
     text.or_else(|| payload.downcast_ref::<&str>().copied()).unwrap_or("no message")
 }
+
+/// The error of a GPU that has run out of memory. Nothing is broken: drop the step's tensors, and a
+/// smaller batch runs in the same process. All figures are in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct OutOfMemory {
+    /// The GPU's number.
+    pub ordinal: usize,
+    /// What was asked for. candle's own ops do not say.
+    pub requested: Option<u64>,
+    /// What no process holds.
+    pub free: u64,
+    /// What this process's tensors take.
+    pub in_use: u64,
+    /// What the GPU has.
+    pub total: u64,
+}
+
+impl std::fmt::Display for OutOfMemory {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { ordinal, requested, free, in_use, total } = self;
+        let requested = requested.map_or(String::new(), |bytes| format!(" for {bytes} more bytes"));
+        write!(
+            f,
+            "cuda:{ordinal} is out of memory{requested}: of its {total} bytes, {free} are free and {in_use} in use by this \
+             process's tensors. Use a smaller batch, accumulate gradients over micro-batches, or recompute activations"
+        )
+    }
+}
+
+impl std::error::Error for OutOfMemory {}

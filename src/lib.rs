@@ -24,14 +24,20 @@ mod state;
 pub mod autograd;
 
 mod layers;
+pub mod loss;
 pub mod multi_tensor;
 pub mod ops;
+pub mod rotary_emb;
 
 pub mod amp;
 pub mod checkpoint;
 pub mod optim;
 
+pub mod graph;
+pub mod pipeline;
+
 pub use candle_nn::LayerNormConfig;
+pub use layers::dropout::Dropout;
 pub use layers::embedding::{Embedding, embedding};
 pub use layers::linear::{Linear, linear, linear_b, linear_no_bias};
 pub use layers::norm::{LayerNorm, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm};

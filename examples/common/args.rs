@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use candle_apex::amp::Precision;
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, ValueEnum};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 #[derive(Args)]
 pub struct RunArgs {
@@ -57,14 +57,19 @@ pub enum Algorithm {
 }
 
 impl RunArgs {
+    /// For a file that `flag` writes.
+    pub fn check_not_the_text(&self, output: &Path, flag: &str) -> Result<()> {
+        if let (Some(Ok(text)), Ok(output)) =
+            (self.text.as_deref().map(Path::canonicalize), output.canonicalize())
+        {
+            ensure!(text != output, "{flag} would overwrite the --text file; name another");
+        }
+        Ok(())
+    }
+
     pub fn read_text(&self) -> Result<Vec<u8>> {
         let Some(path) = &self.text else { return Ok(include_bytes!("text.txt").into()) };
-        if let Some(Ok(metrics)) = self.metrics.as_ref().map(|path| path.canonicalize()) {
-            ensure!(
-                path.canonicalize().ok() != Some(metrics),
-                "--metrics would overwrite the --text file; name another"
-            );
-        }
+        self.metrics.iter().try_for_each(|metrics| self.check_not_the_text(metrics, "--metrics"))?;
         std::fs::read(path).with_context(|| format!("cannot read --text {}", path.display()))
     }
 }

@@ -1,9 +1,13 @@
 //! GPT-2, with the tensor names of its Hugging Face checkpoints.
 
 use super::model::LanguageModel;
-use candle_apex::{Embedding, LayerNorm, Linear, layer_norm, ops};
-use candle_core::{D, DType, Module, Result, Tensor};
+use candle_apex::loss::CrossEntropy;
+use candle_apex::ops::{Attention, Gelu};
+use candle_apex::pipeline::{self, Stage, transfer};
+use candle_apex::{Embedding, LayerNorm, Linear, layer_norm};
+use candle_core::{DType, Module, Result, Tensor, bail};
 use candle_nn::{Init, VarBuilder};
+use std::ops::Range;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Config {
@@ -35,34 +39,11 @@ fn linear(in_dim: usize, out_dim: usize, stdev: f64, vb: VarBuilder) -> Result<L
     Ok(Linear::new(normal((out_dim, in_dim), stdev, &vb)?, Some(vb.get(out_dim, "bias")?)))
 }
 
-struct Attention {
-    qkv: Linear,
-    out: Linear,
-    heads: usize,
-}
-
-impl Attention {
-    fn forward(&self, xs: &Tensor, mask: &Tensor) -> Result<Tensor> {
-        let (batch, time, width) = xs.dims3()?;
-        let head_size = width / self.heads;
-        let qkv = self
-            .qkv
-            .forward(xs)?
-            .reshape((batch, time, 3, self.heads, head_size))?
-            .permute((2, 0, 3, 1, 4))?;
-        let qkv = qkv.reshape((3 * batch * self.heads, time, head_size))?.chunk(3, 0)?;
-        let queries = (&qkv[0] / (head_size as f64).sqrt())?;
-        // In f32, since candle's sums on the CPU accumulate in the tensor's own dtype.
-        let scores = ops::matmul(&queries, &qkv[1].t()?)?.to_dtype(DType::F32)?.broadcast_add(mask)?;
-        let weights = candle_nn::ops::softmax(&scores, D::Minus1)?.to_dtype(xs.dtype())?;
-        let mixed = ops::matmul(&weights, &qkv[2])?.reshape((batch, self.heads, time, head_size))?;
-        self.out.forward(&mixed.transpose(1, 2)?.reshape((batch, time, width))?)
-    }
-}
-
 struct Block {
     attention_norm: LayerNorm,
+    qkv: Linear,
     attention: Attention,
+    project: Linear,
     mlp_norm: LayerNorm,
     expand: Linear,
     contract: Linear,
@@ -75,11 +56,9 @@ impl Block {
         let residual_stdev = INIT_STDEV / (2.0 * config.layers as f64).sqrt();
         Ok(Self {
             attention_norm: layer_norm(width, config.norm_eps, vb.pp("ln_1"))?,
-            attention: Attention {
-                qkv: linear(width, 3 * width, INIT_STDEV, vb.pp("attn.c_attn"))?,
-                out: linear(width, width, residual_stdev, vb.pp("attn.c_proj"))?,
-                heads: config.heads,
-            },
+            qkv: linear(width, 3 * width, INIT_STDEV, vb.pp("attn.c_attn"))?,
+            attention: Attention::new(config.heads).causal(true),
+            project: linear(width, width, residual_stdev, vb.pp("attn.c_proj"))?,
             mlp_norm: layer_norm(width, config.norm_eps, vb.pp("ln_2"))?,
             expand: linear(width, 4 * width, INIT_STDEV, vb.pp("mlp.c_fc"))?,
             contract: linear(4 * width, width, residual_stdev, vb.pp("mlp.c_proj"))?,
@@ -88,59 +67,112 @@ impl Block {
 
     /// Takes and gives the residual stream with the branch that is still to be added to it, so that
     /// each addition is fused into the next norm.
-    fn forward(&self, branch: &Tensor, stream: &Tensor, mask: &Tensor) -> Result<(Tensor, Tensor)> {
+    fn forward(&self, branch: &Tensor, stream: &Tensor) -> Result<Vec<Tensor>> {
         let (xs, stream) = self.attention_norm.forward_residual(branch, stream)?;
-        let (xs, stream) = self.mlp_norm.forward_residual(&self.attention.forward(&xs, mask)?, &stream)?;
-        // In f32, since the backward of candle's GELU cubes its input, which overflows f16 from 41 on.
-        let hidden = self.expand.forward(&xs)?.to_dtype(DType::F32)?.gelu()?.to_dtype(xs.dtype())?;
-        Ok((self.contract.forward(&hidden)?, stream))
+        let mixed = self.attention.forward_packed(&self.qkv.forward(&xs)?)?;
+        let (xs, stream) = self.mlp_norm.forward_residual(&self.project.forward(&mixed)?, &stream)?;
+        Ok(vec![self.contract.forward(&self.expand.forward_gelu(&xs, Gelu::Tanh)?)?, stream])
     }
 }
 
+/// The model is a chain of these, which a pipeline cuts into stages.
+enum Link {
+    Embed { tokens: Embedding, positions: Embedding, counting: Tensor },
+    Block(Box<Block>),
+    FinalNorm(LayerNorm),
+}
+
+impl Link {
+    fn forward(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        match (self, inputs) {
+            (Self::Embed { tokens, positions, counting }, [ids]) => {
+                let places = counting.narrow(0, 0, ids.dim(1)?)?.broadcast_as(ids.shape())?;
+                Ok(vec![positions.forward(&places)?, tokens.forward(ids)?])
+            }
+            (Self::Block(block), [branch, stream]) => block.forward(branch, stream),
+            (Self::FinalNorm(norm), [branch, stream]) => Ok(vec![norm.forward_residual(branch, stream)?.0]),
+            _ => bail!("a part of GPT-2 cannot take {} tensors", inputs.len()),
+        }
+    }
+}
+
+fn through(links: &[Link], inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+    links.iter().try_fold(inputs.to_vec(), |xs, link| link.forward(&xs))
+}
+
 pub struct Gpt2 {
-    pub config: Config,
-    tokens: Embedding,
-    positions: Embedding,
-    blocks: Vec<Block>,
-    final_norm: LayerNorm,
-    head: Linear,
-    mask: Tensor,
+    links: Vec<Link>,
+    /// The links of each stage, and its device.
+    stages: Vec<(Range<usize>, candle_core::Device)>,
+    /// The token embeddings, which are the output layer's weight too.
+    table: Tensor,
 }
 
 impl Gpt2 {
     pub fn new(config: Config, vb: VarBuilder) -> Result<Self> {
-        let Config { vocabulary, context, width, .. } = config;
-        let table = normal((vocabulary, width), INIT_STDEV, &vb.pp("wte"))?;
-        let future =
-            (0..context * context).map(|i| if i % context > i / context { f32::NEG_INFINITY } else { 0.0 });
-        Ok(Self {
-            config,
-            tokens: Embedding::new(table.clone(), width),
-            positions: Embedding::new(normal((context, width), INIT_STDEV, &vb.pp("wpe"))?, width),
-            blocks: (0..config.layers)
-                .map(|i| Block::new(&config, vb.pp("h").pp(i)))
-                .collect::<Result<_>>()?,
-            final_norm: layer_norm(width, config.norm_eps, vb.pp("ln_f"))?,
-            head: Linear::new(table, None),
-            mask: Tensor::from_iter(future, vb.device())?.reshape((context, context))?,
-        })
+        Self::split(config, &[vb])
+    }
+
+    /// With a stage of about equal cost for each builder. Stages for which no link is left only pass things on.
+    pub fn split(config: Config, builders: &[VarBuilder]) -> Result<Self> {
+        let Config { vocabulary, context, width, layers, .. } = config;
+        // Multiplications for a token, over twice the width.
+        let costs =
+            [vec![0.0], vec![(12 * width + context) as f64; layers], vec![vocabulary as f64]].concat();
+        let mut ranges = pipeline::balance(&costs, builders.len().min(costs.len()))?;
+        ranges.resize(builders.len(), costs.len()..costs.len());
+
+        let table = normal((vocabulary, width), INIT_STDEV, &builders[0].pp("wte"))?;
+        let link = |index: usize, vb: &VarBuilder| match index {
+            0 => Ok(Link::Embed {
+                tokens: Embedding::new(table.clone(), width),
+                positions: Embedding::new(normal((context, width), INIT_STDEV, &vb.pp("wpe"))?, width),
+                counting: Tensor::arange(0, context as u32, vb.device())?,
+            }),
+            _ if index <= layers => {
+                Block::new(&config, vb.pp("h").pp(index - 1)).map(|block| Link::Block(block.into()))
+            }
+            _ => layer_norm(width, config.norm_eps, vb.pp("ln_f")).map(Link::FinalNorm),
+        };
+        let places =
+            ranges.iter().zip(builders).flat_map(|(range, vb)| range.clone().map(move |index| (index, vb)));
+        let links = places.map(|(index, vb)| link(index, vb)).collect::<Result<_>>()?;
+        let stages = ranges.into_iter().zip(builders.iter().map(|vb| vb.device().clone())).collect();
+        Ok(Self { links, stages, table })
+    }
+
+    /// The last gives what [`head_loss`](Self::head_loss) takes.
+    pub fn stages(&self) -> Vec<Stage<'_>> {
+        self.stages
+            .iter()
+            .map(|(range, device)| Stage::new(device, |xs| through(&self.links[range.clone()], xs)))
+            .collect()
+    }
+
+    pub fn head_loss(&self, hidden: &Tensor, targets: &Tensor) -> Result<Tensor> {
+        let (table, targets) = (transfer(&self.table, hidden.device())?, transfer(targets, hidden.device())?);
+        CrossEntropy::new().forward_linear(hidden, &table, None, &targets)
+    }
+
+    /// The stages one after another.
+    fn hidden(&self, tokens: &Tensor) -> Result<Tensor> {
+        let outputs = self.stages.iter().try_fold(vec![tokens.clone()], |xs, (range, device)| {
+            through(
+                &self.links[range.clone()],
+                &xs.into_iter().map(|x| transfer(&x, device)).collect::<Result<Vec<_>>>()?,
+            )
+        });
+        Ok(outputs?.remove(0))
     }
 }
 
 impl LanguageModel for Gpt2 {
     fn logits(&self, tokens: &Tensor) -> Result<Tensor> {
-        let (batch, time) = tokens.dims2()?;
-        let mask = self.mask.narrow(0, 0, time)?.narrow(1, 0, time)?;
-        let positions = Tensor::arange(0, time as u32, tokens.device())?.broadcast_left(batch)?;
-        let (mut branch, mut stream) = (self.positions.forward(&positions)?, self.tokens.forward(tokens)?);
-        for block in &self.blocks {
-            (branch, stream) = block.forward(&branch, &stream, &mask)?;
-        }
-        let (xs, _) = self.final_norm.forward_residual(&branch, &stream)?;
-        self.head.forward(&xs)?.to_dtype(DType::F32)
+        let hidden = self.hidden(tokens)?;
+        Linear::new(transfer(&self.table, hidden.device())?, None).forward(&hidden)?.to_dtype(DType::F32)
     }
 
     fn loss(&self, tokens: &Tensor, targets: &Tensor) -> Result<Tensor> {
-        candle_nn::loss::cross_entropy(&self.logits(tokens)?.flatten_to(1)?, &targets.flatten_all()?)
+        self.head_loss(&self.hidden(tokens)?, targets)
     }
 }

@@ -24,7 +24,7 @@ impl<F: FnMut(&Batch, &LossScaler) -> candle_core::Result<(Tensor, GradStore)>> 
 pub fn plain_pass(model: &dyn LanguageModel) -> impl Pass {
     |batch: &Batch, scaler: &LossScaler| {
         let loss = model.loss(&batch.inputs, &batch.targets)?;
-        let grads = scaler.scale(&loss)?.backward()?;
+        let grads = scaler.backward(&loss)?;
         Ok((loss, grads))
     }
 }

@@ -1,6 +1,7 @@
 //! From a Hugging Face config to one of the examples' models, and between their tensor names.
 
 use crate::common::gpt2::{self, Gpt2};
+use crate::common::llama::{self, Llama};
 use crate::common::model::LanguageModel;
 use anyhow::{Context, Result, bail, ensure};
 use candle_apex::checkpoint::{Export, Import};
@@ -10,6 +11,7 @@ use serde_json::{Value, json};
 
 pub enum Family {
     Gpt2(gpt2::Config),
+    Llama(llama::Config),
 }
 
 impl Family {
@@ -17,7 +19,11 @@ impl Family {
         let config = Settings(json);
         match json["model_type"].as_str() {
             Some("gpt2") => gpt2_config(&config).map(Self::Gpt2),
-            _ => bail!("config.json has model_type {}; this example takes \"gpt2\"", json["model_type"]),
+            Some("llama") => llama_config(&config).map(Self::Llama),
+            _ => bail!(
+                "config.json has model_type {}; this example takes \"gpt2\" and \"llama\"",
+                json["model_type"]
+            ),
         }
     }
 
@@ -25,16 +31,28 @@ impl Family {
     pub fn limits(&self) -> (usize, usize) {
         match self {
             Self::Gpt2(config) => (config.vocabulary, config.context),
+            Self::Llama(config) => (config.vocabulary, config.context),
         }
     }
 
     pub fn build(&self, vb: VarBuilder) -> Result<Box<dyn LanguageModel>> {
         Ok(match self {
             Self::Gpt2(config) => Box::new(Gpt2::new(*config, vb)?),
+            Self::Llama(config) => Box::new(Llama::new(*config, vb)?),
         })
     }
 
     pub fn import(&self) -> Import<'static> {
+        if let Self::Llama(config) = self {
+            // Older files hold the rotary frequencies as if they were a weight.
+            let import =
+                Import::new().rename(|name| (!name.ends_with("rotary_emb.inv_freq")).then(|| name.into()));
+            return if config.tied {
+                import.tie("lm_head.weight", "model.embed_tokens.weight")
+            } else {
+                import
+            };
+        }
         // Older files hold the causal mask as if it were a weight.
         let is_mask = |name: &str| name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias");
         Import::new()
@@ -46,6 +64,9 @@ impl Family {
     }
 
     pub fn export(&self, dtype: DType) -> Export<'static> {
+        if let Self::Llama(_) = self {
+            return Export::new(dtype);
+        }
         Export::new(dtype).rename(|name| Some(format!("transformer.{name}"))).transpose(is_conv1d)
     }
 }
@@ -77,6 +98,33 @@ fn gpt2_config(config: &Settings) -> Result<gpt2::Config> {
         heads,
         layers: config.size("n_layer", 1 << 10)?,
         norm_eps: config.number("layer_norm_epsilon", 1e-5)?,
+    })
+}
+
+fn llama_config(config: &Settings) -> Result<llama::Config> {
+    let (width, heads) = (config.size("hidden_size", 1 << 16)?, config.size("num_attention_heads", 1 << 10)?);
+    let size_or = |key: &str, default: usize| {
+        if config.0[key].is_null() { Ok(default) } else { config.size(key, 1 << 10) }
+    };
+    config.require("hidden_act", &[json!("silu")])?;
+    config.require("attention_bias", &[json!(false)])?;
+    config.require("mlp_bias", &[json!(false)])?;
+    config.require("rope_scaling", &[Value::Null])?;
+    // Where transformers keeps these from version 5 on.
+    let rope = Settings(&config.0["rope_parameters"]);
+    rope.require("rope_type", &[json!("default")])?;
+    Ok(llama::Config {
+        vocabulary: config.size("vocab_size", 1 << 22)?,
+        context: config.size("max_position_embeddings", 1 << 24)?.min(1 << 14),
+        width,
+        mlp_width: config.size("intermediate_size", 1 << 18)?,
+        heads,
+        kv_heads: size_or("num_key_value_heads", heads)?,
+        head_size: size_or("head_dim", width / heads)?,
+        layers: config.size("num_hidden_layers", 1 << 10)?,
+        norm_eps: config.number("rms_norm_eps", 1e-6)?,
+        rope_theta: rope.number("rope_theta", config.number("rope_theta", 10_000.0)?)?,
+        tied: config.0["tie_word_embeddings"] == true,
     })
 }
 

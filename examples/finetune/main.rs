@@ -3,6 +3,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod family;
+mod hub;
 mod source;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -45,6 +46,7 @@ fn main() -> Result<ExitCode> {
     let Args { model, out, run: args, device, probe } = Args::parse();
     let device = device.as_deref().map_or_else(device::open_default, device::open)?;
     let text = decode(&args.read_text()?).context("cannot read --text")?;
+    probe.iter().try_for_each(|probe| args.check_not_the_text(probe, "--probe"))?;
     let source = Source::find(&model)?;
     let (family, tokenizer) = (Family::from_config(&source.config()?)?, source.tokenizer()?);
     if let Some(out) = &out {

@@ -1,7 +1,7 @@
 //! The files of a pretrained model: in a folder, or fetched from the Hugging Face hub.
 
+use crate::hub::Hub;
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use hf_hub::api::sync::ApiBuilder;
 use serde_json::Value;
 use std::collections::BTreeSet;
 use std::fs;
@@ -46,11 +46,7 @@ impl Source {
     }
 
     fn fetch(name: &str) -> Result<Self> {
-        let mut hub = ApiBuilder::from_env();
-        if let Ok(token) = std::env::var("HF_TOKEN") {
-            hub = hub.with_token(Some(token));
-        }
-        let repo = hub.build()?.model(name.into());
+        let repo = Hub::new(name)?;
         let folder = repo.get("config.json")?.parent().context("the hub's cache has no folder")?.into();
         let source = Self { folder };
         // Before the large download.

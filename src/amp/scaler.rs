@@ -1,4 +1,5 @@
 use super::{MixedVarMap, Precision, ScalerConfig};
+use crate::autograd::Pass;
 use crate::kernels::device::{copy_to, write_values};
 use crate::kernels::scaler::{self, Policy, StallSignal, state};
 use crate::optim::{FusedOptimizer, step_together};
@@ -82,6 +83,12 @@ impl LossScaler {
         Ok(loss)
     }
 
+    /// The same gradients as `self.scale(loss)?.backward()`, sooner: those of this crate's layers go
+    /// into the store as they are, where candle adds each to a tensor of zeros.
+    pub fn backward(&self, loss: &Tensor) -> Result<GradStore> {
+        Pass::of_loss(&self.scale(loss)?, 1.0)?.run()
+    }
+
     /// Unscales the gradients and steps the optimizer, unless one is not finite; then moves the scale.
     /// A skipped step changes nothing but the scaler. `grads` is left as it is.
     ///
@@ -95,6 +102,15 @@ impl LossScaler {
     /// [`step`](Self::step) for several optimizers, with one decision: all step, or none does. Each
     /// clips by the norm of its own gradients.
     pub fn step_all(&mut self, optimizers: &mut [&mut dyn FusedOptimizer], grads: &GradStore) -> Result<()> {
+        self.advance(optimizers, grads)?;
+        self.check_stall()
+    }
+
+    pub(crate) fn advance(
+        &mut self,
+        optimizers: &mut [&mut dyn FusedOptimizer],
+        grads: &GradStore,
+    ) -> Result<()> {
         if !self.config.is_off() && !self.scaled.load(Relaxed) {
             bail!(
                 "LossScaler::step: no loss was scaled since the last step, so these gradients would be \
@@ -107,6 +123,14 @@ impl LossScaler {
         };
         scaler::update(&self.state, &verdict, &self.policy, &mut self.stall)?;
         self.scaled.store(false, Relaxed);
+        Ok(())
+    }
+
+    pub(crate) fn device(&self) -> &Device {
+        self.state.device()
+    }
+
+    pub(crate) fn check_stall(&self) -> Result<()> {
         if self.stall.is_raised() {
             let stalled = Stalled { steps: self.policy.patience as u64, scale: self.policy.floor };
             return Err(error::wrap(stalled));

@@ -1,6 +1,7 @@
 //! Carries gradients from a fused op's consumers to the op, within one backward pass.
 
-use candle_core::{Result, Tensor, TensorId};
+use crate::kernels::pointwise;
+use candle_core::{DType, Result, Tensor, TensorId};
 use std::hash::{Hash, Hasher};
 use std::sync::{Mutex, PoisonError};
 use std::thread::{self, ThreadId};
@@ -70,7 +71,8 @@ impl Mailbox {
 
 pub fn accumulate(sum: &mut Option<Tensor>, grad: Tensor) -> Result<()> {
     *sum = Some(match sum.take() {
-        Some(sum) => sum.add(&grad)?,
+        Some(sum) if sum.dtype() == DType::F64 => sum.add(&grad)?,
+        Some(sum) => pointwise::add(&sum, &grad)?.into_tensor(),
         None => grad,
     });
     Ok(())

@@ -1,4 +1,4 @@
-//! How fused ops join candle's graph, and backward from a given gradient.
+//! How fused ops join candle's graph, backward from a given gradient, and recomputation.
 //!
 //! Plain `loss.backward()` works through every op of this crate, so most programs need nothing here.
 
@@ -11,17 +11,24 @@
 //                                 ├→ Link → token ──┤
 //   another fused op's token ─────┘                 └→ the next fused op's Link
 
-mod capture;
 mod mailbox;
 mod nodes;
+mod pass;
+mod recompute;
+mod sums;
+mod tokens;
 
 use crate::check::Pair;
-use crate::kernels::{self, Output};
+use crate::kernels;
 use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor};
 
 pub(crate) use mailbox::serial;
-pub(crate) use nodes::{Backward, attach};
+pub(crate) use nodes::{Backward, attach, attach_across, only};
+pub(crate) use pass::{Pass, Sink, sink};
+pub(crate) use sums::Sums;
+
+pub use recompute::recompute;
 
 /// The gradients of all variables, given the gradient `grad` of `output`.
 ///
@@ -32,14 +39,5 @@ pub fn backward(output: &Tensor, grad: &Tensor) -> Result<GradStore> {
     kernels::check_device(output.device())?;
     let pair = Pair { op: "backward", given: ("the gradient", grad), like: ("the output", output) };
     pair.same_shape()?.same_dtype()?.same_device()?;
-    if !output.track_op() {
-        return Ok(GradStore::default());
-    }
-    let grad = grad.detach();
-    // Only the root's place in the graph matters; nothing reads its value.
-    let root = Output::unread_scalar(output.device())?;
-    let [root] = attach(&[Some(output)], [root], |_| {
-        move |_: &[Option<Tensor>], _: &[bool]| Ok(vec![Some(grad.clone())])
-    })?;
-    capture::backward(&root)
+    Pass::new(&[(output, grad)])?.run()
 }

@@ -56,7 +56,11 @@ pub fn cast(tensor: &Tensor, dtype: DType) -> Result<Tensor> {
 
 /// Overwrites `target` with `source`, rounded to its dtype. They have one length and no storage in common.
 pub fn copy_into(target: &Tensor, source: &Tensor) -> Result<()> {
+    combine_into(target, source, Factors::new(1.0, 0.0), false)
+}
+
+/// `target = a·source`, plus `b·target` if that is to be kept.
+pub fn combine_into(target: &Tensor, source: &Tensor, factors: Factors, keep: bool) -> Result<()> {
     let rows = [[Some(source), None, Some(target)]];
-    on_device!(target.device(), axpby::axpby(&mut Workspace::default(), &rows, Factors::new(1.0, 0.0), false))
-        .map(drop)
+    on_device!(target.device(), axpby::axpby(&mut Workspace::default(), &rows, factors, keep)).map(drop)
 }

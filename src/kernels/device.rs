@@ -1,7 +1,8 @@
 //! Allocation, and moving control values between devices in the right order.
 
 use super::Output;
-use candle_core::{DType, Device, Result, Storage, Tensor};
+pub use super::transfer::copy_to;
+use candle_core::{DType, Device, Result, Shape, Storage, Tensor};
 
 /// Storage whose contents are undefined until a kernel has written all of it.
 pub(super) fn allocate(device: &Device, dtype: DType, len: usize) -> Result<Storage> {
@@ -12,6 +13,12 @@ pub(super) fn allocate(device: &Device, dtype: DType, len: usize) -> Result<Stor
 pub(super) fn output_like(like: &Tensor, dtype: DType) -> Result<Output> {
     let storage = allocate(like.device(), dtype, like.elem_count())?;
     Ok(Output { storage, shape: like.shape().clone() })
+}
+
+/// A contiguous tensor outside any graph, which a kernel is about to fill.
+pub fn empty(shape: impl Into<Shape>, dtype: DType, device: &Device) -> Result<Tensor> {
+    let shape = shape.into();
+    Ok(Output { storage: allocate(device, dtype, shape.elem_count())?, shape }.into_tensor())
 }
 
 /// f32 zeros with the shape and device of `like`, for state that every step runs through.
@@ -37,31 +44,24 @@ pub fn same_queue(a: &Device, b: &Device) -> bool {
     }
 }
 
-/// `to_device` without its race, for a tensor outside any graph. Between GPUs the host does not wait.
-pub fn copy_to(tensor: &Tensor, target: &Device) -> Result<Tensor> {
-    if same_queue(tensor.device(), target) {
-        return Ok(tensor.clone());
-    }
-    match (tensor.device(), target) {
-        #[cfg(feature = "cuda")]
-        (Device::Cuda(from), Device::Cuda(to)) => {
-            use super::cuda::{Gpu, device::copy_between};
-            copy_between(&Gpu::new(from), &super::dense(tensor)?, &Gpu::new(to))
-        }
-        _ => tensor.to_device(target),
-    }
-}
-
 /// A contiguous tensor's values in new storage, on its own device or on the host.
 pub fn copy_of(tensor: &Tensor, target: &Device) -> Result<Tensor> {
-    match (tensor.device(), target) {
-        #[cfg(feature = "cuda")]
-        (Device::Cuda(gpu), Device::Cuda(_)) => {
-            super::cuda::device::duplicate(&super::cuda::Gpu::new(gpu), tensor)
-        }
-        (Device::Cpu, _) => tensor.force_contiguous(),
-        _ => tensor.to_device(target),
+    if !same_queue(tensor.device(), target) {
+        return tensor.to_device(target);
     }
+    let copy = empty(tensor.shape(), tensor.dtype(), target)?;
+    overwrite(&copy, tensor).map(|()| copy)
+}
+
+/// Copies between contiguous tensors of one dtype, length and device, and of different storages.
+pub fn overwrite(target: &Tensor, source: &Tensor) -> Result<()> {
+    if (target.dtype(), target.elem_count()) != (source.dtype(), source.elem_count()) {
+        candle_core::bail!("{source:?} cannot overwrite {target:?}");
+    }
+    if target.elem_count() == 0 {
+        return Ok(());
+    }
+    on_device!(target.device(), device::overwrite(target, source))
 }
 
 /// The bytes of a GPU that neither tensors nor the memory pool have taken. The CPU has no known limit.
@@ -72,6 +72,16 @@ pub fn spare_bytes(device: &Device) -> Result<usize> {
 /// Overwrites a contiguous f64 tensor with `values`, in the order of the device's other work.
 pub fn write_values(target: &Tensor, values: &[f64]) -> Result<()> {
     on_device!(target.device(), device::write_values(target, values))
+}
+
+/// The figures for an error, if it is candle's for running out of memory on `device`.
+#[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+pub fn out_of_memory(error: &candle_core::Error, device: &Device) -> Option<crate::error::OutOfMemory> {
+    match device {
+        #[cfg(feature = "cuda")]
+        Device::Cuda(gpu) => super::cuda::device::out_of_memory(&super::cuda::Gpu::new(gpu), error, None),
+        _ => None,
+    }
 }
 
 #[cfg(feature = "cuda")]

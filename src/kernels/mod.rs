@@ -25,16 +25,28 @@ macro_rules! on_device {
 }
 
 pub mod adam;
+pub mod attention;
 pub mod axpby;
 pub mod bytes;
+pub mod clock;
+pub mod columns;
+pub mod cross_entropy;
 pub mod device;
+pub mod embedding;
+pub mod graph;
+pub mod indices;
 pub mod l2norm;
 pub mod lamb;
+pub mod matmul;
 pub mod norm;
+pub mod pointwise;
 pub mod random;
+pub mod rope;
 pub mod scaler;
+pub mod softmax;
 pub mod step;
 mod storage;
+pub mod transfer;
 
 use candle_core::{DType, Device, Error, Result, Tensor};
 

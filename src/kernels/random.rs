@@ -1,5 +1,6 @@
 //! Counter-based random numbers: each is a function of a key and an index, and of nothing else.
 
+use candle_core::Tensor;
 use rayon::prelude::*;
 
 /// SplitMix64's output function, which makes a counter into a random word.
@@ -11,7 +12,7 @@ fn mix(word: u64) -> u64 {
 }
 
 #[derive(Clone, Copy)]
-pub struct Stream(u64);
+pub struct Stream(pub u64);
 
 impl Stream {
     pub fn new(seed: u64, name: &str) -> Self {
@@ -49,5 +50,45 @@ impl Stream {
             }
         });
         values
+    }
+}
+
+/// One draw of a generator, as a kernel finds it.
+#[derive(Clone)]
+pub struct Key {
+    pub stream: Stream,
+    pub draw: u64,
+    /// While a CUDA graph is captured: two words on the device, which give each replay its stream and
+    /// what to add to the draw.
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
+    pub live: Option<Tensor>,
+}
+
+/// Zeroes the elements whose 32 random bits are below a threshold, and scales the others.
+#[derive(Clone)]
+pub struct Dropout {
+    pub key: Key,
+    pub threshold: u32,
+    pub scale: f32,
+}
+
+impl Dropout {
+    /// `probability` is at least 0 and below 1.
+    pub fn new(probability: f64, key: Key) -> Self {
+        Self {
+            key,
+            threshold: (probability * 2f64.powi(32)) as u32,
+            scale: (1.0 / (1.0 - probability)) as f32,
+        }
+    }
+
+    /// For the elements from index `first` on. Two neighbours share a word.
+    #[inline(always)]
+    pub(super) fn apply(&self, first: usize, values: &mut [f32]) {
+        let stream = self.key.stream.branch(self.key.draw);
+        for (index, value) in (first as u64..).zip(values) {
+            let bits = (stream.word(index / 2) >> (index % 2 * 32)) as u32;
+            *value = if bits >= self.threshold { *value * self.scale } else { 0.0 };
+        }
     }
 }

@@ -38,8 +38,14 @@ pub fn judge(
     all_squares: &Tensor,
     scaler: Option<&Tensor>,
     clip: Clip,
-) -> Result<Tensor> {
-    on_device!(own_squares.device(), step::judge(own_squares, all_squares, scaler, clip))
+    verdict: &Tensor,
+) -> Result<()> {
+    on_device!(own_squares.device(), step::judge(own_squares, all_squares, scaler, clip, verdict))
+}
+
+/// Where [`judge`] can write.
+pub fn new_verdict(device: &Device) -> Result<Tensor> {
+    super::device::empty(verdict::LEN, candle_core::DType::F64, device)
 }
 
 /// One parameter's hyperparameters.

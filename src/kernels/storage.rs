@@ -18,6 +18,11 @@ impl Output {
         Tensor::from_storage(self.storage, self.shape, BackpropOp::none(), false)
     }
 
+    /// Makes the result a leaf that gets a gradient.
+    pub fn into_variable(self) -> Tensor {
+        Tensor::from_storage(self.storage, self.shape, BackpropOp::none(), true)
+    }
+
     /// A scalar whose value is undefined, for a graph node that nothing reads.
     pub fn unread_scalar(device: &Device) -> Result<Self> {
         Ok(Self { storage: super::device::allocate(device, DType::F32, 1)?, shape: ().into() })

@@ -1,7 +1,8 @@
 use candle_core::{Module, Result, Tensor};
 use candle_nn::VarBuilder;
 
-/// A table lookup: `candle_nn::Embedding` whose gradient is summed in f32.
+/// A table lookup: `candle_nn::Embedding` whose gradient is summed in f32, in a fixed order. A token
+/// that is out of range is an error.
 #[derive(Clone, Debug)]
 pub struct Embedding(candle_nn::Embedding);
 

@@ -1,3 +1,4 @@
+use crate::ops::Gelu;
 use candle_core::{Module, Result, Tensor};
 use candle_nn::VarBuilder;
 
@@ -21,11 +22,16 @@ impl Linear {
     pub fn bias(&self) -> Option<&Tensor> {
         self.0.bias()
     }
+
+    /// The layer and a GELU after it, whose backward shares a pass with the bias's.
+    pub fn forward_gelu(&self, xs: &Tensor, gelu: Gelu) -> Result<Tensor> {
+        crate::ops::linear::linear(xs, self.weight(), self.bias(), Some(gelu))
+    }
 }
 
 impl Module for Linear {
     fn forward(&self, xs: &Tensor) -> Result<Tensor> {
-        crate::ops::matmul::linear(xs, self.weight(), self.bias())
+        crate::ops::linear::linear(xs, self.weight(), self.bias(), None)
     }
 }
 

@@ -1,11 +1,11 @@
 use super::elementwise::run;
+use crate::autograd::{Pass, Sums};
 use crate::check::{self, Pair};
-use crate::device;
-use crate::kernels::axpby::{Factors, Term, accumulate};
-use crate::kernels::step::{Clip, judge, verdict};
-use crate::kernels::{self, Workspace, dense};
+use crate::kernels::axpby::{Factors, Term};
+use crate::kernels::step::{Clip, judge, new_verdict, verdict};
+use crate::kernels::{self, dense};
 use candle_core::backprop::GradStore;
-use candle_core::{DType, Result, Tensor, Var};
+use candle_core::{Result, Tensor, Var};
 use std::collections::HashSet;
 use std::fmt::Display;
 
@@ -40,7 +40,9 @@ pub fn clip_grad_norm(vars: &[Var], grads: &mut GradStore, max_norm: f64) -> Res
     let (order, tensors): (Vec<_>, Vec<_>) = present("clip_grad_norm", vars, grads)?.into_iter().unzip();
     let norms = super::l2norm(&tensors)?;
     let squares = norms.total_squares()?;
-    let factor = judge(&squares, &squares, None, Clip::to(max_norm))?.narrow(0, verdict::GRAD_FACTOR, 1)?;
+    let decision = new_verdict(squares.device())?;
+    judge(&squares, &squares, None, Clip::to(max_norm), &decision)?;
+    let factor = decision.narrow(0, verdict::GRAD_FACTOR, 1)?;
     let terms = tensors.into_iter().map(|x| Term { dtype: x.dtype(), x, y: None }).collect();
     let clipped = run(terms, Factors { on_device: Some(&factor), ..Factors::new(1.0, 0.0) })?;
     let total = norms.total()?;
@@ -61,7 +63,7 @@ pub fn clip_grad_norm(vars: &[Var], grads: &mut GradStore, max_norm: f64) -> Res
 /// for x in &micro_batches {
 ///     let loss = x.broadcast_mul(&w)?.mean_all()?;
 ///     // Weighted by its share of the four samples, so that the sum is the whole batch's mean.
-///     accumulator.add(&loss.backward()?, x.elem_count() as f64 / 4.0)?;
+///     accumulator.backward(&loss, x.elem_count() as f64 / 4.0)?;
 /// }
 /// let grads = accumulator.take();
 /// assert_eq!(grads.get(&w).unwrap().to_scalar::<f32>()?, 3.0);
@@ -70,48 +72,36 @@ pub fn clip_grad_norm(vars: &[Var], grads: &mut GradStore, max_norm: f64) -> Res
 #[derive(Debug)]
 pub struct GradAccumulator {
     vars: Vec<Var>,
-    sums: Vec<Option<Tensor>>,
+    sums: Sums,
 }
 
 impl GradAccumulator {
     /// For the gradients of `vars`. It takes 4 bytes a parameter from the first `add` to `take`.
     pub fn new(vars: Vec<Var>) -> Self {
-        Self { sums: vec![None; vars.len()], vars }
+        Self { vars, sums: Sums::default() }
     }
 
     /// Adds `weight` times each gradient. Gradients of a scaled loss are added as they are.
     pub fn add(&mut self, grads: &GradStore, weight: f64) -> Result<()> {
         check::finite("GradAccumulator: the weight", weight)?;
-        let (mut first, mut order, mut later) = (Vec::new(), Vec::new(), Vec::new());
-        for (index, x) in present("GradAccumulator", &self.vars, grads)? {
-            match &self.sums[index] {
-                Some(sum) => later.push((x, sum)),
-                None => {
-                    first.push(Term { x, y: None, dtype: DType::F32 });
-                    order.push(index);
-                }
-            }
-        }
-        // Allocation comes first, so that running out of memory changes nothing.
-        let started = run(first, Factors::new(weight, 0.0))?;
-        for (device, pairs) in device::group(later, |(x, _)| x.device()) {
-            accumulate(&device, &mut Workspace::default(), pairs.iter().map(|(x, sum)| (x, *sum)), weight)?;
-        }
-        for (index, sum) in order.into_iter().zip(started.tensors) {
-            self.sums[index] = Some(sum);
-        }
-        Ok(())
+        let grads = present("GradAccumulator", &self.vars, grads)?.into_iter();
+        self.sums
+            .add(grads.map(|(index, grad)| (self.vars[index].as_tensor().clone(), grad)).collect(), weight)
+    }
+
+    /// Runs backward on `weight` times `loss`, and adds the gradients. This crate's layers add their
+    /// weights' gradients straight to the f32 sums, with no rounding and no tensor in between.
+    ///
+    /// If the pass fails midway, the sums so far are dropped.
+    pub fn backward(&mut self, loss: &Tensor, weight: f64) -> Result<()> {
+        check::finite("GradAccumulator: the weight", weight)?;
+        let own: HashSet<_> = self.vars.iter().map(|var| var.id()).collect();
+        Pass::of_loss(loss, weight)?.run_into(&mut self.sums, |var| own.contains(&var.id())).map(drop)
     }
 
     /// Hands over the f32 sums, which this crate's optimizers take for parameters of any dtype, and
     /// starts afresh. A variable that never had a gradient has none here either.
     pub fn take(&mut self) -> GradStore {
-        let mut grads = GradStore::default();
-        for (var, sum) in self.vars.iter().zip(&mut self.sums) {
-            if let Some(sum) = sum.take() {
-                grads.insert(var, sum);
-            }
-        }
-        grads
+        std::mem::take(&mut self.sums).into_store()
     }
 }

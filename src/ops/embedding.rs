@@ -1,37 +1,33 @@
 //! A table lookup whose gradient is summed in f32.
 
-use super::matmul::{only, to_dtype};
-use crate::autograd::attach;
+use crate::autograd::{Sink, attach, only, sink};
 use crate::check::Pair;
+use crate::kernels::embedding::{gather, scatter_add, table_grad};
+use crate::kernels::indices::{Range, with_checked};
 use crate::kernels::{self, Output, dense};
-use candle_core::{DType, Result, Tensor, bail};
+use candle_core::{Result, Tensor};
 
 /// The rows of `table` that `ids` name. candle's own backward sums in the table's dtype, where a
 /// bf16 gradient stops growing after 256 uses of one id.
 pub fn embedding(table: &Tensor, ids: &Tensor) -> Result<Tensor> {
     kernels::check_supported(table, "embedding: the table")?;
     Pair { op: "embedding", given: ("the index tensor", ids), like: ("the table", table) }.same_device()?;
-    let (entries, width) = table.dims2()?;
-    if !ids.dtype().is_int() {
-        bail!("embedding: the indices are {}; convert them to u32", ids.dtype().as_str());
-    }
-    let (dtype, count, out_shape) = (table.dtype(), ids.elem_count(), [ids.dims(), &[width]].concat());
-    let ids = ids.detach().flatten_all()?.contiguous()?;
-    let empty = count * width == 0;
-    let rows = if empty {
-        Tensor::zeros(out_shape, dtype, table.device())?
-    } else {
-        dense(table)?.index_select(&ids, 0)?.reshape(out_shape)?
-    };
-    let [rows] = attach(&[Some(table)], [Output::take(rows)?], |_| {
-        move |grads: &[Option<Tensor>], _: &[bool]| {
-            let mut sums = Tensor::zeros((entries, width), DType::F32, ids.device())?;
-            if !empty {
-                let dy = to_dtype(dense(only(grads)?)?, DType::F32)?;
-                sums = sums.index_add(&ids, &dy.reshape((count, width))?, 0)?;
+    let ((entries, width), table_id, shape) = (table.dims2()?, table.id(), table.shape().clone());
+    let range = Range { what: "embedding: the token", limit: entries, ignored: None };
+    with_checked(ids, range, |checked| {
+        let rows = gather(&dense(table)?, &checked.indices, [ids.dims(), &[width]].concat().into())?;
+        let [rows] = attach(&[Some(table)], [Output::take(rows)?], |_| {
+            move |grads: &[Option<Tensor>], _: &[bool]| {
+                let (sink, dy) = (sink(table_id)?, dense(only(grads)?)?);
+                let Some(Sink { total, fresh }) = sink else {
+                    return Ok(vec![Some(table_grad(&shape, &checked.indices, &dy)?)]);
+                };
+                if fresh && total.elem_count() != 0 {
+                    total.zero_set()?;
+                }
+                scatter_add(&total, &checked.indices, &dy).map(|()| vec![None])
             }
-            Ok(vec![Some(to_dtype(sums, dtype)?)])
-        }
-    })?;
-    Ok(rows)
+        })?;
+        Ok(rows)
+    })
 }

@@ -5,12 +5,12 @@ use super::missing::{self, MissingGrads};
 use super::shard::{Grads, Shard, Slot};
 use super::{FusedOptimizer, ParamState, StepReport};
 use crate::amp::{MixedVarMap, Parameter};
-use crate::kernels::step::{Clip, Update, judge, verdict};
+use crate::kernels::step::{Clip, Update, judge, new_verdict, verdict};
 use crate::kernels::{self, storage_key};
 use crate::multi_tensor::add_up;
 use crate::{autograd, check, device};
 use candle_core::backprop::GradStore;
-use candle_core::{Result, Tensor, Var, bail};
+use candle_core::{Device, Result, Tensor, Var, bail};
 use std::sync::Arc;
 
 /// An algorithm: all that is not shared.
@@ -40,7 +40,7 @@ pub trait HasCore {
 }
 
 pub struct Core {
-    pub(super) lr: f64,
+    pub(crate) lr: f64,
     pub(super) rule: Box<dyn Rule>,
     pub(super) clip_norm: Option<f64>,
     pub(super) shards: Vec<Shard>,
@@ -114,8 +114,31 @@ impl Core {
         })
     }
 
+    pub(crate) fn devices(&self) -> impl Iterator<Item = &Device> {
+        self.shards.iter().map(Shard::device)
+    }
+
+    /// Does what a replay of a captured step cannot, and returns which parameters are frozen.
+    pub(crate) fn get_ready(&mut self) -> Result<Vec<bool>> {
+        self.send_lr()?;
+        Ok(self.shards.iter().flat_map(|shard| &shard.slots).map(|slot| slot.parameter.is_frozen()).collect())
+    }
+
     /// Everything that can refuse a step. Gives each shard's gradients.
     fn gather(&mut self, grads: &GradStore) -> Result<Vec<Grads>> {
+        self.send_lr()?;
+        let mut missing = Vec::new();
+        let gathered =
+            self.shards.iter().map(|shard| shard.gather(grads, &mut missing)).collect::<Result<Vec<_>>>()?;
+        self.missing.report(&missing)?;
+        for (shard, grads) in self.shards.iter_mut().zip(&gathered) {
+            shard.make_ready(grads, &*self.rule)?;
+        }
+        Ok(gathered)
+    }
+
+    /// Also refuses a map that has grown.
+    fn send_lr(&mut self) -> Result<()> {
         check::non_negative("the learning rate", self.lr)?;
         if let Some((vars, known)) = &self.source
             && vars.len() != *known
@@ -126,14 +149,7 @@ impl Core {
                 vars.len() - known
             );
         }
-        let mut missing = Vec::new();
-        let gathered =
-            self.shards.iter().map(|shard| shard.gather(grads, &mut missing)).collect::<Result<Vec<_>>>()?;
-        self.missing.report(&missing)?;
-        for (shard, grads) in self.shards.iter_mut().zip(&gathered) {
-            shard.make_ready(grads, self.lr, &*self.rule)?;
-        }
-        Ok(gathered)
+        self.shards.iter_mut().try_for_each(|shard| shard.send_lr(self.lr))
     }
 
     pub(super) fn last_step(&self) -> Result<Option<StepReport>> {
@@ -189,7 +205,16 @@ pub fn step_together(
         let all_squares = add_up(&squares, &home)?;
         for ((core, own), verdict) in cores.iter().zip(&squares).zip(&mut verdicts) {
             let clip = core.clip_norm.map_or(Clip::NONE, |max_norm| core.rule.clip(max_norm));
-            *verdict = Some(judge(own, &all_squares, scaler, clip)?);
+            // The last one's memory again, since a captured step can neither free nor keep any.
+            let reused =
+                core.last_verdict.clone().filter(|last| kernels::device::same_queue(last.device(), &home));
+            judge(
+                own,
+                &all_squares,
+                scaler,
+                clip,
+                verdict.insert(reused.map_or_else(|| new_verdict(&home), Ok)?),
+            )?;
         }
     }
 

@@ -37,8 +37,8 @@ fn explain(missing: &[Arc<Parameter>]) -> String {
         "They were frozen when the model was built, so it holds them detached: build it again from the same MixedVarMap."
     } else {
         "The likely cause is a candle op with no backward between them and the loss: candle_nn's LayerNorm, \
-         RmsNorm, softmax_last_dim, rope and sdpa cut the graph. Use candle_apex's norms, and candle_nn's \
-         softmax and rope_slow."
+         RmsNorm, softmax_last_dim, rope and sdpa cut the graph. Use their namesakes in candle_apex, and its \
+         Attention."
     };
     format!(
         "no gradient reached {names}. {cause} If this is intended, freeze them or set `allow_missing_grads(true)` on the config or a group"

@@ -31,7 +31,7 @@ impl Part for Core {
     }
 
     fn restore<'a>(&'a mut self, input: &mut Restorer<'a>) -> Result<()> {
-        let Self { lr, clip_norm, rule, shards, source, last_verdict, .. } = self;
+        let Self { lr, clip_norm, rule, shards, source, .. } = self;
         if let Some(saved) = input.value::<String>("algorithm").filter(|saved| *saved != rule.name()) {
             input.conflict("algorithm", format!("is {saved:?} there but {:?} here", rule.name()));
         }
@@ -47,7 +47,6 @@ impl Part for Core {
             );
             input.assign(move || *clip_norm = saved);
         }
-        input.assign(move || *last_verdict = None);
         shards.iter_mut().try_for_each(|shard| restore_shard(shard, &**rule, source.is_none(), input))
     }
 }
@@ -75,7 +74,9 @@ fn restore_shard<'a>(
         let keys: Vec<_> = rule.moments().iter().map(|name| format!("{name}/{key}")).collect();
         // A parameter that was frozen all along has no moments, on either side.
         if saved_step == 0 && keys.iter().all(|key| input.layout(key).is_none()) {
-            input.then(move || moments.iter().try_for_each(Tensor::zero_set));
+            input.then(move || {
+                moments.iter().filter(|moment| moment.elem_count() != 0).try_for_each(Tensor::zero_set)
+            });
             continue;
         }
         let fresh = || keys.iter().map(|_| zeros_like(&parameter.var)).collect();

@@ -95,12 +95,16 @@ impl Shard {
         Ok(gathered)
     }
 
-    /// Sends a changed learning rate, and makes the state of parameters that were unfrozen.
-    pub fn make_ready(&mut self, grads: &Grads, lr: f64, rule: &dyn Rule) -> Result<()> {
+    pub fn send_lr(&mut self, lr: f64) -> Result<()> {
         if lr != self.sent_lr {
             write_values(&self.lr, &[lr])?;
             self.sent_lr = lr;
         }
+        Ok(())
+    }
+
+    /// Makes the state of parameters that were unfrozen.
+    pub fn make_ready(&mut self, grads: &Grads, rule: &dyn Rule) -> Result<()> {
         let mut taking_part = self.slots.iter_mut().zip(grads).filter(|(_, grad)| grad.is_some());
         taking_part.try_for_each(|(slot, _)| slot.allocate(rule))
     }

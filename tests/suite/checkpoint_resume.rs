@@ -95,7 +95,7 @@ fn plain_variables_resume_with_their_masters(device: &Device) -> Result<()> {
     let build = |start: f64| -> Result<_> {
         let map = VarMap::new();
         for (name, len) in [("b", 3), ("a", 3), ("empty", 0), ("long", 600_001)] {
-            map.get(len, name, Init::Const(start), DType::BF16, device)?;
+            map.get(len, name, Init::Const(if len == 0 { 0.0 } else { start }), DType::BF16, device)?;
         }
         let optimizer = FusedAdam::new(map.all_vars(), AdamConfig::new(1e-4 * start))?;
         Ok((map, optimizer))

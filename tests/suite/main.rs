@@ -25,11 +25,15 @@ mod gpt2;
 #[path = "../../examples/common/model.rs"]
 #[allow(dead_code)]
 mod model;
+mod oracle;
 mod reference;
 mod small_run;
 mod support;
 
+mod attention;
 mod autograd;
+mod blocks;
+mod captured;
 mod checkpoint_faults;
 mod checkpoint_manager;
 mod checkpoint_resume;
@@ -39,8 +43,11 @@ mod norms;
 mod optim_cases;
 mod optim_input;
 mod optim_trajectories;
+mod pipeline;
 mod scaler;
+mod schedules;
 mod training;
+mod transfer;
 mod var_map;
 mod weights;
 

@@ -28,9 +28,9 @@ fn mixed_list(seed: usize, device: &Device) -> Result<Vec<Tensor>> {
 }
 
 fn l2norm_matches_the_reference(device: &Device) -> Result<()> {
-    for seed in 0..3 {
+    for (seed, dtype) in DTYPES.into_iter().enumerate() {
         let mut tensors = mixed_list(seed, device)?;
-        tensors.push(random(&[700, 1001], 9, DTYPES[seed], device)?);
+        tensors.push(random(&[700, 1001], 9, dtype, device)?);
         let norms = l2norm(&tensors)?;
         let expected: Vec<f64> = tensors.iter().map(|tensor| l2(&values(tensor))).collect();
         assert_exact(&values(&norms.per_tensor()?), &expected);

@@ -107,3 +107,8 @@ pub fn assert_error<T>(result: candle_core::Result<T>, words: &[&str]) {
         assert!(message.contains(word), "{word:?} is not in: {message}");
     }
 }
+
+/// Another stream of the same GPU, or the CPU again.
+pub fn sibling(device: &Device) -> Result<Device> {
+    Ok(candle_apex::device::open(&candle_apex::device::name(device))?)
+}

@@ -39,8 +39,8 @@ fn every_float_dtype_is_imported_and_masters_follow(device: &Device) -> Result<(
         write(&file, &[("w", &saved), ("empty", &Tensor::zeros(0, dtype, &Device::Cpu)?)])?;
         Import::new().load(&file, &vars)?;
         // Through f32, since candle never returns from converting f8 to f64.
- let saved = saved.to_dtype(DType::F32)?;
- assert_eq!(values(&vars.master("w")?), values(&saved), "{dtype:?}");
+        let saved = saved.to_dtype(DType::F32)?;
+        assert_eq!(values(&vars.master("w")?), values(&saved), "{dtype:?}");
         assert_eq!(values(vars.var("w")?.as_tensor()), values(&saved.to_dtype(DType::BF16)?));
     }
     let header = json!({"w": {"dtype": "F8_E5M2", "shape": [2, 3], "data_offsets": [0, 6]}}).to_string();
@@ -111,7 +111,8 @@ fn a_refused_import_changes_nothing(device: &Device) -> Result<()> {
     let vars = model(Precision::F16, &[("a", &[2]), ("z", &[2])], device)?;
     let [good, other, long, large] = [&[1.0, 2.0][..], &[1.0, 3.0], &[1.0; 3], &[1.0, 65520.0]]
         .map(|x| tensor(x, DType::F32, &Device::Cpu).unwrap());
-    let cases: [(&[(&str, &Tensor)], &[&str]); 5] = [
+    type Case<'a> = (&'a [(&'a str, &'a Tensor)], &'a [&'a str]);
+    let cases: [Case; 5] = [
         (&[("y", &good)], &["missing: z", "unexpected: y"]),
         (&[("z", &long)], &["\"z\"", "[3] there but [2] here"]),
         (&[("z", &large)], &["\"z\"", "too large for f16"]),
@@ -145,8 +146,9 @@ fn stock_candle_loads_an_export(device: &Device) -> Result<()> {
         export.tie("head", "w").save(&file, &vars)?;
         let vb = VarBuilder::from_buffered_safetensors(fs::read(&file)?, dtype, &Device::Cpu)?;
         for name in ["net.w", "head"] {
-            let [loaded, expected] = [vb.get((3, 2), name)?, exact.t()?.to_dtype(dtype)?].map(|t| t.to_dtype(DType::F32));
-assert_eq!(values(&loaded?), values(&expected?), "{dtype:?}");
+            let [loaded, expected] =
+                [vb.get((3, 2), name)?, exact.t()?.to_dtype(dtype)?].map(|t| t.to_dtype(DType::F32));
+            assert_eq!(values(&loaded?), values(&expected?), "{dtype:?}");
         }
         assert!(!vb.contains_tensor("private"));
     }

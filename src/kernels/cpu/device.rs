@@ -45,3 +45,7 @@ pub fn write_values(target: &Tensor, values: &[f64]) -> Result<()> {
 pub fn spare_bytes() -> Result<usize> {
     Ok(usize::MAX)
 }
+
+pub fn overwrite(target: &Tensor, source: &Tensor) -> Result<()> {
+    target.flatten_all()?.slice_set(&source.flatten_all()?, 0, 0)
+}

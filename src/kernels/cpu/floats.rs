@@ -67,6 +67,16 @@ impl<'a> Floats<'a> {
         }
         &buffer[..len]
     }
+
+    /// Puts the values in `range` at the start of `buffer`, whatever their dtype.
+    #[inline(always)]
+    pub fn read_into(self, range: Range<usize>, buffer: &mut [f32]) {
+        if let Self::F32(data) = self {
+            buffer[..range.len()].copy_from_slice(&data[range]);
+        } else {
+            self.read(range, buffer);
+        }
+    }
 }
 
 impl<'a> FloatsMut<'a> {

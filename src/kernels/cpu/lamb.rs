@@ -43,7 +43,7 @@ fn advance(chunk: Chunk<1, 4>, c: Coefficients) -> Result<(f64, f64)> {
     let [mut buffer, mut direction] = [[0.0; TILE]; 2];
     let mut squares = (0.0, 0.0);
     for tile in tiles(chunk.len) {
-        param.adopt_outside_changes(tile.clone());
+        param.adopt_outside_changes::<TILE>(tile.clone());
         let (p, direction) = (&param.exact[tile.clone()], &mut direction[..tile.len()]);
         let moments = first[tile.clone()].iter_mut().zip(&mut second[tile.clone()]);
         let inputs = p.iter().zip(grad.read(tile, &mut buffer));

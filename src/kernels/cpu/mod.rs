@@ -1,19 +1,30 @@
 //! CPU kernels: rayon over chunks, and plain f32 loops that the compiler vectorises.
 //!
 //! Half types are widened a tile at a time, so each loop is written once. Nothing is fused or
-//! reordered by the instruction set or the thread count, so every CPU gives the same bits.
+//! reordered by the instruction set or the thread count, so every CPU gives the same bits. Matrix
+//! products are the exception: the `gemm` crate uses fused multiply-adds where the CPU has them.
 
 pub mod adam;
 pub mod axpby;
 pub mod bytes;
+pub mod columns;
+pub mod cross_entropy;
 pub mod device;
+pub mod embedding;
+pub mod indices;
 pub mod l2norm;
 pub mod lamb;
+pub mod matmul;
 pub mod norm;
+pub mod pointwise;
+pub mod rope;
 pub mod scaler;
+pub mod softmax;
 pub mod step;
 
+mod bands;
 mod floats;
+mod math;
 mod optimizer;
 mod simd;
 mod table;

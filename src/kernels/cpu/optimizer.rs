@@ -1,6 +1,6 @@
 //! What the optimizers' update kernels share: masters and moments.
 
-use super::floats::{FloatsMut, TILE};
+use super::floats::FloatsMut;
 use super::table::required;
 use crate::kernels::step::Coefficients;
 use candle_core::Result;
@@ -22,18 +22,19 @@ impl<'a> Param<'a> {
         })
     }
 
-    /// A weight that is no longer its rounded master was set from outside, and wins.
+    /// A weight that is no longer its rounded master was set from outside, and wins. The tile
+    /// has at most `N` elements.
     #[inline(always)]
-    pub fn adopt_outside_changes(&mut self, tile: Range<usize>) {
+    pub fn adopt_outside_changes<const N: usize>(&mut self, tile: Range<usize>) {
         let exact = &mut self.exact[tile.clone()];
         match &self.rounded {
             Some(FloatsMut::F16(weights)) => {
-                let mut expected = [f16::ZERO; TILE];
+                let mut expected = [f16::ZERO; N];
                 FloatsMut::F16(&mut expected).write(0, exact);
                 adopt(exact, &weights[tile], &expected, f16::to_bits);
             }
             Some(FloatsMut::Bf16(weights)) => {
-                let mut expected = [bf16::ZERO; TILE];
+                let mut expected = [bf16::ZERO; N];
                 FloatsMut::Bf16(&mut expected).write(0, exact);
                 adopt(exact, &weights[tile], &expected, bf16::to_bits);
             }

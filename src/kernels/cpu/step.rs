@@ -1,14 +1,15 @@
 use super::table::modify_values;
 use crate::kernels::scaler::state;
 use crate::kernels::step::{Clip, Coefficients, Settings, Update, verdict};
-use candle_core::{Device, Result, Tensor};
+use candle_core::{Result, Tensor};
 
 pub fn judge(
     own_squares: &Tensor,
     all_squares: &Tensor,
     scaler: Option<&Tensor>,
     clip: Clip,
-) -> Result<Tensor> {
+    verdict: &Tensor,
+) -> Result<()> {
     let field = |tensor: &Tensor, field: usize| tensor.to_vec1::<f64>().map(|values| values[field]);
     let scale = scaler.map_or(Ok(1.0), |scaler| field(scaler, state::SCALE))?;
     let norm = field(own_squares, 0)?.sqrt() / scale;
@@ -17,7 +18,7 @@ pub fn judge(
     values[verdict::GRAD_FACTOR] = (clip.max_norm / (norm + clip.guard)).clamp(0.0, 1.0) / scale;
     values[verdict::SKIP] = f64::from(!finite);
     values[verdict::NORM] = norm;
-    Tensor::new(&values, &Device::Cpu)
+    super::device::write_values(verdict, &values)
 }
 
 /// Advances the step counts and works out each row's coefficients, or gives `None` if the step is skipped.

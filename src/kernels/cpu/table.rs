@@ -100,7 +100,7 @@ pub fn reading<R, const N: usize>(
 }
 
 /// Runs `work` with the contiguous `tensors`, whose storages all differ, locked for writing.
-fn writing<const N: usize>(
+pub fn writing<const N: usize>(
     tensors: Row<N>,
     work: impl FnOnce([Option<FloatsMut>; N]) -> Result<()>,
 ) -> Result<()> {

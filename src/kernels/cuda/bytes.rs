@@ -1,13 +1,10 @@
-use super::Gpu;
 use super::pinned::Pinned;
+use super::{Gpu, THREAD_STREAM};
 use candle_core::cuda::WrapErr;
 use candle_core::{Result, Tensor};
-use cudarc::driver::{result, sys};
+use cudarc::driver::result;
 
 const PIECE: usize = 2 << 20;
-
-/// `CU_STREAM_PER_THREAD`, which spares each thread making a stream.
-const THREAD_STREAM: sys::CUstream = std::ptr::without_provenance_mut(2);
 
 /// Calls `each` with the address of every piece, and host memory of its length.
 fn pieces(gpu: &Gpu, tensor: &Tensor, mut each: impl FnMut(u64, &mut [u8]) -> Result<()>) -> Result<()> {

@@ -1,16 +1,19 @@
 //! Opening a GPU, its memory pool, and copies between streams.
 
 use super::Gpu;
+use crate::error::{self, OutOfMemory};
 use crate::kernels::Output;
 use candle_core::backend::BackendDevice;
 use candle_core::cuda::WrapErr;
-use candle_core::{CudaDevice, DType, Device, Result, Storage, Tensor};
+use candle_core::{CudaDevice, DType, Device, Error, Result, Storage, Tensor};
 use cudarc::driver::sys::{self, CUmemPool_attribute};
 use cudarc::driver::{CudaContext, result};
 
 pub fn allocate(gpu: &Gpu, dtype: DType, len: usize) -> Result<Storage> {
     // SAFETY: the storage goes only to kernels, which write every element before any is read.
-    unsafe { gpu.device.alloc_uninit(&len.into(), dtype) }.map(Storage::Cuda)
+    unsafe { gpu.device.alloc_uninit(&len.into(), dtype) }
+        .map(Storage::Cuda)
+        .map_err(explain(gpu, len.saturating_mul(dtype.size_in_bytes())))
 }
 
 /// A tensor of control values, which a kernel is about to fill.
@@ -32,41 +35,43 @@ pub fn spare_bytes(gpu: &Gpu) -> Result<usize> {
     Ok(result::mem_get_info().w()?.0)
 }
 
-/// A copy of a contiguous tensor of any dtype and size, on the same stream.
-pub fn duplicate(gpu: &Gpu, tensor: &Tensor) -> Result<Tensor> {
-    let storage = allocate(gpu, tensor.dtype(), tensor.elem_count())?;
-    let copy = Output { storage, shape: tensor.shape().clone() }.into_tensor();
-    let (source, target) = (gpu.address(tensor)?, gpu.address(&copy)?);
-    let bytes = tensor.elem_count() * tensor.dtype().size_in_bytes();
-    // SAFETY: both tensors hold `bytes`, on this stream.
-    unsafe { result::memcpy_dtod_async(target, source, bytes, gpu.stream.cu_stream()) }.w()?;
-    Ok(copy)
+pub fn overwrite(gpu: &Gpu, target: &Tensor, source: &Tensor) -> Result<()> {
+    let (to, from) = (gpu.address(target)?, gpu.address(source)?);
+    gpu.stream.context().bind_to_thread().w()?;
+    // SAFETY: both tensors are contiguous and hold that many bytes, on this stream.
+    unsafe {
+        result::memcpy_dtod_async(
+            to,
+            from,
+            source.elem_count() * source.dtype().size_in_bytes(),
+            gpu.stream.cu_stream(),
+        )
+    }
+    .w()
 }
 
-/// Copies a dense tensor to another stream. The copy waits for the source's queued work, and the
-/// source's later work, which may free or overwrite the tensor, waits for the copy.
-pub fn copy_between(from: &Gpu, tensor: &Tensor, to: &Gpu) -> Result<Tensor> {
-    let storage = allocate(to, tensor.dtype(), tensor.elem_count())?;
-    let copy = Output { storage, shape: tensor.shape().clone() }.into_tensor();
-    let (source, target) = (from.address(tensor)?, to.address(&copy)?);
-    let bytes = tensor.elem_count() * tensor.dtype().size_in_bytes();
-    let (from_context, to_context) = (from.stream.context().cu_ctx(), to.stream.context().cu_ctx());
-    to.stream.wait(&from.stream.record_event(None).w()?).w()?;
-    // SAFETY: both tensors hold `bytes`, each in its own context, and the events around the copy
-    // order it with both streams. The driver stages it through the host where peers cannot reach.
-    let queued = unsafe {
-        sys::cuMemcpyPeerAsync(target, to_context, source, from_context, bytes, to.stream.cu_stream())
-    };
-    queued.result().w()?;
-    from.stream.wait(&to.stream.record_event(None).w()?).w()?;
-    Ok(copy)
+/// The figures for an error of the driver's, if it is one of running out of memory.
+pub fn out_of_memory(gpu: &Gpu, error: &Error, requested: Option<usize>) -> Option<OutOfMemory> {
+    if !error.to_string().contains("CUDA_ERROR_OUT_OF_MEMORY") {
+        return None;
+    }
+    gpu.stream.context().bind_to_thread().ok()?;
+    let ((free, total), in_use) =
+        (result::mem_get_info().ok()?, pool_usage(gpu.device).map_or(0, |usage| usage.0));
+    let requested = requested.map(|bytes| bytes as u64);
+    Some(OutOfMemory { ordinal: gpu.ordinal(), requested, free: free as u64, in_use, total: total as u64 })
+}
+
+/// For `map_err` on an allocation of `bytes`.
+pub(super) fn explain<'a>(gpu: &'a Gpu, bytes: usize) -> impl Fn(Error) -> Error + 'a {
+    move |cause| out_of_memory(gpu, &cause, Some(bytes)).map_or(cause, error::wrap)
 }
 
 /// Opens a GPU with a stream of its own, and a memory pool that keeps what it has been given.
 pub fn open_gpu(ordinal: usize) -> Result<Device> {
     let count = CudaContext::device_count().map_err(|cause| {
         let code = cause.0;
-        candle_core::Error::msg(format!("CUDA is not usable ({code:?}): check that `nvidia-smi` sees a GPU"))
+        Error::msg(format!("CUDA is not usable ({code:?}): check that `nvidia-smi` sees a GPU"))
     })?;
     if ordinal >= count as usize {
         candle_core::bail!("there is no cuda:{ordinal}: {count} GPUs are visible, numbered from 0");
@@ -82,7 +87,7 @@ pub fn open_gpu(ordinal: usize) -> Result<Device> {
     Ok(Device::Cuda(device))
 }
 
-fn pool(device: &CudaDevice) -> Result<sys::CUmemoryPool> {
+pub(super) fn pool(device: &CudaDevice) -> Result<sys::CUmemoryPool> {
     // SAFETY: the device handle comes from a live context.
     unsafe { result::device::get_mem_pool(device.cuda_stream().context().cu_device()) }.w()
 }
@@ -100,7 +105,7 @@ pub fn pool_usage(device: &CudaDevice) -> Result<(u64, u64)> {
         unsafe { sys::cuMemPoolGetAttribute(pool(device)?, attribute, (&raw mut value).cast()) }
             .result()
             .w()?;
-        Ok::<_, candle_core::Error>(value)
+        Ok::<_, Error>(value)
     };
     let in_use = read(CUmemPool_attribute::CU_MEMPOOL_ATTR_USED_MEM_CURRENT)?;
     Ok((in_use, read(CUmemPool_attribute::CU_MEMPOOL_ATTR_USED_MEM_HIGH)?.max(in_use)))

@@ -37,8 +37,8 @@ struct Loaded {
 #[derive(Clone)]
 struct Function {
     handle: CudaFunction,
-    /// Whether it was compiled with the wait in `cuda/kernel.cuh`, and so may be started early.
-    waits_by_itself: bool,
+    /// The compute capability whose branches of the source it has.
+    compiled_for: i32,
 }
 
 static LOADED: Mutex<BTreeMap<(usize, &str), Loaded>> = Mutex::new(BTreeMap::new());
@@ -54,6 +54,10 @@ pub struct Gpu<'a> {
 impl<'a> Gpu<'a> {
     pub fn new(device: &'a CudaDevice) -> Self {
         Self { device, stream: device.cuda_stream() }
+    }
+
+    pub fn ordinal(&self) -> usize {
+        self.stream.context().ordinal()
     }
 
     fn attribute(&self, attribute: CUdevice_attribute) -> Result<usize> {
@@ -110,7 +114,7 @@ impl<'a> Gpu<'a> {
     /// Memory that kernels write before they read it.
     pub fn scratch(&self, bytes: usize) -> Result<CudaSlice<u8>> {
         // SAFETY: the bytes never reach the host, and only their address is used.
-        unsafe { self.device.alloc(bytes) }
+        unsafe { self.device.alloc(bytes) }.map_err(super::device::explain(self, bytes))
     }
 
     /// Queues a write of `words`, which may be dropped at once.
@@ -167,9 +171,13 @@ impl<'a> Gpu<'a> {
             let limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
             function.set_attribute(limit, self.max_shared_bytes()? as i32).w()?;
         }
-        let function = Function { waits_by_itself: function.ptx_version().w()? >= 90, handle: function };
+        let function = Function { compiled_for: function.ptx_version().w()?, handle: function };
         loaded.functions.insert(name.into(), function.clone());
         Ok(function)
+    }
+
+    pub fn compiled_for(&self, module: &Module, name: &str) -> Result<i32> {
+        Ok(self.function(module, name)?.compiled_for)
     }
 
     fn load_error(&self, cause: cudarc::driver::DriverError) -> Error {
@@ -204,7 +212,8 @@ impl<'a> Gpu<'a> {
             sharedMemBytes: launch.shared_bytes.try_into()?,
             hStream: self.stream.cu_stream(),
             attrs: &raw mut early_start,
-            numAttrs: function.waits_by_itself.into(),
+            // Only a kernel that has the wait in `cuda/kernel.cuh` may start early.
+            numAttrs: (function.compiled_for >= 90).into(),
         };
         let mut params = [std::ptr::from_ref(args).cast_mut().cast()];
         self.stream.context().bind_to_thread().w()?;

@@ -12,15 +12,26 @@ macro_rules! module {
 }
 
 pub mod adam;
+pub mod attention;
 pub mod axpby;
 pub mod bytes;
+pub mod columns;
+pub mod cross_entropy;
 pub mod device;
+pub mod embedding;
+pub mod graph;
+pub mod indices;
 pub mod l2norm;
 pub mod lamb;
+pub mod matmul;
 pub mod norm;
+pub mod pointwise;
+pub mod rope;
 pub mod scaler;
+pub mod softmax;
 pub mod step;
 pub mod table;
+pub mod transfer;
 
 mod gpu;
 mod pinned;
@@ -29,6 +40,11 @@ pub use gpu::Gpu;
 use gpu::{Launch, Module};
 
 use candle_core::DType;
+
+const WARP: usize = 32;
+
+/// `CU_STREAM_PER_THREAD`, which stands for a different stream on each thread.
+const THREAD_STREAM: cudarc::driver::sys::CUstream = std::ptr::without_provenance_mut(2);
 
 /// The values of `DType` in `cuda/pack.cuh`.
 fn dtype_code(dtype: DType) -> u32 {

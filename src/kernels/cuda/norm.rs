@@ -1,12 +1,12 @@
 //! Chooses how threads share rows, and between the packed and the general kernels.
 
-use super::{Gpu, Launch, Module, dtype_code};
+use super::columns::Finish;
+use super::{Gpu, Launch, Module, WARP, dtype_code};
 use crate::kernels::Output;
 use crate::kernels::norm::{Backward, Forward, Normalized, rows_and_width};
 use candle_core::{Result, Tensor};
 
 const MODULE: Module = module!("norm");
-const WARP: usize = 32;
 const PACK_BYTES: usize = 16;
 const MAX_PACKS: usize = 4;
 const MAX_THREADS: usize = 1024;
@@ -48,14 +48,6 @@ struct BackwardArgs {
     dx: u64,
     partials: u64,
     stages: usize,
-}
-
-#[repr(C)]
-struct FinishArgs {
-    shape: Shape,
-    partials: u64,
-    grads: [u64; 2],
-    slices: usize,
 }
 
 impl Shape {
@@ -188,14 +180,9 @@ pub fn backward(gpu: &Gpu, call: &Backward, dx: &mut Output, affine: &mut [Optio
     if partials.is_none() {
         return Ok(());
     }
-    let grads = [gpu.output_or_null(affine[0].as_ref())?, gpu.output_or_null(affine[1].as_ref())?];
-    let launch = Launch {
-        grid: (shape.width.div_ceil(WARP), 2),
-        block: (WARP, slices.div_ceil(8).min(WARP)),
-        shared_bytes: 0,
-    };
+    let sums = [gpu.output_or_null(affine[0].as_ref())?, gpu.output_or_null(affine[1].as_ref())?];
+    let finish =
+        Finish { width: shape.width, slices, partials: args.partials, sums, dtype: shape.weight_dtype };
     // SAFETY: the partials were just written, and each gradient has `width` elements.
-    unsafe {
-        gpu.launch(&MODULE, "finish", launch, &FinishArgs { shape, partials: args.partials, grads, slices })
-    }
+    unsafe { finish.run(gpu, 2) }
 }

@@ -15,6 +15,8 @@ struct Buffer {
     busy_until: Option<CudaEvent>,
 }
 
+const MAX_QUEUED_BYTES: usize = 256 << 20;
+
 static SPARE: Mutex<Vec<Buffer>> = Mutex::new(Vec::new());
 
 /// A buffer on loan. Every GPU can use it.
@@ -30,6 +32,16 @@ impl Pinned {
         if let Some(index) = spare.iter().position(|buffer| buffer.capacity == capacity && idle(buffer)) {
             return Ok(Self(Buffer { busy_until: None, ..spare.remove(index) }));
         }
+        // A host that is far ahead of the GPU waits here, or it would lock ever more memory.
+        let mut queued = spare.iter().enumerate().filter(|(_, buffer)| buffer.capacity == capacity);
+        if let Some((oldest, _)) = queued.next()
+            && queued.count() * capacity >= MAX_QUEUED_BYTES
+        {
+            let mut loan = Self(spare.remove(oldest));
+            drop(spare);
+            loan.0.busy_until.take().map_or(Ok(()), |event| event.synchronize()).w()?;
+            return Ok(loan);
+        }
         drop(spare);
         // SAFETY: the new memory is zeroed at once, and never freed.
         let address = unsafe {
@@ -40,11 +52,19 @@ impl Pinned {
         Ok(Self(Buffer { address, capacity, busy_until: None }))
     }
 
+    /// Keeps the buffer from the next user until `event`.
+    pub fn keep_until(&mut self, event: CudaEvent) -> &CudaEvent {
+        self.0.busy_until.insert(event)
+    }
+
+    pub fn pointer(&self) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(self.0.address)
+    }
+
     /// The first `len` bytes, or all if there are fewer.
     pub fn bytes(&mut self, len: usize) -> &mut [u8] {
-        let start = std::ptr::with_exposed_provenance_mut(self.0.address);
         // SAFETY: the memory is initialised, and this loan is its only user.
-        unsafe { std::slice::from_raw_parts_mut(start, len.min(self.0.capacity)) }
+        unsafe { std::slice::from_raw_parts_mut(self.pointer(), len.min(self.0.capacity)) }
     }
 }
 

@@ -1,6 +1,6 @@
 use super::table::{Plan, Table};
 use super::{Gpu, Launch, Module};
-use crate::kernels::step::{Clip, Coefficients, Update, verdict};
+use crate::kernels::step::{Clip, Coefficients, Update};
 use candle_core::{Result, Tensor};
 
 const MODULE: Module = module!("step");
@@ -21,19 +21,18 @@ pub fn judge(
     all_squares: &Tensor,
     scaler: Option<&Tensor>,
     clip: Clip,
-) -> Result<Tensor> {
-    let verdict = super::device::control_values(gpu, verdict::LEN)?;
+    verdict: &Tensor,
+) -> Result<()> {
     let args = JudgeArgs {
         own_squares: gpu.address(own_squares)?,
         all_squares: gpu.address(all_squares)?,
         scaler: gpu.address_or_null(scaler)?,
-        verdict: gpu.address(&verdict)?,
+        verdict: gpu.address(verdict)?,
         max_norm: clip.max_norm,
         norm_guard: clip.guard,
     };
     // SAFETY: the kernel reads one f64 of each input and writes a whole verdict.
-    unsafe { gpu.launch(&MODULE, "judge", Launch::ONE_THREAD, &args) }?;
-    Ok(verdict)
+    unsafe { gpu.launch(&MODULE, "judge", Launch::ONE_THREAD, &args) }
 }
 
 #[repr(C)]
@@ -54,8 +53,8 @@ pub(super) struct Prepared {
 }
 
 pub(super) fn plan(gpu: &Gpu, update: &Update, chunk_length: usize) -> Result<Plan> {
-    const MASTER: usize = 2;
-    Plan::reusing(gpu, update.rows, chunk_length, &update.workspace.table, MASTER)
+    const WEIGHT: usize = 1;
+    Plan::reusing(gpu, update.rows, chunk_length, &update.workspace.table, WEIGHT)
 }
 
 /// Sends the table, advances the step counts and works out each row's coefficients.

@@ -36,7 +36,7 @@ impl Plan {
         Self::reusing(gpu, rows, chunk_length, &TableBuffer::default(), N)
     }
 
-    /// For rows whose tensors from column `fixed` on are f32 and, once there, never change: their
+    /// For rows whose tensors from column `fixed` on, once there, never change: their dtypes and
     /// addresses come from the `previous` table. Asking each tensor again is most of a step's host time.
     pub fn reusing<const N: usize>(
         gpu: &Gpu,
@@ -57,7 +57,10 @@ impl Plan {
             for (column, tensor) in row.iter().enumerate() {
                 let (Some(tensor), at) = (tensor, (ADDRESSES + column) * count + i) else { continue };
                 match previous.sent.get(at) {
-                    Some(&known) if column >= fixed && known != 0 => words[at] = known,
+                    Some(&known) if column >= fixed && known != 0 => {
+                        words[DTYPES * count + i] |= previous.sent[DTYPES * count + i] & 3 << (2 * column);
+                        words[at] = known;
+                    }
                     _ => {
                         words[DTYPES * count + i] |= u64::from(dtype_code(tensor.dtype())) << (2 * column);
                         words[at] = gpu.address(tensor)?;
@@ -96,6 +99,8 @@ impl Plan {
 pub struct TableBuffer {
     memory: Option<CudaSlice<u8>>,
     sent: Vec<u64>,
+    /// Whether a CUDA graph writes the table too, so that what is there is never known.
+    captured: bool,
 }
 
 impl TableBuffer {
@@ -115,7 +120,8 @@ impl TableBuffer {
         };
         let base = gpu.slice_address(self.memory.insert(memory));
 
-        let differs = |&i: &usize| sent.get(i) != Some(&words[i]);
+        self.captured |= super::graph::is_capturing();
+        let differs = |&i: &usize| self.captured || sent.get(i) != Some(&words[i]);
         if let (Some(first), Some(last)) = ((0..words.len()).find(differs), (0..words.len()).rfind(differs)) {
             // SAFETY: the span lies within the first `table_bytes` of the allocation.
             unsafe { gpu.upload(base + 8 * first as u64, &words[first..=last]) }?;

@@ -1,4 +1,10 @@
-use crate::kernels::random::Stream;
+mod live;
+mod tape;
+
+pub(crate) use live::LiveDraws;
+pub(crate) use tape::Tape;
+
+use crate::kernels::random::{Key, Stream};
 use crate::state::{Part, Restorer, Saver};
 use candle_core::{Device, Result, Shape, Tensor};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -41,11 +47,27 @@ impl Generator {
         Tensor::from_vec(self.draw().values(shape.elem_count(), normal, 0.0, 1.0), shape, device)
     }
 
-    pub(crate) fn draw(&self) -> Stream {
+    fn draw(&self) -> Stream {
+        live::refuse_host_draw();
+        let Key { stream, draw, .. } = self.key();
+        stream.branch(draw)
+    }
+
+    /// One draw, for a kernel.
+    pub(crate) fn key(&self) -> Key {
+        tape::draw(self, || live::draw(self).unwrap_or_else(|| self.skip(1)))
+    }
+
+    /// Moves on by `draws`, and returns the first of them.
+    fn skip(&self, draws: u64) -> Key {
         let mut position = self.lock();
-        let stream = Stream::new(position.seed, "").branch(position.draws);
-        position.draws = position.draws.wrapping_add(1);
-        stream
+        let key = Key { stream: Stream::new(position.seed, ""), draw: position.draws, live: None };
+        position.draws = position.draws.wrapping_add(draws);
+        key
+    }
+
+    fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
     }
 
     fn lock(&self) -> MutexGuard<'_, Position> {

@@ -1,0 +1,99 @@
+// Cross-entropy and its gradient, a block for each row, with no tensor of probabilities.
+//
+// One pass finds the maximum and the sum of exponentials together. The second, for the gradient,
+// finds the row in L2 and may overwrite it.
+#include <cfloat>
+
+#include "indices.cuh"
+
+struct CrossEntropyArgs {
+  u64 classes, stride;
+  const void* logits;
+  const u32* targets;
+  float* losses;                    // May be null.
+  void* grads;                      // May be null, or the logits.
+  const float *upstream, *counted;  // If not null, the gradient is multiplied by their quotient.
+  float factor, smoothing;
+  u32 dtype;
+};
+
+// Calls `body(width, column)` for this thread's packs. Rows that are not aligned go an element at a time.
+template <class T, class Body>
+__device__ __forceinline__ void for_each_pack(const CrossEntropyArgs& args, Body body) {
+  constexpr int N = WIDEST<T>;
+  const u32 classes = args.classes, whole = args.stride % N == 0 ? classes / N * N : 0;
+#pragma unroll 2
+  for (u32 i = threadIdx.x * N; i < whole; i += blockDim.x * N) body(std::integral_constant<int, N>{}, i);
+  for (u32 i = whole + threadIdx.x; i < classes; i += blockDim.x) body(std::integral_constant<int, 1>{}, i);
+}
+
+template <class T>
+__device__ __forceinline__ void cross_entropy_row(const CrossEntropyArgs& args) {
+  const u64 start = blockIdx.x * args.stride;
+  const T* logits = static_cast<const T*>(args.logits) + start;
+  T* grads = static_cast<T*>(args.grads) + start;
+  const u32 target = args.targets[blockIdx.x];
+  if (target >= IGNORED) {
+    const float value = target == IGNORED ? 0 : NAN;
+    if (args.losses && threadIdx.x == 0) args.losses[blockIdx.x] = value;
+    if (!args.grads) return;
+    for (u32 i = threadIdx.x; i < args.classes; i += blockDim.x) Pack<T, 1>::round({value}).store(grads, i);
+    return;
+  }
+  const float chosen = Pack<T, 1>::load(logits, target)[0];
+
+  // Starting from the least finite value, a logit of minus infinity gives no NaN.
+  float own_max = -FLT_MAX, sums[2] = {0, 0};  // Of the exponentials, and of the logits.
+  for_each_pack<T>(args, [&](auto width, u32 column) {
+    constexpr int N = decltype(width)::value;
+    const auto x = Pack<T, N>::load(logits, column);
+    const float before = own_max;
+#pragma unroll
+    for (int i = 0; i < N; ++i) own_max = fmaxf(own_max, x[i]);
+    sums[0] *= fast_exp(before - own_max);
+#pragma unroll
+    for (int i = 0; i < N; ++i) sums[0] += fast_exp(x[i] - own_max), sums[1] += x[i];
+  });
+  const float largest = block_max(own_max, 0);
+  sums[0] *= fast_exp(own_max - largest);
+  block_sum(sums, 1);
+  const float kept = 1 - args.smoothing, spread = args.smoothing / args.classes;
+  if (args.losses && threadIdx.x == 0) {
+    const float smoothed = args.smoothing == 0 ? 0 : args.smoothing * largest - spread * sums[1];
+    args.losses[blockIdx.x] = logf(sums[0]) + kept * (largest - chosen) + smoothed;
+  }
+  if (!args.grads) return;
+
+  const float factor = args.upstream ? args.factor * *args.upstream / *args.counted : args.factor;
+  const float each = factor / sums[0], floor = -factor * spread;
+  for_each_pack<T>(args, [&](auto width, u32 column) {
+    constexpr int N = decltype(width)::value;
+    float values[N];
+    Pack<T, N>::load(logits, column).unpack(values);
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = fmaf(fast_exp(values[i] - largest), each, floor);
+    if (target - column < N) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) values[i] -= column + i == target ? factor * kept : 0;
+    }
+    Pack<T, N>::round(values).store(grads, column);
+  });
+}
+
+KERNEL(cross_entropy, CrossEntropyArgs, 1024, 2) {
+  with_type(args.dtype, [&](auto type) { cross_entropy_row<decltype(type)>(args); });
+}
+
+struct MeanArgs {
+  u64 rows;
+  const float *losses, *counted;
+  float* mean;
+};
+
+// One block.
+KERNEL(mean_loss, MeanArgs, 1024) {
+  double sum[1] = {0};
+  for (u64 row = threadIdx.x; row < args.rows; row += blockDim.x) sum[0] += args.losses[row];
+  block_sum(sum, 0);
+  if (threadIdx.x == 0) *args.mean = sum[0] / *args.counted;
+}

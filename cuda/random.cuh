@@ -1,0 +1,24 @@
+// Dropout's choice of elements. src/kernels/random.rs makes the same choice on the CPU.
+#pragma once
+#include "pack.cuh"
+
+__device__ __forceinline__ u64 random_word(u64 stream, u64 index) {
+  u64 word = stream + (index + 1) * 0x9e3779b97f4a7c15ull;
+  word = (word ^ (word >> 30)) * 0xbf58476d1ce4e5b9ull;
+  word = (word ^ (word >> 27)) * 0x94d049bb133111ebull;
+  return word ^ (word >> 31);
+}
+
+struct Dropout {
+  u64 stream, draw;
+  const u64* live;  // In a CUDA graph: this replay's stream, and what to add to the draw.
+  u32 threshold;    // 0 for no dropout.
+  float scale;
+
+  __device__ u64 key() const { return live ? random_word(live[0], live[1] + draw) : random_word(stream, draw); }
+
+  // Two neighbouring elements share a word.
+  __device__ float apply(u64 key, u64 index, float value) const {
+    return u32(random_word(key, index / 2) >> (index % 2 * 32)) >= threshold ? value * scale : 0;
+  }
+};

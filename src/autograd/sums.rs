@@ -1,0 +1,69 @@
+//! Gradients summed in f32 over several passes.
+
+use crate::device;
+use crate::kernels::axpby::{Factors, Term, accumulate, combine};
+use crate::kernels::{Workspace, dense};
+use candle_core::backprop::GradStore;
+use candle_core::{DType, Result, Tensor, TensorId};
+use std::collections::HashMap;
+
+/// Each variable that has had a gradient, and its sum, which nothing else holds.
+#[derive(Debug, Default)]
+pub struct Sums(HashMap<TensorId, (Tensor, Tensor)>);
+
+impl Sums {
+    pub fn get(&self, variable: &Tensor) -> Option<&Tensor> {
+        self.0.get(&variable.id()).map(|(_, total)| total)
+    }
+
+    pub fn insert(&mut self, variable: Tensor, total: Tensor) {
+        self.0.insert(variable.id(), (variable, total));
+    }
+
+    pub fn remove(&mut self, variable: &Tensor) -> Option<Tensor> {
+        self.0.remove(&variable.id()).map(|(_, total)| total)
+    }
+
+    /// Adds `weight` times the gradient of each variable, which is listed once.
+    pub fn add(&mut self, grads: Vec<(Tensor, Tensor)>, weight: f64) -> Result<()> {
+        let (mut first, mut later) = (Vec::new(), Vec::new());
+        for (variable, grad) in grads {
+            crate::kernels::check_supported(&grad, "a gradient to accumulate")?;
+            match self.get(&variable) {
+                Some(total) => later.push((dense(&grad)?, total)),
+                None => first.push((variable, Term { x: dense(&grad)?, y: None, dtype: DType::F32 })),
+            }
+        }
+        // Allocation comes first, so that running out of memory changes nothing.
+        let mut started = Vec::new();
+        for (device, members) in device::group(first, |(variable, _)| variable.device()) {
+            let (variables, terms): (Vec<_>, Vec<_>) = members.into_iter().unzip();
+            started.extend(variables.into_iter().zip(combine(&device, &terms, Factors::new(weight, 0.0))?.0));
+        }
+        for (device, pairs) in device::group(later, |(grad, _)| grad.device()) {
+            accumulate(
+                &device,
+                &mut Workspace::default(),
+                pairs.iter().map(|(grad, total)| (grad, *total)),
+                weight,
+            )?;
+        }
+        started.into_iter().for_each(|(variable, total)| self.insert(variable, total));
+        Ok(())
+    }
+
+    pub fn merge(&mut self, other: Self) -> Result<()> {
+        let (shared, new): (Vec<_>, Vec<_>) =
+            other.0.into_values().partition(|(variable, _)| self.get(variable).is_some());
+        new.into_iter().for_each(|(variable, total)| self.insert(variable, total));
+        self.add(shared, 1.0)
+    }
+
+    pub fn into_store(self) -> GradStore {
+        let mut grads = GradStore::default();
+        for (variable, total) in self.0.into_values() {
+            grads.insert(&variable, total);
+        }
+        grads
+    }
+}

@@ -1,0 +1,188 @@
+//! A whole training step as one CUDA graph, for models so small that launching kernels takes longer than running them.
+
+use crate::amp::LossScaler;
+use crate::kernels::device::{copy_of, copy_to, overwrite, same_queue};
+use crate::kernels::{self, graph::Graph};
+use crate::optim::FusedOptimizer;
+use crate::random::LiveDraws;
+use crate::state::Layout;
+use candle_core::{DType, Device, Result, Tensor, bail};
+
+/// Each has the memory of a step's activations to itself.
+const MAX_GRAPHS: usize = 4;
+
+type LossFn<'a> = Box<dyn Fn(&[Tensor]) -> Result<Tensor> + 'a>;
+
+/// Forward, backward and the optimizer's step, recorded once and then replayed with one launch.
+///
+/// It gives the bits that the plain loop gives. New batches, a changed learning rate, loss scaling,
+/// dropout and freezing all work. The first batch of a shape runs plainly and the second is captured,
+/// for up to four shapes; others, and everything on the CPU, run plainly.
+///
+/// A replay does not call the closure. So its result must depend only on its inputs and on tensors
+/// that it holds, and it must neither read a tensor back nor keep one. The model, the optimizer and
+/// the scaler are on one device, opened with [`device::open`](crate::device::open).
+///
+/// ```
+/// # use candle_apex::amp::{LossScaler, MixedVarMap, Precision};
+/// # use candle_apex::optim::{AdamConfig, FusedAdam};
+/// # use candle_apex::{graph::CapturedStep, loss::cross_entropy};
+/// # use candle_core::{Device, Module, Tensor};
+/// # let vars = MixedVarMap::new(Precision::F32);
+/// # let model = candle_apex::linear(2, 2, vars.var_builder(&Device::Cpu))?;
+/// # let mut optimizer = FusedAdam::for_vars(&vars, AdamConfig::new(1e-3))?;
+/// # let mut scaler = LossScaler::for_vars(&vars)?;
+/// # let batches = [[Tensor::new(&[[1f32, 2.]], &Device::Cpu)?, Tensor::new(&[1u32], &Device::Cpu)?]];
+/// let mut step = CapturedStep::new(&mut optimizer, &mut scaler, |batch| {
+///     cross_entropy(&model.forward(&batch[0])?, &batch[1])
+/// })?;
+/// for batch in batches {
+///     step.set_learning_rate(1e-3);
+///     let loss = step.run(&batch)?;
+/// }
+/// step.wait()?;
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub struct CapturedStep<'a> {
+    /// Before the borrows, so that replays have ended when those do.
+    shapes: Vec<ForShape>,
+    /// What was frozen when those were made.
+    frozen: Vec<bool>,
+    plain: Plain<'a>,
+    device: Device,
+}
+
+/// Borrowed for as long as the graphs live, which keeps all the memory that they point at.
+struct Plain<'a> {
+    optimizer: &'a mut dyn FusedOptimizer,
+    scaler: &'a mut LossScaler,
+    loss: LossFn<'a>,
+}
+
+struct ForShape {
+    /// `None` until the shape's second batch.
+    captured: Option<(Graph, LiveDraws)>,
+    inputs: Vec<Tensor>,
+    loss: Tensor,
+}
+
+impl Plain<'_> {
+    fn step(&mut self, inputs: &[Tensor]) -> Result<Tensor> {
+        let loss = (self.loss)(inputs)?;
+        let grads = self.scaler.backward(&loss)?;
+        self.scaler.advance(&mut [self.optimizer], &grads)?;
+        loss.detach().to_dtype(DType::F32)?.reshape(())
+    }
+}
+
+impl<'a> CapturedStep<'a> {
+    /// `loss` takes a batch's tensors and gives its loss, unscaled.
+    pub fn new(
+        optimizer: &'a mut dyn FusedOptimizer,
+        scaler: &'a mut LossScaler,
+        loss: impl Fn(&[Tensor]) -> Result<Tensor> + 'a,
+    ) -> Result<Self> {
+        let device = scaler.device().clone();
+        if let Some(other) = optimizer.core().devices().find(|other| !same_queue(other, &device)) {
+            let (other, own) = (crate::device::name(other), crate::device::name(&device));
+            bail!(
+                "CapturedStep: the scaler is on {own} and a weight on another stream, of {other}; a captured step runs on one"
+            );
+        }
+        Ok(Self {
+            shapes: Vec::new(),
+            frozen: Vec::new(),
+            plain: Plain { optimizer, scaler, loss: Box::new(loss) },
+            device,
+        })
+    }
+
+    /// Queues one step on a batch, whose tensors may be on any device, and returns its loss in f32.
+    ///
+    /// # Errors
+    /// A replay cannot stop at a token or target that is out of range. It skips its step and gives a
+    /// NaN loss, and a later call of this or of [`wait`](Self::wait) returns the error and does nothing else.
+    pub fn run(&mut self, batch: &[Tensor]) -> Result<Tensor> {
+        let batch = batch
+            .iter()
+            .map(|tensor| copy_to(&kernels::dense(tensor)?, &self.device))
+            .collect::<Result<Vec<_>>>()?;
+        let loss = if self.device.is_cpu() { self.plain.step(&batch) } else { self.run_on_gpu(&batch) }?;
+        self.plain.scaler.check_stall().map(|()| loss)
+    }
+
+    fn run_on_gpu(&mut self, batch: &[Tensor]) -> Result<Tensor> {
+        self.take_faults()?;
+        let frozen = self.plain.optimizer.core_mut().get_ready()?;
+        if frozen != self.frozen {
+            self.wait()?;
+            (self.shapes, self.frozen) = (Vec::new(), frozen);
+        }
+        let (Self { shapes, plain, device, .. }, layouts) = (self, || batch.iter().map(Layout::of));
+        let Some(shape) = shapes.iter_mut().find(|shape| shape.inputs.iter().map(Layout::of).eq(layouts()))
+        else {
+            if shapes.len() == MAX_GRAPHS {
+                return plain.step(batch);
+            }
+            let inputs = batch.iter().map(|tensor| copy_of(tensor, device)).collect::<Result<Vec<_>>>()?;
+            let loss = kernels::graph::rehearse(device, || plain.step(&inputs))?;
+            shapes.push(ForShape { captured: None, inputs, loss: copy_of(&loss, device)? });
+            return Ok(loss);
+        };
+        let (graph, draws) = match &mut shape.captured {
+            Some(captured) => captured,
+            unset => {
+                let record = || {
+                    kernels::graph::capture(device, || overwrite(&shape.loss, &plain.step(&shape.inputs)?))
+                };
+                unset.insert(
+                    LiveDraws::collect(device, record)
+                        .map_err(|error| error.context("the step cannot be captured:"))?,
+                )
+            }
+        };
+        shape.inputs.iter().zip(batch).try_for_each(|(input, tensor)| overwrite(input, tensor))?;
+        draws.advance()?;
+        graph.launch()?;
+        copy_of(&shape.loss, device)
+    }
+
+    fn take_faults(&mut self) -> Result<()> {
+        let mut graphs = self.shapes.iter_mut().filter_map(|shape| shape.captured.as_mut());
+        graphs
+            .try_for_each(|(graph, _)| graph.take_fault())
+            .map_err(|error| error.context("an earlier step was skipped:"))
+    }
+
+    /// Waits for the steps that are queued, and reports an index that was out of range in one.
+    pub fn wait(&mut self) -> Result<()> {
+        self.device.synchronize()?;
+        self.take_faults()
+    }
+
+    /// For the steps from now on.
+    pub fn set_learning_rate(&mut self, lr: f64) {
+        self.plain.optimizer.core_mut().lr = lr;
+    }
+
+    /// The optimizer, to read its reports or to save it.
+    pub fn optimizer(&self) -> &dyn FusedOptimizer {
+        self.plain.optimizer
+    }
+
+    /// The scaler, likewise.
+    pub fn scaler(&self) -> &LossScaler {
+        self.plain.scaler
+    }
+
+    /// The number of shapes that have been captured.
+    pub fn graphs(&self) -> usize {
+        self.shapes.iter().filter(|shape| shape.captured.is_some()).count()
+    }
+}
+
+impl std::fmt::Debug for CapturedStep<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("CapturedStep").field("graphs", &self.graphs()).finish_non_exhaustive()
+    }
+}

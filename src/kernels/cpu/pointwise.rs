@@ -1,0 +1,71 @@
+use super::bands::for_each_band;
+use super::floats::{FloatsMut, TILE, tiles};
+use super::math::{gelu, gelu_backward, sigmoid};
+use super::table::reading;
+use crate::kernels::Output;
+use crate::kernels::pointwise::Op;
+use candle_core::{Result, Tensor};
+
+pub fn map(op: Op, inputs: &[Tensor], outputs: &mut [Output]) -> Result<()> {
+    let len = inputs[0].elem_count();
+    let mut outputs = outputs.iter_mut().map(FloatsMut::of_output);
+    let outputs = [outputs.next().transpose()?, outputs.next().transpose()?];
+    reading([inputs.first(), inputs.get(1), inputs.get(2)], |inputs| {
+        for_each_band(
+            (len, 1),
+            outputs,
+            #[inline(always)]
+            |band, mut outputs| {
+                let mut buffers = [[0.0; TILE]; 3];
+                for tile in tiles(band.len()) {
+                    let range = band.start + tile.start..band.start + tile.end;
+                    for (buffer, input) in buffers.iter_mut().zip(inputs) {
+                        if let Some(input) = input {
+                            input.read_into(range.clone(), buffer);
+                        }
+                    }
+                    let [a, b, c] = &mut buffers;
+                    let results = apply(
+                        op,
+                        range.start,
+                        [&mut a[..tile.len()], &mut b[..tile.len()], &mut c[..tile.len()]],
+                    );
+                    for (output, values) in outputs.iter_mut().flatten().zip(results) {
+                        output.write(tile.start, values);
+                    }
+                }
+            },
+        );
+        Ok(())
+    })
+}
+
+/// Works in place, and returns the slices that hold the results.
+#[inline(always)]
+fn apply<'a>(op: Op, first: usize, [a, b, c]: [&'a mut [f32]; 3]) -> [&'a [f32]; 2] {
+    match op {
+        Op::Add => {
+            for (a, b) in a.iter_mut().zip(&*b) {
+                *a += b;
+            }
+        }
+        Op::Gelu(kind) => gelu(kind, a),
+        Op::GeluBackward(kind) => {
+            gelu_backward(kind, a, b);
+            return [b, a];
+        }
+        Op::SiluMul => {
+            for (gate, up) in a.iter_mut().zip(&*b) {
+                *gate *= sigmoid(*gate) * up;
+            }
+        }
+        Op::SiluMulBackward => {
+            for ((gate, up), dy) in a.iter_mut().zip(&mut *b).zip(&*c) {
+                let s = sigmoid(*gate);
+                (*gate, *up) = (dy * *up * s * (1.0 + *gate * (1.0 - s)), dy * *gate * s);
+            }
+        }
+        Op::Dropout(dropout) => dropout.apply(first, a),
+    }
+    [a, b]
+}

@@ -1,0 +1,75 @@
+use super::pinned::Pinned;
+use super::{Gpu, Launch, Module};
+use crate::kernels::indices::{Checked, Range};
+use candle_core::cuda::WrapErr;
+use candle_core::{DType, Result, Tensor};
+
+const MODULE: Module = module!("indices");
+
+#[repr(C)]
+struct CheckArgs {
+    length: usize,
+    limit: usize,
+    ignored: i64,
+    indices: u64,
+    checked: u64,
+    counted: u64,
+    fault: u64,
+    bytes: u32,
+    is_signed: u32,
+    ignores: u32,
+}
+
+/// Host memory in which the kernel notes a bad index.
+pub struct Fault {
+    words: Pinned,
+    range: Range,
+}
+
+impl Fault {
+    fn word(&mut self, index: usize) -> *mut i64 {
+        self.words.pointer().cast::<i64>().wrapping_add(index)
+    }
+
+    /// Reports what the kernels that have run so far noted, once.
+    pub fn take(&mut self) -> Result<()> {
+        let (mark, index) = (self.word(0), self.word(1));
+        // SAFETY: the buffer is aligned and holds both words. The device writes each whole, the mark last.
+        unsafe {
+            let Some(position) = (mark.read_volatile() as usize).checked_sub(1) else { return Ok(()) };
+            mark.write_volatile(0);
+            Err(self.range.error(position, index.read_volatile()))
+        }
+    }
+}
+
+pub fn with_checked<R>(
+    gpu: &Gpu,
+    indices: &Tensor,
+    range: Range,
+    checked: Checked,
+    work: impl FnOnce(Checked) -> Result<R>,
+) -> Result<R> {
+    let mut fault = Fault { words: Pinned::take(gpu, 16)?, range };
+    fault.words.bytes(16).fill(0);
+    let args = CheckArgs {
+        length: indices.elem_count(),
+        limit: range.limit,
+        ignored: range.ignored.unwrap_or(0),
+        indices: gpu.address(indices)?,
+        checked: gpu.address(&checked.indices)?,
+        counted: gpu.address(&checked.counted)?,
+        fault: fault.word(0) as u64,
+        bytes: indices.dtype().size_in_bytes() as u32,
+        is_signed: (indices.dtype() == DType::I32).into(),
+        ignores: range.ignored.is_some().into(),
+    };
+    // SAFETY: both lists are contiguous and of one length. With unified addressing the kernel can use
+    // the host's address of the fault, which is kept until it has run.
+    unsafe { gpu.launch(&MODULE, "check_indices", Launch::linear(1, 1024), &args) }?;
+    let Some(mut fault) = super::graph::keep_if_capturing(fault) else { return work(checked) };
+    let done = fault.words.keep_until(gpu.stream.record_event(None).w()?);
+    let result = work(checked);
+    done.synchronize().w()?;
+    fault.take().and(result)
+}

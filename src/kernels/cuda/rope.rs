@@ -1,0 +1,52 @@
+use super::{Gpu, Launch, Module, dtype_code};
+use crate::kernels::Output;
+use crate::kernels::rope::Rope;
+use candle_core::{Result, Tensor};
+
+const MODULE: Module = module!("rope");
+
+#[repr(C)]
+struct RopeArgs {
+    rows: usize,
+    half: usize,
+    rows_per_time: usize,
+    times: usize,
+    rows_per_batch: usize,
+    angle_batch_stride: usize,
+    /// x, cos, sin and y.
+    tensors: [u64; 4],
+    dtype: u32,
+    angle_dtype: u32,
+    interleaved: u32,
+    packed: u32,
+    direction: f32,
+}
+
+pub fn rotate(gpu: &Gpu, rope: &Rope, x: &Tensor, direction: f32, y: &mut Output) -> Result<()> {
+    const THREADS: usize = 256;
+    const PACKED_PAIRS: usize = 8;
+    let &Rope { half, rows_per_time, times, rows_per_batch, .. } = rope;
+    let (pairs, packed) = (x.elem_count() / 2, half.is_multiple_of(PACKED_PAIRS));
+    let args = RopeArgs {
+        rows: pairs / half,
+        half,
+        rows_per_time,
+        times,
+        rows_per_batch,
+        angle_batch_stride: rope.angle_batch_stride(),
+        tensors: [
+            gpu.address(x)?,
+            gpu.address(&rope.cos)?,
+            gpu.address(&rope.sin)?,
+            gpu.output_or_null(Some(y))?,
+        ],
+        dtype: dtype_code(x.dtype()),
+        angle_dtype: dtype_code(rope.cos.dtype()),
+        interleaved: rope.interleaved.into(),
+        packed: packed.into(),
+        direction,
+    };
+    let blocks = pairs.div_ceil(if packed { THREADS * PACKED_PAIRS } else { THREADS });
+    // SAFETY: the tensors are dense, and there is an angle for each batch, time and pair.
+    unsafe { gpu.launch(&MODULE, "rope", Launch::linear(blocks, THREADS), &args) }
+}

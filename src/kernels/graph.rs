@@ -1,0 +1,38 @@
+//! A device's work, recorded once and replayed with one launch.
+
+use candle_core::{Device, Result};
+
+#[cfg(feature = "cuda")]
+pub use super::cuda::graph::Graph;
+
+#[cfg(not(feature = "cuda"))]
+pub enum Graph {}
+
+#[cfg(not(feature = "cuda"))]
+impl Graph {
+    pub fn launch(&self) -> Result<()> {
+        match *self {}
+    }
+
+    pub fn take_fault(&mut self) -> Result<()> {
+        match *self {}
+    }
+}
+
+/// Runs `work` in earnest, while candle keeps on the GPU the small uploads that a capture of it will need.
+pub fn rehearse<R>(device: &Device, work: impl FnOnce() -> R) -> R {
+    #[cfg(feature = "cuda")]
+    let _cache = device.as_cuda_device().ok().map(|gpu| gpu.enable_cuda_graph_htod_cache());
+    let _ = device;
+    work()
+}
+
+/// Records what `work` queues on a GPU, without running it. It has been rehearsed on this thread.
+#[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+pub fn capture(device: &Device, work: impl FnOnce() -> Result<()>) -> Result<Graph> {
+    match device {
+        #[cfg(feature = "cuda")]
+        Device::Cuda(gpu) => rehearse(device, || Graph::capture(&super::cuda::Gpu::new(gpu), work)),
+        other => Err(super::unsupported(other)),
+    }
+}

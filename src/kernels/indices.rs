@@ -1,0 +1,52 @@
+//! Checks tokens and targets, so that no kernel can be led out of bounds.
+
+use super::device::empty;
+use candle_core::{DType, Error, Result, Tensor, bail};
+
+/// What an ignored index becomes. On a GPU a bad one becomes `u32::MAX`, and kernels give it NaN.
+pub const IGNORED: u32 = u32::MAX - 1;
+
+/// What indices must be.
+#[derive(Clone, Copy)]
+pub struct Range {
+    /// Names them, as in "embedding: the token".
+    pub what: &'static str,
+    pub limit: usize,
+    pub ignored: Option<i64>,
+}
+
+impl Range {
+    pub(super) fn error(&self, position: usize, index: i64) -> Error {
+        let Self { what, limit, .. } = self;
+        Error::msg(format!(
+            "{what} at position {position} is {index}; it must be at least 0 and below {limit}"
+        ))
+    }
+}
+
+#[derive(Clone)]
+pub struct Checked {
+    /// u32, flat.
+    pub indices: Tensor,
+    /// An f32 scalar: how many are not ignored, and at least 1.
+    pub counted: Tensor,
+}
+
+/// Runs `work` on the checked indices, and refuses them if one is out of range.
+///
+/// A GPU checks them itself. The host waits for that only once `work` is queued, so the GPU stays
+/// busy. While a graph is captured nothing can wait, and the graph reports the fault later.
+pub fn with_checked<R>(indices: &Tensor, range: Range, work: impl FnOnce(Checked) -> Result<R>) -> Result<R> {
+    if !indices.dtype().is_int() {
+        bail!("{} indices are {}; convert them to u32", range.what, indices.dtype().as_str());
+    }
+    if range.limit > 1 << 31 {
+        bail!("{} indices have a range of {}; the limit is 2^31", range.what, range.limit);
+    }
+    let (device, flat) = (indices.device(), indices.detach().contiguous()?.flatten_all()?);
+    let checked = Checked {
+        indices: empty(flat.shape(), DType::U32, device)?,
+        counted: empty((), DType::F32, device)?,
+    };
+    on_device!(device, indices::with_checked(&flat, range, checked, work))
+}

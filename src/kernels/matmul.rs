@@ -1,0 +1,90 @@
+//! Matrix products that accumulate in f32: on cuBLASLt, and on the `gemm` crate.
+
+use super::axpby::{cast, copy_into};
+use super::dense;
+use super::device::empty;
+use candle_core::{DType, Result, Tensor, bail};
+
+/// `out = a·b`, plus a bias for each column, plus what `out` held if it accumulates.
+///
+/// All are matrices, or all batches of them. `a` and `b` have one dtype, and contiguous rows or
+/// columns. `out` has contiguous rows, their dtype or f32, and a storage of its own.
+pub struct Product<'a> {
+    pub a: &'a Tensor,
+    pub b: &'a Tensor,
+    pub bias: Option<&'a Tensor>,
+    pub accumulate: bool,
+    pub out: &'a Tensor,
+}
+
+/// The tensor as products take it: dense, and on the CPU in f32.
+pub fn operand(tensor: &Tensor) -> Result<Tensor> {
+    if tensor.device().is_cpu() && tensor.dtype() != DType::F32 {
+        cast(tensor, DType::F32)
+    } else {
+        dense(tensor)
+    }
+}
+
+/// `a·b + bias` of [`operand`]s, as a new tensor of `dtype`.
+pub fn product(a: &Tensor, b: &Tensor, bias: Option<&Tensor>, dtype: DType) -> Result<Tensor> {
+    let shape = [&a.dims()[..a.rank() - 1], &b.dims()[b.rank() - 1..]].concat();
+    let out = empty(shape, if a.device().is_cpu() { DType::F32 } else { dtype }, a.device())?;
+    Product { a, b, bias, accumulate: false, out: &out }.run()?;
+    if out.dtype() == dtype { Ok(out) } else { cast(&out, dtype) }
+}
+
+impl Product<'_> {
+    pub fn run(&self) -> Result<()> {
+        let [a, b, out] = [self.a, self.b, self.out].map(Matrices::of);
+        let (a, b, out) = (a?, b?, out?);
+        let fits = (a.count, b.count, a.rows, b.rows, b.columns)
+            == (out.count, out.count, out.rows, a.columns, out.columns);
+        if !fits || out.transposed || self.bias.is_some_and(|bias| bias.dims() != [out.columns]) {
+            bail!("a product's tensors do not fit: {:?}, {:?} and {:?}", self.a, self.b, self.out);
+        }
+        match self.bias {
+            _ if self.out.elem_count() == 0 || (a.columns == 0 && self.accumulate) => Ok(()),
+            Some(bias) if a.columns == 0 => {
+                copy_into(self.out, &dense(&bias.broadcast_as(self.out.shape())?)?)
+            }
+            None if a.columns == 0 => self.out.zero_set(),
+            _ => on_device!(self.out.device(), matmul::multiply(self, [a, b, out])),
+        }
+    }
+}
+
+/// How a tensor lies in memory, in the terms of BLAS.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Matrices {
+    pub count: usize,
+    pub rows: usize,
+    pub columns: usize,
+    /// Whether columns are contiguous, and not rows.
+    pub transposed: bool,
+    /// From one contiguous row or column to the next.
+    pub stride: usize,
+    pub matrix_stride: usize,
+}
+
+impl Matrices {
+    fn of(tensor: &Tensor) -> Result<Self> {
+        let (count, rows, columns, matrix_stride, down, across) = match (tensor.dims(), tensor.stride()) {
+            (&[rows, columns], &[down, across]) => (1, rows, columns, 0, down, across),
+            (&[count, rows, columns], &[next, down, across]) => (count, rows, columns, next, down, across),
+            _ => bail!("{tensor:?} is not a matrix or a batch of them"),
+        };
+        // The stride of a dimension of 1 means nothing.
+        let lies = |inner: usize, step: usize, outer: usize, stride: usize| {
+            let stride = if outer <= 1 { inner } else { stride };
+            (inner * outer == 0 || ((inner == 1 || step == 1) && stride >= inner)).then_some(stride)
+        };
+        let (transposed, stride) =
+            match (lies(columns, across, rows, down), lies(rows, down, columns, across)) {
+                (Some(stride), _) => (false, stride),
+                (None, Some(stride)) => (true, stride),
+                (None, None) => bail!("{tensor:?} has neither contiguous rows nor contiguous columns"),
+            };
+        Ok(Self { count, rows, columns, transposed, stride, matrix_stride })
+    }
+}

@@ -1,0 +1,33 @@
+//! Rotary position embedding.
+
+use super::{Output, dense, device};
+use candle_core::{Result, Tensor};
+
+/// A rotation of vectors of `2·half` elements. Vector `r` is at time `(r / rows_per_time) % times`.
+#[derive(Clone)]
+pub struct Rope {
+    /// `[time, half]` or `[batch, time, half]`, of one dtype.
+    pub cos: Tensor,
+    pub sin: Tensor,
+    pub half: usize,
+    pub rows_per_time: usize,
+    pub times: usize,
+    pub rows_per_batch: usize,
+    /// Whether a pair is two neighbours, and not an element of each half.
+    pub interleaved: bool,
+}
+
+impl Rope {
+    /// `direction` is 1, or −1 for the backward pass.
+    pub fn apply(&self, x: &Tensor, direction: f32) -> Result<Output> {
+        let (x, mut y) = (dense(x)?, device::output_like(x, x.dtype())?);
+        if x.elem_count() != 0 {
+            on_device!(x.device(), rope::rotate(self, &x, direction, &mut y))?;
+        }
+        Ok(y)
+    }
+
+    pub(super) fn angle_batch_stride(&self) -> usize {
+        if let &[_, times, half] = self.cos.dims() { times * half } else { 0 }
+    }
+}

@@ -1,0 +1,76 @@
+//! Moves tensors between devices, in order with the work on both.
+//!
+//! Sending and receiving are apart, so that each can run on the thread that feeds its device.
+
+use super::{Output, dense, device};
+use candle_core::{Device, Result, Tensor};
+
+/// The way that data takes between two GPU streams. It has no effect where one side is the CPU.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Route {
+    /// One copy within a GPU. Between two, [`Peer`](Self::Peer) if the hardware has peer access, and
+    /// [`Staged`](Self::Staged) if not.
+    #[default]
+    Auto,
+    /// From GPU to GPU on a stream of its own.
+    Peer,
+    /// Through pinned host memory: for machines whose peer access is claimed but broken.
+    Staged,
+}
+
+/// The values that a tensor had when it was sent. The tensor itself may be changed or dropped.
+pub enum Parcel {
+    Host(Tensor),
+    #[cfg(feature = "cuda")]
+    Gpu(super::cuda::transfer::InFlight),
+}
+
+pub fn send(tensor: &Tensor, target: &Device, route: Route) -> Result<Parcel> {
+    super::check_device(tensor.device())?;
+    super::check_device(target)?;
+    match (tensor.device(), target, route) {
+        (Device::Cpu, ..) => tensor.detach().force_contiguous().map(Parcel::Host),
+        #[cfg(feature = "cuda")]
+        (Device::Cuda(from), Device::Cuda(to), _) => {
+            use super::cuda::{Gpu, transfer};
+            join_threads(tensor.device())?;
+            transfer::send(&Gpu::new(from), &dense(tensor)?, &Gpu::new(to), route).map(Parcel::Gpu)
+        }
+        (source, ..) => {
+            join_threads(source)?;
+            // candle would move a view's whole storage.
+            device::copy_of(&dense(tensor)?, source)?.to_device(&Device::Cpu).map(Parcel::Host)
+        }
+    }
+}
+
+impl Parcel {
+    /// `target` is the device that it was sent to.
+    pub fn receive(self, target: &Device) -> Result<Output> {
+        let output = match self {
+            Self::Host(tensor) => Output::take(tensor.to_device(target)?)?,
+            #[cfg(feature = "cuda")]
+            Self::Gpu(parcel) => parcel.receive(&super::cuda::Gpu::new(target.as_cuda_device()?))?,
+        };
+        join_threads(target).map(|()| output)
+    }
+}
+
+/// `to_device` without its race, for a tensor outside any graph. Between GPUs the host does not wait.
+pub fn copy_to(tensor: &Tensor, target: &Device) -> Result<Tensor> {
+    if device::same_queue(tensor.device(), target) {
+        return Ok(tensor.clone());
+    }
+    Ok(send(tensor, target, Route::Auto)?.receive(target)?.into_tensor())
+}
+
+/// A GPU from `Device::new_cuda` is a different stream on each thread. This orders all that any thread
+/// has queued on it before all that any thread queues later, and does nothing on other devices.
+pub fn join_threads(device: &Device) -> Result<()> {
+    match device {
+        #[cfg(feature = "cuda")]
+        Device::Cuda(gpu) => super::cuda::transfer::join_threads(&super::cuda::Gpu::new(gpu)),
+        _ => Ok(()),
+    }
+}

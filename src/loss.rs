@@ -1,0 +1,198 @@
+//! Cross-entropy from logits, or straight from the last layer's input.
+
+use crate::autograd::{Sink, attach, only, sink};
+use crate::check::{self, Pair};
+use crate::kernels::axpby::{Factors, Term, combine, combine_into};
+use crate::kernels::cross_entropy::{Grads, Rows, mean, rows};
+use crate::kernels::device::empty;
+use crate::kernels::indices::{Checked, Range, with_checked};
+use crate::kernels::matmul::{Product, operand};
+use crate::kernels::{self, Output, dense};
+use crate::ops::linear::check_linear;
+use candle_core::{DType, Result, Tensor, bail};
+
+/// `candle_nn::loss::cross_entropy`, fused. The result is f32 whatever the logits are. See [`CrossEntropy`].
+pub fn cross_entropy(inp: &Tensor, target: &Tensor) -> Result<Tensor> {
+    CrossEntropy::new().forward(inp, target)
+}
+
+/// The mean cross-entropy over the targets that are not ignored, as an f32 scalar; 0 if all are.
+///
+/// Targets are integers, in the shape of the logits without their last dimension. One that is out of
+/// range is an error.
+///
+/// ```
+/// # use candle_apex::loss::CrossEntropy;
+/// # use candle_core::{DType, Device, Tensor};
+/// let logits = Tensor::zeros((1, 3, 10), DType::BF16, &Device::Cpu)?;
+/// let targets = Tensor::new(&[[7i64, -100, 2]], &Device::Cpu)?;
+/// let loss = CrossEntropy::new().ignore_index(-100).label_smoothing(0.1).forward(&logits, &targets)?;
+/// assert!((loss.to_scalar::<f32>()? - 10f32.ln()).abs() < 1e-6);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CrossEntropy {
+    ignore_index: Option<i64>,
+    label_smoothing: f64,
+}
+
+impl CrossEntropy {
+    /// With no ignored index and no smoothing.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Leaves out the rows with this target.
+    #[must_use]
+    pub fn ignore_index(self, index: i64) -> Self {
+        Self { ignore_index: Some(index), ..self }
+    }
+
+    setters! {
+        /// The share of each target that is spread over all classes, from 0 to 1.
+        label_smoothing: f64,
+    }
+
+    /// From logits of shape `[.., classes]`.
+    pub fn forward(&self, logits: &Tensor, targets: &Tensor) -> Result<Tensor> {
+        kernels::check_supported(logits, "cross_entropy: the input")?;
+        let classes = logits.dims().last().copied().unwrap_or(0);
+        let (range, smoothing, shape) =
+            (self.check(logits, classes, targets)?, self.label_smoothing as f32, logits.shape().clone());
+        let x = dense(logits)?.reshape((targets.elem_count(), classes))?;
+        with_checked(targets, range, |Checked { indices, counted }| {
+            let losses = empty(indices.shape(), DType::F32, x.device())?;
+            rows(&Rows {
+                logits: &x,
+                classes,
+                targets: &indices,
+                smoothing,
+                losses: Some(&losses),
+                grads: Grads::None,
+            })?;
+            let loss = Output::take(mean(&losses, &counted)?)?;
+            let backward = move |grads: &[Option<Tensor>], _: &[bool]| {
+                let out = empty(&shape, x.dtype(), x.device())?;
+                let grads = Grads::Into { out: &out, upstream: only(grads)?, counted: &counted };
+                rows(&Rows { logits: &x, classes, targets: &indices, smoothing, losses: None, grads })?;
+                Ok(vec![Some(out)])
+            };
+            attach(&[Some(logits)], [loss], |_| backward).map(|[loss]| loss)
+        })
+    }
+
+    /// From the logits `xs · weightᵀ + bias`, of which at most 144 million exist at a time.
+    ///
+    /// Gradients are worked out on the way, while each part of the logits is there. So a call whose
+    /// inputs want gradients costs three products even if no backward follows: detach them to evaluate.
+    pub fn forward_linear(
+        &self,
+        xs: &Tensor,
+        weight: &Tensor,
+        bias: Option<&Tensor>,
+        targets: &Tensor,
+    ) -> Result<Tensor> {
+        let (count, width, classes) = check_linear("cross_entropy", xs, weight, bias)?;
+        let (range, dtype, weight_id) = (self.check(xs, classes, targets)?, xs.dtype(), weight.id());
+        let inputs = [Some(xs), Some(weight), bias];
+        let operands =
+            (operand(xs)?.reshape((count, width))?, operand(weight)?, bias.map(operand).transpose()?);
+        with_checked(targets, range, |Checked { indices, counted }| {
+            // With no rows, no product writes the sums.
+            let new = if count == 0 { Tensor::zeros } else { empty };
+            let sum_for = |input: Option<&Tensor>| {
+                input.filter(|x| x.track_op()).map(|x| new(x.shape().clone(), DType::F32, x.device()))
+            };
+            let sums =
+                inputs.into_iter().map(|input| sum_for(input).transpose()).collect::<Result<Vec<_>>>()?;
+            // f16 would lose the small probabilities.
+            let boost = if dtype == DType::F16 { 16384.0 } else { 1.0 };
+            let loss = Output::take(mean(&self.linear_rows(&operands, &indices, boost, &sums)?, &counted)?)?;
+
+            let backward = move |grads: &[Option<Tensor>], _: &[bool]| {
+                let sink = sink(weight_id)?;
+                let factor = only(grads)?.div(&counted)?.to_dtype(DType::F64)?.reshape(1)?;
+                let factors =
+                    Factors { on_device: Some(&factor), ..Factors::new(1.0 / f64::from(boost), 1.0) };
+                let mut sums = sums.clone();
+                if let Some(Sink { total, fresh }) = sink
+                    && let Some(sum) = sums[1].take()
+                {
+                    combine_into(&total, &sum, factors, !fresh)?;
+                }
+                let terms: Vec<_> =
+                    sums.iter().flatten().map(|sum| Term { x: sum.clone(), y: None, dtype }).collect();
+                let mut scaled = combine(factor.device(), &terms, factors)?.0.into_iter();
+                Ok(sums.iter().map(|sum| sum.as_ref().and_then(|_| scaled.next())).collect())
+            };
+            attach(&inputs, [loss], |_| backward).map(|[loss]| loss)
+        })
+    }
+
+    /// Returns each row's loss, and fills the `sums` that are there with `boost` times the gradients of their total.
+    fn linear_rows(
+        &self,
+        (x, weight, bias): &(Tensor, Tensor, Option<Tensor>),
+        targets: &Tensor,
+        boost: f32,
+        sums: &[Option<Tensor>],
+    ) -> Result<Tensor> {
+        // At GPT-2's sizes, this makes the input's gradient one wave of tiles on an H100.
+        const MAX_LOGITS: usize = 144_000_000;
+        let ((count, width), classes, device) = (x.dims2()?, weight.dims2()?.0, x.device());
+        // Tensor cores need rows that start on 16 bytes.
+        let stride = classes.next_multiple_of(8);
+        let most = (MAX_LOGITS / stride).max(1);
+        let part = if most > 128 { most / 128 * 128 } else { most };
+        let (losses, buffer) =
+            (empty(count, DType::F32, device)?, empty((part.min(count), stride), x.dtype(), device)?);
+        for start in (0..count).step_by(part) {
+            let len = part.min(count - start);
+            let (x, padded) = (x.narrow(0, start, len)?, buffer.narrow(0, 0, len)?);
+            let logits = padded.narrow(1, 0, classes)?;
+            Product { a: &x, b: &weight.t()?, bias: bias.as_ref(), accumulate: false, out: &logits }.run()?;
+            rows(&Rows {
+                logits: &padded,
+                classes,
+                targets: &targets.narrow(0, start, len)?,
+                smoothing: self.label_smoothing as f32,
+                losses: Some(&losses.narrow(0, start, len)?),
+                grads: if sums.iter().any(Option::is_some) { Grads::InPlace(boost) } else { Grads::None },
+            })?;
+            let multiply = |a: &Tensor, b: &Tensor, out: &Tensor, accumulate| {
+                Product { a, b, bias: None, accumulate, out }.run()
+            };
+            if let Some(dx) = &sums[0] {
+                multiply(&logits, weight, &dx.reshape((count, width))?.narrow(0, start, len)?, false)?;
+            }
+            if let Some(dweight) = &sums[1] {
+                multiply(&logits.t()?, &x, dweight, start > 0)?;
+            }
+            if let Some(dbias) = &sums[2] {
+                multiply(
+                    &Tensor::ones((1, len), x.dtype(), device)?,
+                    &logits,
+                    &dbias.unsqueeze(0)?,
+                    start > 0,
+                )?;
+            }
+        }
+        Ok(losses)
+    }
+
+    fn check(&self, input: &Tensor, classes: usize, targets: &Tensor) -> Result<Range> {
+        let smoothing = self.label_smoothing;
+        check::number("label_smoothing", smoothing, "from 0 to 1", (0.0..=1.0).contains(&smoothing))?;
+        if classes == 0 || input.dims().split_last().map(|(_, leading)| leading) != Some(targets.dims()) {
+            bail!(
+                "cross_entropy: the input has shape {:?}, the targets {:?}, and there are {classes} classes; \
+                 give one target for each row, and at least one class",
+                input.dims(),
+                targets.dims()
+            );
+        }
+        Pair { op: "cross_entropy", given: ("the target tensor", targets), like: ("the input", input) }
+            .same_device()?;
+        Ok(Range { what: "cross_entropy: the target", limit: classes, ignored: self.ignore_index })
+    }
+}

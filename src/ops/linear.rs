@@ -1,0 +1,77 @@
+//! A linear layer with its bias, and a GELU after it if wanted.
+
+use crate::autograd::{Sink, attach, only, sink};
+use crate::check::Pair;
+use crate::kernels::matmul::{Product, operand, product};
+use crate::kernels::pointwise::{self, Gelu, Op};
+use crate::kernels::{self, Output, columns::bias_grad, dense};
+use candle_core::{Result, Tensor, bail};
+
+/// `gelu(xs · weightᵀ + bias)` over the last dimension.
+pub fn linear(xs: &Tensor, weight: &Tensor, bias: Option<&Tensor>, gelu: Option<Gelu>) -> Result<Tensor> {
+    let (rows, in_dim, out_dim) = check_linear("linear", xs, weight, bias)?;
+    let (dtype, in_shape, weight_id) = (xs.dtype(), xs.shape().clone(), weight.id());
+    let (x, w) = (dense(xs)?.reshape((rows, in_dim))?, dense(weight)?);
+    let y = product(&operand(&x)?, &operand(&w)?.t()?, bias.map(operand).transpose()?.as_ref(), dtype)?;
+    let (mut y, before_gelu) = match gelu {
+        Some(kind) => (pointwise::map(Op::Gelu(kind), &[&y]).map(|[y]| y)?, Some((kind, y))),
+        None => (Output::take(y)?, None),
+    };
+    y.shape = [&xs.dims()[..xs.rank() - 1], &[out_dim]].concat().into();
+    // Only the weight's gradient needs the input.
+    let x = weight.track_op().then_some(x);
+
+    let [y] = attach(&[Some(xs), Some(weight), bias], [y], |_| {
+        move |grads: &[Option<Tensor>], wanted: &[bool]| {
+            let (sink, dy) = (sink(weight_id)?, dense(only(grads)?)?.reshape((rows, out_dim))?);
+            let (dy, dbias) = match before_gelu.as_ref().map(|(kind, input)| (*kind, input)) {
+                None if !wanted[2] => (dy, None),
+                gelu => bias_grad(&dy, gelu).map(|(dy, dbias)| (dy, Some(dbias)))?,
+            };
+            let dy = operand(&dy)?;
+            let dweight = match (x.as_ref().map(operand).transpose()?, sink) {
+                (Some(x), Some(Sink { total, fresh })) => {
+                    Product { a: &dy.t()?, b: &x, bias: None, accumulate: !fresh, out: &total }
+                        .run()
+                        .map(|()| None)?
+                }
+                (Some(x), None) => Some(product(&dy.t()?, &x, None, dtype)?),
+                (None, _) => None,
+            };
+            // Last, so that it is still in cache for the op that takes it.
+            let dx = wanted[0].then(|| product(&dy, &operand(&w)?, None, dtype)?.reshape(&in_shape));
+            Ok(vec![dx.transpose()?, dweight, dbias])
+        }
+    })?;
+    Ok(y)
+}
+
+/// The rows of the input, and the layer's two widths.
+pub fn check_linear(
+    op: &str,
+    xs: &Tensor,
+    weight: &Tensor,
+    bias: Option<&Tensor>,
+) -> Result<(usize, usize, usize)> {
+    let like = ("the input", xs);
+    kernels::check_supported(xs, format_args!("{op}: the input"))?;
+    let (out_dim, in_dim, leading) = match (weight.dims(), xs.dims().split_last()) {
+        (&[out_dim, in_dim], Some((&width, leading))) if width == in_dim => (out_dim, in_dim, leading),
+        (has, _) => bail!(
+            "{op}: the weight has shape {has:?} and the input {:?}; they must be [out, in] and [.., in]",
+            xs.dims()
+        ),
+    };
+    Pair { op, given: ("the weight", weight), like }.same_dtype()?.same_device()?;
+    if let Some(bias) = bias {
+        if bias.dims() != [out_dim] {
+            bail!(
+                "{op}: the bias has shape {:?}, but a weight of shape {:?} needs [{out_dim}]",
+                bias.dims(),
+                weight.dims()
+            );
+        }
+        Pair { op, given: ("the bias", bias), like }.same_dtype()?.same_device()?;
+    }
+    Ok((leading.iter().product(), in_dim, out_dim))
+}

@@ -1,0 +1,82 @@
+//! How an action's results reach the action that takes them.
+
+use super::{Action, Route};
+use crate::kernels::transfer::{Parcel, send};
+use candle_core::{Device, Error, Result, Tensor, bail};
+use std::collections::HashMap;
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+
+/// Activations, or their gradients where they have one. A tensor that wants a gradient arrives as a variable.
+pub type Letter = Vec<Option<Tensor>>;
+
+pub struct Post {
+    /// Of each stage.
+    devices: Vec<Device>,
+    route: Route,
+    shared: Mutex<Shared>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct Shared {
+    letters: HashMap<Action, Vec<Option<(Parcel, bool)>>>,
+    failure: Option<Error>,
+}
+
+impl Post {
+    pub fn new(devices: Vec<Device>, route: Route) -> Self {
+        Self { devices, route, shared: Mutex::default(), changed: Condvar::new() }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Shared> {
+        self.shared.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn check(&self) -> Result<()> {
+        if self.lock().failure.is_some() {
+            bail!("another stage failed");
+        }
+        Ok(())
+    }
+
+    /// Never waits for the action that it is for.
+    pub fn send(&self, to: Action, letter: &[Option<Tensor>]) -> Result<()> {
+        let pack = |tensor: &Tensor| {
+            Ok((
+                send(tensor, &self.devices[to.stage], self.route)?,
+                tensor.track_op() && tensor.dtype().is_float(),
+            ))
+        };
+        let parcels =
+            letter.iter().map(|tensor| tensor.as_ref().map(pack).transpose()).collect::<Result<_>>()?;
+        self.lock().letters.insert(to, parcels);
+        self.changed.notify_all();
+        Ok(())
+    }
+
+    pub fn receive(&self, action: Action) -> Result<Letter> {
+        let waiting = |shared: &mut Shared| shared.failure.is_none() && !shared.letters.contains_key(&action);
+        let letter = self
+            .changed
+            .wait_while(self.lock(), waiting)
+            .unwrap_or_else(PoisonError::into_inner)
+            .letters
+            .remove(&action);
+        let Some(parcels) = letter else { bail!("another stage failed") };
+        let unpack = |(parcel, wants_grad): (Parcel, bool)| {
+            let value = parcel.receive(&self.devices[action.stage])?;
+            Ok(if wants_grad { value.into_variable() } else { value.into_tensor() })
+        };
+        parcels.into_iter().map(|parcel| parcel.map(unpack).transpose()).collect()
+    }
+
+    /// Ends every wait with an error. Only the first failure is kept, since the others follow from it.
+    pub fn fail(&self, error: Error) {
+        self.lock().failure.get_or_insert(error);
+        self.changed.notify_all();
+    }
+
+    pub fn take_failure(&self) -> Option<Error> {
+        self.lock().failure.take()
+    }
+}

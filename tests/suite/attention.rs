@@ -1,0 +1,135 @@
+//! Attention in every layout, against its definition.
+
+use crate::oracle::*;
+use crate::support::*;
+use anyhow::Result;
+use candle_apex::Generator;
+use candle_apex::ops::{Attention, dropout};
+use candle_core::{DType, Device, Tensor};
+
+on_each_device!(
+    every_size_and_layout,
+    padding_and_masks,
+    dropout_uses_one_mask_in_both_passes,
+    bad_input_is_refused
+);
+
+/// `[batch, heads, time, size]` in and out. `keep` and `factors` broadcast to the scores.
+fn reference(
+    qkv: &[Tensor],
+    causal: bool,
+    keep: &Tensor,
+    bias: &Tensor,
+    factors: &Tensor,
+) -> candle_core::Result<Tensor> {
+    let ((_, heads, queries, size), (_, kv_heads, keys, _)) = (qkv[0].dims4()?, qkv[1].dims4()?);
+    let serving = Tensor::from_iter((0..heads).map(|head| (head / (heads / kv_heads)) as u32), &Device::Cpu)?;
+    let [k, v] = [&qkv[1], &qkv[2]].map(|x| x.contiguous()?.index_select(&serving, 1));
+    let seen = (0..queries * keys).map(|i| f64::from(!causal || i % keys + queries <= i / keys + keys));
+    let keep = Tensor::from_iter(seen, &Device::Cpu)?.reshape((queries, keys))?.broadcast_mul(keep)?;
+    let scores = (qkv[0].contiguous()?.matmul(&k?.t()?)? / (size as f64).sqrt())?.broadcast_add(bias)?;
+    masked_softmax(&scores, &keep)?.broadcast_mul(factors)?.matmul(&v?)
+}
+
+fn constant(value: f64) -> Tensor {
+    Tensor::new(value, &Device::Cpu).unwrap()
+}
+
+fn by_time(x: &Tensor) -> candle_core::Result<Tensor> {
+    x.transpose(1, 2)?.flatten_from(2)
+}
+
+fn every_size_and_layout(device: &Device) -> Result<()> {
+    let (one, zero) = (constant(1.0), constant(0.0));
+    // Heads, kv_heads, queries, keys and size.
+    let cases = [
+        (2, 2, 128, 128, 64),
+        (4, 2, 131, 131, 32),
+        (3, 1, 65, 65, 128),
+        (1, 1, 1, 1, 64),
+        (2, 1, 5, 150, 72),
+        (2, 2, 140, 33, 64),
+        (1, 1, 270, 270, 12),
+        (70, 70, 66, 66, 8),
+    ];
+    for (index, (heads, kv_heads, queries, keys, size)) in cases.into_iter().enumerate() {
+        for (dtype, causal) in DTYPES.into_iter().flat_map(|dtype| [(dtype, false), (dtype, true)]) {
+            let kv = [2, kv_heads, keys, size];
+            let qkv = inputs(&[&[2, heads, queries, size], &kv, &kv], 1.5, dtype, device)?;
+            let (attention, what) = (
+                Attention::new(heads).kv_heads(kv_heads).causal(causal),
+                format!("case {index}, causal {causal}"),
+            );
+            let expected = |x: &[Tensor]| reference(x, causal, &one, &zero, &one);
+            let ours = |x: &[Tensor]| match (index + usize::from(causal)) % 3 {
+                0 => by_time(&attention.forward(&x[0], &x[1], &x[2])?),
+                1 if queries == keys => attention
+                    .forward_packed(&Tensor::cat(&[by_time(&x[0])?, by_time(&x[1])?, by_time(&x[2])?], 2)?),
+                _ => attention.forward(&by_time(&x[0])?, &by_time(&x[1])?, &by_time(&x[2])?),
+            };
+            compare(&what, &qkv, ours, |x: &[Tensor]| by_time(&expected(x)?))?;
+        }
+    }
+    let empty = Tensor::zeros((2, 0, 48), DType::BF16, device)?;
+    assert_eq!(Attention::new(2).forward_packed(&empty)?.dims(), [2, 0, 16]);
+    Ok(())
+}
+
+fn padding_and_masks(device: &Device) -> Result<()> {
+    let (one, zero, len) = (constant(1.0), constant(0.0), 100);
+    // Padded on the right, on the left past a whole tile, and all over.
+    let usable = (0..3 * len).map(|i| i64::from([i % len < 37, i % len >= 70, false][i / len]));
+    let usable = Tensor::from_iter(usable, device)?.reshape((3, len))?;
+    let (keep, bias) =
+        (wide(&usable)?.reshape((3, 1, 1, len))?, random(&[2, len, len], 7, DType::F32, device)?.t()?);
+    for (dtype, causal) in DTYPES.into_iter().flat_map(|dtype| [(dtype, false), (dtype, true)]) {
+        let (qkv, plain) =
+            (inputs(&[&[3, 2, len, 32][..]; 3], 1.5, dtype, device)?, Attention::new(2).causal(causal));
+        for (what, attention, bias) in [
+            ("key mask", plain.clone().key_mask(&usable), &zero),
+            ("integer mask", plain.clone().mask(&usable.reshape((3, 1, 1, len))?), &zero),
+            ("float mask", plain.clone().key_mask(&usable).mask(&bias), &wide(&bias)?),
+        ] {
+            compare(
+                what,
+                &qkv,
+                |x: &[Tensor]| attention.forward(&x[0], &x[1], &x[2]),
+                |x: &[Tensor]| reference(x, causal, &keep, bias, &one),
+            )?;
+        }
+    }
+    Ok(())
+}
+
+fn dropout_uses_one_mask_in_both_passes(device: &Device) -> Result<()> {
+    let ones = Tensor::ones((2, 2, 261, 261), DType::F32, &Device::Cpu)?;
+    let factors = wide(&dropout(&ones, 0.25, &Generator::new(5))?)?;
+    for dtype in DTYPES {
+        let ours = |x: &[Tensor]| {
+            Attention::new(2).causal(true).dropout(0.25, &Generator::new(5)).forward(&x[0], &x[1], &x[2])
+        };
+        let expected = |x: &[Tensor]| reference(x, true, &constant(1.0), &constant(0.0), &factors);
+        compare("dropout", &inputs(&[&[2, 2, 261, 16][..]; 3], 1.5, dtype, device)?, ours, expected)?;
+    }
+    Ok(())
+}
+
+fn bad_input_is_refused(device: &Device) -> Result<()> {
+    let x = random(&[2, 5, 48], 0, DType::F16, device)?;
+    assert_error(Attention::new(5).forward_packed(&x), &["[2, 5, 48]", "5 + 2·5"]);
+    assert_error(Attention::new(0).forward_packed(&x), &["0 heads"]);
+    assert_error(Attention::new(4).kv_heads(3).forward_packed(&x), &["3 kv_heads"]);
+    assert_error(Attention::new(4).kv_heads(2).forward(&x, &x, &x), &["[2, 5, 48]"]);
+    assert_error(Attention::new(2).forward(&x, &x.to_dtype(DType::F32)?, &x), &["k is f32"]);
+    assert_error(Attention::new(2).key_mask(&x).forward_packed(&x), &["key mask", "[2, 5]"]);
+    assert_error(Attention::new(2).mask(&x).forward_packed(&x), &["broadcast to [2, 2, 5, 5]"]);
+    assert_error(
+        Attention::new(2).mask(random_var(&[5, 5], 0, DType::F32, device)?.as_tensor()).forward_packed(&x),
+        &["wants a gradient"],
+    );
+    assert_error(
+        Attention::new(2).dropout(1.0, &Generator::new(0)).forward_packed(&x),
+        &["dropout probability is 1.0"],
+    );
+    Ok(())
+}

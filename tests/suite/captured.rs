@@ -1,0 +1,99 @@
+//! A captured step is the plain step.
+
+use crate::gpt2::{Config, Gpt2};
+use crate::model::LanguageModel;
+use crate::support::*;
+use anyhow::Result;
+use candle_apex::amp::{LossScaler, MixedVarMap, Precision, ScalerConfig};
+use candle_apex::graph::CapturedStep;
+use candle_apex::optim::{AdamConfig, FusedAdam};
+use candle_apex::{Generator, loss::cross_entropy, ops};
+use candle_core::{Device, Tensor};
+use candle_nn::Optimizer;
+
+on_each_device!(replays_give_the_bits_of_the_plain_loop, a_bad_token_is_reported_and_changes_no_weight);
+
+const CONFIG: Config = Config { vocabulary: 32, context: 8, width: 32, heads: 2, layers: 2, norm_eps: 1e-5 };
+
+fn build(precision: Precision, device: &Device) -> Result<(MixedVarMap, Gpt2, FusedAdam, LossScaler)> {
+    let vars = MixedVarMap::new(precision);
+    let model = Gpt2::new(CONFIG, vars.var_builder(device))?;
+    let optimizer = FusedAdam::for_vars(&vars, AdamConfig::new(1e-2).clip_norm(1.0))?;
+    // So high that f16 overflows now and then.
+    Ok((
+        vars,
+        model,
+        optimizer,
+        LossScaler::new(ScalerConfig::dynamic().initial_scale(131072.0).growth_interval(2), device)?,
+    ))
+}
+
+fn batch(step: usize, device: &Device) -> Result<[Tensor; 2]> {
+    let rows = if step % 5 == 4 { 2 } else { 3 };
+    let tokens = |shift| {
+        Tensor::from_iter((0..rows * 8).map(|i| ((i * 7 + step + shift) % 32) as u32), device)?
+            .reshape((rows, 8))
+    };
+    Ok([tokens(0)?, tokens(7)?])
+}
+
+fn replays_give_the_bits_of_the_plain_loop(device: &Device) -> Result<()> {
+    for precision in [Precision::F32, Precision::Bf16, Precision::F16] {
+        let run = |captured: bool| -> Result<_> {
+            let ((vars, model, mut optimizer, mut scaler), generator) =
+                (build(precision, device)?, Generator::new(1));
+            let loss = |batch: &[Tensor]| {
+                cross_entropy(&ops::dropout(&model.logits(&batch[0])?, 0.1, &generator)?, &batch[1])?
+                    + model.loss(&batch[0], &batch[1])?
+            };
+            let prepare = |step: usize| {
+                vars.freeze(move |name| step == 12 && name.starts_with("h.0."));
+                batch(step, device).map(|batch| (batch, 1e-2 / (1 + step) as f64))
+            };
+            let mut losses = Vec::new();
+            if captured {
+                let mut step = CapturedStep::new(&mut optimizer, &mut scaler, loss)?;
+                for prepared in (0..26).map(prepare) {
+                    let (batch, lr) = prepared?;
+                    step.set_learning_rate(lr);
+                    losses.push(step.run(&batch)?);
+                }
+                assert_eq!(step.graphs(), if device.is_cpu() { 0 } else { 2 });
+            } else {
+                for prepared in (0..26).map(prepare) {
+                    let (batch, lr) = prepared?;
+                    optimizer.set_learning_rate(lr);
+                    let loss = loss(&batch)?;
+                    let grads = scaler.scale(&loss)?.backward()?;
+                    scaler.step(&mut optimizer, &grads)?;
+                    losses.push(loss.detach());
+                }
+            }
+            assert_eq!(scaler.status()?.skipped_steps > 0, precision == Precision::F16);
+            let state: Vec<_> = vars.all_vars().iter().map(|var| whole_state(&optimizer, var)).collect();
+            Ok((
+                losses.iter().flat_map(values).collect::<Vec<_>>(),
+                scaler.status()?,
+                generator.next_u64(),
+                state,
+            ))
+        };
+        let (captured, plain) = (run(true)?, run(false)?);
+        assert_eq!((&captured.0, captured.1, captured.2), (&plain.0, plain.1, plain.2), "{precision}");
+        assert!(captured.3 == plain.3, "{precision}: the weights differ");
+    }
+    Ok(())
+}
+
+fn a_bad_token_is_reported_and_changes_no_weight(device: &Device) -> Result<()> {
+    let (vars, model, mut optimizer, mut scaler) = build(Precision::Bf16, device)?;
+    let mut step = CapturedStep::new(&mut optimizer, &mut scaler, |batch| model.loss(&batch[0], &batch[1]))?;
+    for side in [0, 1] {
+        (0..3).try_for_each(|index| anyhow::Ok(step.run(&batch(index, &Device::Cpu)?).map(drop)?))?;
+        let (before, mut bad) = (values(&vars.master("wte.weight")?), batch(0, device)?);
+        bad[side] = Tensor::full(32u32, (3, 8), device)?;
+        assert_error(step.run(&bad).and_then(|_| step.wait()), &["position 0 is 32"]);
+        assert_eq!(values(&vars.master("wte.weight")?), before);
+    }
+    Ok(())
+}

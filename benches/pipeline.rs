@@ -40,6 +40,7 @@ fn transfers(bench: &Bench, other: &Device) -> Result<()> {
 
 fn gpt2(bench: &Bench, devices: &[Device]) -> Result<()> {
     let (vars, device) = (MixedVarMap::new(Precision::Bf16), &bench.device);
+    let benchmark_own = device::memory(device)?.context("a GPU's figures")?.in_use;
     let batch = |rows: usize| {
         Tensor::from_iter((0..rows as u32 * 1024).map(|i| i * 7919 % 50257), device)?.reshape((rows, 1024))
     };
@@ -83,7 +84,7 @@ fn gpt2(bench: &Bench, devices: &[Device]) -> Result<()> {
     for micro_batches in [8, 32] {
         device::reset_peak_memory(device)?;
         time(micro_batches, 4)?;
-        let peak = device::memory(device)?.context("a GPU's figures")?.peak;
+        let peak = device::memory(device)?.context("a GPU's figures")?.peak - benchmark_own;
         println!(
             "1F1B, {micro_batches} micro-batches of 4×1024: a peak of {:.2} GiB",
             peak as f64 / f64::from(1 << 30)

@@ -45,7 +45,7 @@ fn steps(
     if !bench.wants(&name) {
         return Ok(());
     }
-    let vars = MixedVarMap::new(precision);
+    let (vars, benchmark_own) = (MixedVarMap::new(precision), gib(device, |memory| memory.in_use)?);
     let model = build(vars.var_builder(device))?;
     let mut optimizer = FusedAdam::for_vars(&vars, AdamConfig::new(1e-4).clip_norm(1.0))?;
     let (mut scaler, generator) = (LossScaler::for_vars(&vars)?, candle_apex::Generator::new(0));
@@ -64,7 +64,7 @@ fn steps(
         let grads = scaler.scale(&loss(&batches[run % 4])?)?.backward()?;
         scaler.step(&mut optimizer, &grads)
     })?;
-    let peak = gib(device, |memory| memory.peak)?;
+    let peak = gib(device, |memory| memory.peak)? - benchmark_own;
     let direct = bench.wall(|run| {
         let grads = scaler.backward(&loss(&batches[run % 4])?)?;
         scaler.step(&mut optimizer, &grads)

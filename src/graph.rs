@@ -11,6 +11,9 @@ use candle_core::{DType, Device, Result, Tensor, bail};
 /// Each has the memory of a step's activations to itself.
 const MAX_GRAPHS: usize = 4;
 
+/// Another thread that opens a device or waits for the whole GPU spoils a capture, so it is tried again.
+const MAX_ATTEMPTS: usize = 4;
+
 type LossFn<'a> = Box<dyn Fn(&[Tensor]) -> Result<Tensor> + 'a>;
 
 /// Forward, backward and the optimizer's step, recorded once and then replayed with one launch.
@@ -62,6 +65,7 @@ struct Plain<'a> {
 struct ForShape {
     /// `None` until the shape's second batch.
     captured: Option<(Graph, LiveDraws)>,
+    attempts: usize,
     inputs: Vec<Tensor>,
     loss: Tensor,
 }
@@ -100,6 +104,8 @@ impl<'a> CapturedStep<'a> {
     /// Queues one step on a batch, whose tensors may be on any device, and returns its loss in f32.
     ///
     /// # Errors
+    /// A step that cannot be captured runs plainly three more times, and is then refused with the reason.
+    ///
     /// A replay cannot stop at a token or target that is out of range. It skips its step and gives a
     /// NaN loss, and a later call of this or of [`wait`](Self::wait) returns the error and does nothing else.
     pub fn run(&mut self, batch: &[Tensor]) -> Result<Tensor> {
@@ -126,7 +132,7 @@ impl<'a> CapturedStep<'a> {
             }
             let inputs = batch.iter().map(|tensor| copy_of(tensor, device)).collect::<Result<Vec<_>>>()?;
             let loss = kernels::graph::rehearse(device, || plain.step(&inputs))?;
-            shapes.push(ForShape { captured: None, inputs, loss: copy_of(&loss, device)? });
+            shapes.push(ForShape { captured: None, attempts: 0, inputs, loss: copy_of(&loss, device)? });
             return Ok(loss);
         };
         let (graph, draws) = match &mut shape.captured {
@@ -135,10 +141,12 @@ impl<'a> CapturedStep<'a> {
                 let record = || {
                     kernels::graph::capture(device, || overwrite(&shape.loss, &plain.step(&shape.inputs)?))
                 };
-                unset.insert(
-                    LiveDraws::collect(device, record)
-                        .map_err(|error| error.context("the step cannot be captured:"))?,
-                )
+                shape.attempts += 1;
+                match LiveDraws::collect(device, record) {
+                    Ok(captured) => unset.insert(captured),
+                    Err(_) if shape.attempts < MAX_ATTEMPTS => return plain.step(batch),
+                    Err(error) => return Err(error.context("the step cannot be captured:")),
+                }
             }
         };
         shape.inputs.iter().zip(batch).try_for_each(|(input, tensor)| overwrite(input, tensor))?;

@@ -118,8 +118,11 @@ impl Bench {
     /// Times `work` and prints its row. `bytes` is the least that it must read and write.
     pub fn report(&self, name: &str, bytes: usize, stock_ms: Option<f64>, mut work: impl Work) -> Result<()> {
         let (wall, kernels) = (self.wall(&mut work)?, self.kernels(&mut work)?);
-        let [kernels, stock] = [kernels, stock_ms].map(|ms| ms.map_or("-".into(), |ms| format!("{ms:.3}")));
-        println!("{name:<52} {wall:>8.3} {kernels:>8} {:>8.3} {stock:>12}", bytes as f64 / self.bandwidth);
+        // On a CPU, work in place is faster than a copy, which also reads the lines that it overwrites.
+        let floor = self.device.is_cuda().then_some(bytes as f64 / self.bandwidth);
+        let [kernels, floor, stock] =
+            [kernels, floor, stock_ms].map(|ms| ms.map_or("-".into(), |ms| format!("{ms:.3}")));
+        println!("{name:<52} {wall:>8.3} {kernels:>8} {floor:>8} {stock:>12}");
         Ok(())
     }
 

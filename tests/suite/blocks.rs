@@ -15,6 +15,7 @@ on_each_device!(
     linear_with_gelu,
     rotary_embeddings,
     cross_entropy_in_both_forms,
+    linear_cross_entropy_in_several_parts,
     embedding_sums_over_several_segments,
     indices_out_of_range_are_errors,
     dropout_is_seeded_and_unbiased,
@@ -192,6 +193,26 @@ fn cross_entropy_in_both_forms(device: &Device) -> Result<()> {
         &[2f64.ln()],
         "with a masked class",
     );
+    Ok(())
+}
+
+/// 2,900 rows of this vocabulary are two parts. The reference takes them 100 rows at a time.
+fn linear_cross_entropy_in_several_parts(device: &Device) -> Result<()> {
+    let xs = inputs(&[&[2900, 8], &[50_257, 8], &[50_257]], 1.0, DType::F32, device)?;
+    let [x, w, b] = [0, 1, 2].map(|index| Var::from_tensor(&xs[index]).unwrap());
+    let (targets, vars) =
+        (Tensor::from_iter((0..2900u32).map(|row| row * 17), device)?, vec![x.clone(), w.clone(), b.clone()]);
+    let (mut whole, mut pieces) = (GradAccumulator::new(vars.clone()), GradAccumulator::new(vars.clone()));
+    whole.backward(&CrossEntropy::new().forward_linear(&x, &w, Some(&b), &targets)?, 2900.0)?;
+    for start in (0..2900).step_by(100) {
+        let logits = Linear::new(w.as_tensor().clone(), Some(b.as_tensor().clone()))
+            .forward(&x.narrow(0, start, 100)?)?;
+        pieces.backward(&cross_entropy(&logits, &targets.narrow(0, start, 100)?)?, 100.0)?;
+    }
+    let (whole, pieces) = (whole.take(), pieces.take());
+    for var in &vars {
+        assert_within(&values(grad(&whole, var)), &values(grad(&pieces, var)), (1e-5, 2e-5), "in parts");
+    }
     Ok(())
 }
 

@@ -2,6 +2,7 @@
 
 use crate::gpt2::{Config, Gpt2};
 use crate::model::LanguageModel;
+use crate::small_run::{child, child_task, run_to_success};
 use crate::support::*;
 use anyhow::Result;
 use candle_apex::amp::{LossScaler, MixedVarMap, Precision, ScalerConfig};
@@ -28,6 +29,11 @@ fn build(precision: Precision, device: &Device) -> Result<(MixedVarMap, Gpt2, Fu
     ))
 }
 
+/// Other tests open devices all the time, which spoils captures.
+fn needs_own_process(device: &Device) -> bool {
+    device.is_cuda() && child_task().is_none()
+}
+
 fn batch(step: usize, device: &Device) -> Result<[Tensor; 2]> {
     let rows = if step % 5 == 4 { 2 } else { 3 };
     let tokens = |shift| {
@@ -38,6 +44,9 @@ fn batch(step: usize, device: &Device) -> Result<[Tensor; 2]> {
 }
 
 fn replays_give_the_bits_of_the_plain_loop(device: &Device) -> Result<()> {
+    if needs_own_process(device) {
+        return run_to_success(child("", "")?);
+    }
     for precision in [Precision::F32, Precision::Bf16, Precision::F16] {
         let run = |captured: bool| -> Result<_> {
             let ((vars, model, mut optimizer, mut scaler), generator) =
@@ -86,6 +95,9 @@ fn replays_give_the_bits_of_the_plain_loop(device: &Device) -> Result<()> {
 }
 
 fn a_bad_token_is_reported_and_changes_no_weight(device: &Device) -> Result<()> {
+    if needs_own_process(device) {
+        return run_to_success(child("", "")?);
+    }
     let (vars, model, mut optimizer, mut scaler) = build(Precision::Bf16, device)?;
     let mut step = CapturedStep::new(&mut optimizer, &mut scaler, |batch| model.loss(&batch[0], &batch[1]))?;
     for side in [0, 1] {
@@ -95,5 +107,32 @@ fn a_bad_token_is_reported_and_changes_no_weight(device: &Device) -> Result<()> 
         assert_error(step.run(&bad).and_then(|_| step.wait()), &["position 0 is 32"]);
         assert_eq!(values(&vars.master("wte.weight")?), before);
     }
+    Ok(())
+}
+
+#[cfg(feature = "cuda")]
+#[test]
+fn gpu_a_step_that_cannot_be_replayed_is_refused() -> Result<()> {
+    let device = &candle_apex::device::open("cuda")?;
+    if needs_own_process(device) {
+        return run_to_success(child("", "")?);
+    }
+    let ((_vars, model, mut optimizer, mut scaler), generator) =
+        (build(Precision::Bf16, device)?, Generator::new(0));
+    for (index, word) in ["not permitted", "on the host", "CAPTURE"].into_iter().enumerate() {
+        let mut step = CapturedStep::new(&mut optimizer, &mut scaler, |batch| {
+            match index {
+                0 => batch[0].to_vec2::<u32>().map(drop),
+                1 => generator.uniform(1, &Device::Cpu).map(drop),
+                _ => device.synchronize(),
+            }?;
+            model.loss(&batch[0], &batch[1])
+        })?;
+        for _ in 0..4 {
+            assert!(values(&step.run(&batch(0, device)?)?)[0].is_finite());
+        }
+        assert_error(step.run(&batch(0, device)?), &["cannot be captured", word]);
+    }
+    assert_eq!(scaler.status()?.steps, 12);
     Ok(())
 }

@@ -112,6 +112,32 @@ mod alone {
 
     #[test]
     #[ignore = "needs the GPU to itself"]
+    fn memory_is_flat_over_steps_and_evaluations() -> Result<()> {
+        use crate::model::LanguageModel;
+        let device = device::open("cuda")?;
+        let vars = candle_apex::amp::MixedVarMap::new(candle_apex::amp::Precision::Bf16);
+        let model = crate::gpt2::Gpt2::new(crate::gpt2::Config::TINY, vars.var_builder(&device))?;
+        let mut optimizer = FusedAdam::for_vars(&vars, AdamConfig::default().clip_norm(1.0))?;
+        let tokens = Tensor::arange(0u32, 64, &device)?.reshape((2, 32))?;
+        for training in [true, false] {
+            let mut figures = Vec::new();
+            for step in 0..=1000 {
+                let loss = model.loss(&tokens, &tokens)?;
+                if training {
+                    optimizer.backward_step(&loss)?;
+                }
+                drop(loss);
+                if step % 500 == 0 {
+                    figures.push(device::memory(&device)?.unwrap().in_use);
+                }
+            }
+            assert_eq!(figures, [figures[0]; 3]);
+        }
+        Ok(())
+    }
+
+    #[test]
+    #[ignore = "needs the GPU to itself"]
     fn a_step_does_not_wait_for_the_gpu() -> Result<()> {
         let (first, second) = (open("cuda")?, open("cuda")?);
         let vars = MixedVarMap::new(Precision::F16);

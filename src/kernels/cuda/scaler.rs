@@ -1,23 +1,23 @@
+use super::pinned::Pinned;
 use super::{Gpu, Launch, Module};
 use crate::kernels::scaler::{Policy, StallSignal};
-use candle_core::cuda::WrapErr;
 use candle_core::{Result, Tensor};
-use cudarc::driver::{CudaContext, result, sys};
+use cudarc::driver::CudaStream;
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicPtr, Ordering};
 
 const MODULE: Module = module!("scaler");
 
 /// A word of pinned host memory that kernels write. With unified addressing, which every 64-bit
 /// CUDA platform has, they use the host's own address for it.
 pub struct HostWord {
-    word: AtomicPtr<u32>,
-    context: Arc<CudaContext>,
+    memory: ManuallyDrop<Pinned>,
+    stream: Arc<CudaStream>,
 }
 
 impl HostWord {
     fn pointer(&self) -> *mut u32 {
-        self.word.load(Ordering::Relaxed)
+        self.memory.pointer().cast()
     }
 
     pub fn write(&self, value: u32) {
@@ -34,23 +34,21 @@ impl HostWord {
 impl Drop for HostWord {
     fn drop(&mut self) {
         // A queued kernel may yet write the word. If that cannot be ruled out, it is leaked.
-        if self.context.synchronize().is_ok() {
-            // SAFETY: it came from `malloc_host`, and the device has finished with it.
-            self.context.record_err(unsafe { result::free_host(self.pointer().cast()) });
+        if let Ok(done) = super::transfer::after_all_threads(&self.stream) {
+            self.memory.keep_until(done);
+            // SAFETY: the field is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.memory) };
         }
     }
 }
 
 pub fn stall_signal(gpu: &Gpu) -> Result<StallSignal> {
-    let context = gpu.stream.context().clone();
-    context.bind_to_thread().w()?;
-    // SAFETY: the word is written before anything reads it, and `HostWord` frees it.
-    let word = unsafe {
-        let word = result::malloc_host(size_of::<u32>(), sys::CU_MEMHOSTALLOC_DEVICEMAP).w()?.cast::<u32>();
-        word.write(0);
-        word
+    let word = HostWord {
+        memory: ManuallyDrop::new(Pinned::take(gpu, size_of::<u32>())?),
+        stream: gpu.stream.clone(),
     };
-    Ok(StallSignal::Cuda(HostWord { word: AtomicPtr::new(word), context }))
+    word.write(0);
+    Ok(StallSignal::Cuda(word))
 }
 
 #[repr(C)]

@@ -165,10 +165,13 @@ fn allow_access(guest: &Gpu, owner: &Gpu) -> Result<bool> {
     Ok(granted.result().is_ok())
 }
 
-pub fn join_threads(gpu: &Gpu) -> Result<()> {
-    if gpu.stream.cu_stream() != THREAD_STREAM {
-        return Ok(());
-    }
+/// An event after all that is queued on the stream, or on any thread's if it is the per-thread one.
+pub fn after_all_threads(stream: &CudaStream) -> Result<CudaEvent> {
     // Whatever goes to the legacy stream waits for every per-thread stream, and they for it.
-    gpu.stream.context().default_stream().record_event(None).map(drop).w()
+    let legacy = (stream.cu_stream() == THREAD_STREAM).then(|| stream.context().default_stream());
+    legacy.as_deref().unwrap_or(stream).record_event(None).w()
+}
+
+pub fn join_threads(gpu: &Gpu) -> Result<()> {
+    if gpu.stream.cu_stream() == THREAD_STREAM { after_all_threads(&gpu.stream).map(drop) } else { Ok(()) }
 }

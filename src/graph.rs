@@ -23,7 +23,8 @@ type LossFn<'a> = Box<dyn Fn(&[Tensor]) -> Result<Tensor> + 'a>;
 /// for up to four shapes; others, and everything on the CPU, run plainly.
 ///
 /// A replay does not call the closure. So its result must depend only on its inputs and on tensors
-/// that it holds, and it must neither read a tensor back nor keep one. The model, the optimizer and
+/// that it holds, and it must neither read a tensor back nor keep one. Other threads must not use the
+/// same [`Device`] meanwhile, or their work would be captured too: open another for them. The model, the optimizer and
 /// the scaler are on one device, opened with [`device::open`](crate::device::open).
 ///
 /// ```
@@ -106,8 +107,8 @@ impl<'a> CapturedStep<'a> {
     /// # Errors
     /// A step that cannot be captured runs plainly three more times, and is then refused with the reason.
     ///
-    /// A replay cannot stop at a token or target that is out of range. It skips its step and gives a
-    /// NaN loss, and a later call of this or of [`wait`](Self::wait) returns the error and does nothing else.
+    /// A replay cannot stop at a token or target that is out of range. It puts NaN in its place, which
+    /// skips the step once it reaches a gradient, and a later call of this or of [`wait`](Self::wait) returns the error and does nothing else.
     pub fn run(&mut self, batch: &[Tensor]) -> Result<Tensor> {
         let batch = batch
             .iter()
@@ -159,7 +160,7 @@ impl<'a> CapturedStep<'a> {
         let mut graphs = self.shapes.iter_mut().filter_map(|shape| shape.captured.as_mut());
         graphs
             .try_for_each(|(graph, _)| graph.take_fault())
-            .map_err(|error| error.context("an earlier step was skipped:"))
+            .map_err(|error| error.context("in an earlier step:"))
     }
 
     /// Waits for the steps that are queued, and reports an index that was out of range in one.

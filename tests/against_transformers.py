@@ -27,7 +27,8 @@ def error(ours: Tensor, theirs: Tensor) -> float:
 
 
 def gradient_errors(name: str, probe: dict[str, Tensor]) -> dict[str, float]:
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    # In f64, since the rounding of PyTorch's own f32 softmax would be most of the difference.
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float64).eval()
     logits = model(probe["inputs"].long()).logits
     loss = functional.cross_entropy(logits.flatten(0, 1), probe["targets"].long().flatten())
     loss.backward()

@@ -43,6 +43,10 @@ impl ByteArgs {
             args,
             vars: MixedVarMap::new(args.precision.unwrap_or(Precision::Bf16)).seed(args.seed),
             corpus: Corpus::new(tokens, args.batch_size.unwrap_or(batch_size), config.context, device)?,
+            model_flag: format!(
+                "--preset {}",
+                self.preset.to_possible_value().unwrap_or_default().get_name()
+            ),
             default_steps: 800,
             default_lr: lr,
         };

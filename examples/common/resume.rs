@@ -22,8 +22,10 @@ pub struct State<O> {
     pub vars: MixedVarMap,
     pub optimizer: O,
     pub scaler: LossScaler,
-    /// The choices that fix the batches, which a resumed run must share.
+    /// The choices that a resumed run must share.
     pub recipe: String,
+    /// The length of the schedule.
+    pub steps: usize,
 }
 
 pub struct Checkpoints(Manager);
@@ -43,7 +45,7 @@ impl Checkpoints {
 
     /// Returns the number of steps done.
     pub fn resume(&mut self, state: &mut State<impl Stateful>) -> Result<usize> {
-        let State { vars, optimizer, scaler, recipe } = state;
+        let State { vars, optimizer, scaler, recipe, steps } = state;
         let mut saved = recipe.clone();
         let step = self
             .0
@@ -52,6 +54,7 @@ impl Checkpoints {
                 ("optimizer", optimizer),
                 ("scaler", scaler),
                 ("recipe", &mut saved),
+                ("steps", steps),
             ])
             .context("cannot resume; give the flags of the saved run, or another --checkpoint")?;
         ensure!(
@@ -64,12 +67,18 @@ impl Checkpoints {
 
     /// The last save of a run is waited for.
     pub fn save(&mut self, step: usize, state: &State<impl Stateful>, last: bool) -> Result<()> {
-        let State { vars, optimizer, scaler, recipe } = state;
+        let State { vars, optimizer, scaler, recipe, steps } = state;
         let save = if last { Manager::save } else { Manager::save_in_background };
         Ok(save(
             &mut self.0,
             step as u64,
-            &[("model", vars), ("optimizer", optimizer), ("scaler", scaler), ("recipe", recipe)],
+            &[
+                ("model", vars),
+                ("optimizer", optimizer),
+                ("scaler", scaler),
+                ("recipe", recipe),
+                ("steps", steps),
+            ],
         )?)
     }
 }

@@ -33,6 +33,8 @@ pub struct Run<'a> {
     pub args: &'a RunArgs,
     pub vars: MixedVarMap,
     pub corpus: Corpus,
+    /// The flag that chose the model, as in `--preset tiny`.
+    pub model_flag: String,
     pub default_steps: usize,
     /// For Adam.
     pub default_lr: f64,
@@ -74,11 +76,22 @@ impl Run<'_> {
     ) -> Result<ControlFlow<ExitCode>> {
         let (args, peak_lr) = (self.args, optimizer.learning_rate());
         let steps = args.steps.unwrap_or(self.default_steps);
-        let recipe = format!("--seed {} {}", args.seed, self.corpus.describe());
-        let mut state =
-            State { vars: self.vars.clone(), optimizer, scaler: LossScaler::for_vars(&self.vars)?, recipe };
+        let recipe =
+            format!("{} --lr {peak_lr} --seed {} {}", self.model_flag, args.seed, self.corpus.describe());
+        let mut state = State {
+            vars: self.vars.clone(),
+            optimizer,
+            scaler: LossScaler::for_vars(&self.vars)?,
+            recipe,
+            steps,
+        };
         let mut checkpoints = Checkpoints::open(args)?;
         let first = checkpoints.as_mut().map_or(Ok(0), |checkpoints| checkpoints.resume(&mut state))?;
+        if args.steps.is_some_and(|steps| steps != state.steps) {
+            println!("the saved run planned {} steps; its schedule now spans {steps}", state.steps);
+        }
+        state.steps = args.steps.unwrap_or(state.steps);
+        let steps = state.steps;
         ensure!(
             first <= steps,
             "the checkpoint is of step {first}, past --steps {steps}; raise that to train on"

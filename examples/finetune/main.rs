@@ -68,7 +68,8 @@ fn main() -> Result<ExitCode> {
         args: &args,
         vars: MixedVarMap::new(args.precision.unwrap_or(precision)).seed(args.seed),
         corpus: Corpus::new(tokens, args.batch_size.unwrap_or(batch_size), context, &device)?,
-        default_steps: 30,
+        model_flag: format!("--model {model}"),
+        default_steps: 40,
         default_lr: 5e-5,
     };
     let model = family.build(run.vars.var_builder(&device))?;

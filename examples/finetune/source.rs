@@ -13,13 +13,15 @@ use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 const INDEX: &str = "model.safetensors.index.json";
 
 /// Files that an export takes along, if the model has them.
-const COMPANIONS: [&str; 6] = [
+const COMPANIONS: [&str; 8] = [
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "vocab.json",
     "merges.txt",
     "generation_config.json",
+    "added_tokens.json",
+    "chat_template.jinja",
 ];
 
 pub struct Source {
@@ -96,6 +98,17 @@ impl Source {
             out.canonicalize()? != self.folder.canonicalize()?,
             "--out would overwrite the --model; name another folder"
         );
+        for file in COMPANIONS.into_iter().chain(["config.json", "model.safetensors", INDEX]) {
+            // Writing through a link could overwrite the pretrained model, and a leftover would be loaded with this one.
+            let is_written =
+                file == "model.safetensors" || (file != INDEX && self.folder.join(file).exists());
+            let path = out.join(file);
+            ensure!(
+                !path.is_symlink() && (is_written || !path.exists()),
+                "{} is a link, or of another model; use an empty --out folder",
+                path.display()
+            );
+        }
         tempfile::tempfile_in(out)
             .map(drop)
             .with_context(|| format!("cannot write to --out {}", out.display()))

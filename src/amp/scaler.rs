@@ -153,6 +153,7 @@ impl LossScaler {
 
 impl Part for LossScaler {
     fn save(&self, out: &mut Saver) -> Result<()> {
+        kernels::transfer::join_threads(self.device())?;
         out.numbers("config", &self.config.to_numbers());
         out.numbers("state", &self.state.to_vec1::<f64>()?);
         Ok(())

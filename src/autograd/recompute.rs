@@ -11,8 +11,10 @@ use std::collections::HashSet;
 /// Runs `block` without keeping its activations, and runs it again when backward needs them.
 ///
 /// Gradients are those of a plain call: for the inputs, and for every variable that the closure
-/// holds. Draws from a [`Generator`](crate::Generator), such as dropout's, are repeated exactly;
-/// anything else that the closure does must come out the same twice. All tensors are on one device.
+/// holds. Draws from a [`Generator`](crate::Generator), such as dropout's, are repeated
+/// exactly if the closure's own thread makes them. Anything else must come out the same twice, so
+/// `candle_nn::Dropout` would give wrong gradients. Pass activations as inputs: backward runs again
+/// through all that lies behind one that the closure holds. All tensors are on one device.
 ///
 /// ```
 /// # use candle_core::{Device, Module, Tensor};

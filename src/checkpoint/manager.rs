@@ -2,6 +2,7 @@ use super::error::cannot;
 use super::save::Contents;
 use super::{Stateful, aside, format, workers};
 use crate::error::panic_message;
+use crate::kernels::graph::drop_between_captures;
 use candle_core::{Result, bail};
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -70,11 +71,13 @@ impl Manager {
 
     /// [`save`](super::save)s `parts` as the checkpoint of `step`, then deletes the oldest.
     ///
-    /// A step below the latest is refused, since a resume would not find it.
+    /// A step below the latest is refused, since a resume would not find it. If a save in the
+    /// background has failed, this one is still made before that error is returned.
     pub fn save(&mut self, step: u64, parts: &[(&str, &dyn Stateful)]) -> Result<()> {
-        self.wait()?;
+        let earlier = self.wait();
         self.folder.check_free(step)?;
-        self.folder.write(step, &Contents::of(parts)?, workers::count())
+        self.folder.write(step, &Contents::of(parts)?, workers::count())?;
+        earlier.map_err(|error| error.context(format!("step {step} was saved, but before it")))
     }
 
     /// Copies `parts`, and saves the copy on another thread while training goes on.
@@ -86,7 +89,11 @@ impl Manager {
         self.folder.check_free(step)?;
         let (contents, folder) = (Contents::of(parts)?.snapshot()?, self.folder.clone());
         let thread = std::thread::Builder::new().name("checkpoint".into());
-        self.pending = Some(thread.spawn(move || folder.write(step, &contents, 1))?);
+        self.pending = Some(thread.spawn(move || {
+            let saved = folder.write(step, &contents, 1);
+            drop_between_captures(contents);
+            saved
+        })?);
         Ok(())
     }
 

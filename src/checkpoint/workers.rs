@@ -1,5 +1,6 @@
 //! Threads that move tensors to and from a file. They block on the disk, so they are not rayon's.
 
+use crate::kernels::transfer::join_threads;
 use candle_core::{Result, Tensor};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -12,7 +13,7 @@ pub fn count() -> usize {
 pub fn wait_for<'a>(tensors: impl Iterator<Item = &'a Tensor>) -> Result<()> {
     crate::device::group(tensors, |tensor| tensor.device())
         .iter()
-        .try_for_each(|(device, _)| device.synchronize())
+        .try_for_each(|(device, _)| join_threads(device).and_then(|()| device.synchronize()))
 }
 
 /// Calls `work` for each named tensor, largest first so that the threads end together. Stops at an error.

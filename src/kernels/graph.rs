@@ -1,6 +1,16 @@
 //! A device's work, recorded once and replayed with one launch.
 
 use candle_core::{Device, Result};
+use std::sync::{PoisonError, RwLock};
+
+/// Captures share it, and what must not fall within one takes it alone.
+static CAPTURES: RwLock<()> = RwLock::new(());
+
+/// For another thread's tensors, whose release a capture on their stream would swallow.
+pub fn drop_between_captures<T>(tensors: T) {
+    let _alone = CAPTURES.write().unwrap_or_else(PoisonError::into_inner);
+    drop(tensors);
+}
 
 #[cfg(feature = "cuda")]
 pub use super::cuda::graph::Graph;
@@ -30,6 +40,7 @@ pub fn rehearse<R>(device: &Device, work: impl FnOnce() -> R) -> R {
 /// Records what `work` queues on a GPU, without running it. It has been rehearsed on this thread.
 #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
 pub fn capture(device: &Device, work: impl FnOnce() -> Result<()>) -> Result<Graph> {
+    let _shared = CAPTURES.read().unwrap_or_else(PoisonError::into_inner);
     match device {
         #[cfg(feature = "cuda")]
         Device::Cuda(gpu) => rehearse(device, || Graph::capture(&super::cuda::Gpu::new(gpu), work)),

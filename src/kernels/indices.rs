@@ -43,7 +43,7 @@ pub fn with_checked<R>(indices: &Tensor, range: Range, work: impl FnOnce(Checked
     if range.limit > 1 << 31 {
         bail!("{} indices have a range of {}; the limit is 2^31", range.what, range.limit);
     }
-    let (device, flat) = (indices.device(), indices.detach().contiguous()?.flatten_all()?);
+    let (device, flat) = (indices.device(), super::dense(indices)?.flatten_all()?);
     let checked = Checked {
         indices: empty(flat.shape(), DType::U32, device)?,
         counted: empty((), DType::F32, device)?,

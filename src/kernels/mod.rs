@@ -79,6 +79,17 @@ pub fn check_dtype(dtype: DType, what: impl std::fmt::Display) -> Result<()> {
     candle_core::bail!("{what} is {}; convert it to f32, f16 or bf16", dtype.as_str())
 }
 
+/// Refuses the integers that candle can neither rearrange nor compare on a GPU.
+pub fn check_copyable(tensor: &Tensor, what: &str) -> Result<()> {
+    if tensor.device().is_cuda() && matches!(tensor.dtype(), DType::I16 | DType::I32) {
+        candle_core::bail!(
+            "{what} is {}, for which candle has no GPU kernels; make it u32 or i64",
+            tensor.dtype().as_str()
+        );
+    }
+    Ok(())
+}
+
 /// Refuses a device that has no kernels in this build.
 pub fn check_device(device: &Device) -> Result<()> {
     if device.is_cpu() || (device.is_cuda() && cfg!(feature = "cuda")) {

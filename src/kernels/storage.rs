@@ -73,6 +73,7 @@ pub fn dense(tensor: &Tensor) -> Result<Tensor> {
     if layout.is_contiguous() && (aligned || !on_gpu) {
         return Ok(tensor.detach());
     }
+    super::check_copyable(tensor, "a view")?;
     if on_gpu && !layout.is_contiguous() {
         // candle's strided copy counts in 32 bits, and would wrap around in silence.
         let spans = layout.dims().iter().zip(layout.stride());

@@ -11,7 +11,9 @@ use crate::multi_tensor::add_up;
 use crate::{autograd, check, device};
 use candle_core::backprop::GradStore;
 use candle_core::{Device, Result, Tensor, Var, bail};
-use std::sync::Arc;
+use candle_nn::VarMap;
+use std::collections::{BTreeMap, HashSet};
+use std::sync::{Arc, PoisonError};
 
 /// An algorithm: all that is not shared.
 pub trait Rule: std::fmt::Debug + Send + Sync {
@@ -70,7 +72,24 @@ impl Core {
         let adopt = |(index, var): (usize, Var)| {
             Arc::new(Parameter::adopt(format!("variable {index} of shape {:?}", var.dims()), var))
         };
-        Self::build(floats.into_iter().map(adopt).collect(), None, config, rule)
+        Self::build(floats.into_iter().map(adopt).collect(), None, false, config, rule)
+    }
+
+    pub(super) fn for_var_map(vars: &VarMap, config: &CommonConfig, rule: Box<dyn Rule>) -> Result<Self> {
+        let vars = BTreeMap::from_iter(vars.data().lock().unwrap_or_else(PoisonError::into_inner).clone());
+        let mut seen = HashSet::new();
+        let trained = |(name, var): &(String, Var)| {
+            !var.dtype().is_int() && !missing::is_running_statistic(name) && seen.insert(var.id())
+        };
+        let parameters: Vec<_> = vars
+            .into_iter()
+            .filter(trained)
+            .map(|(name, var)| Arc::new(Parameter::adopt(name, var)))
+            .collect();
+        if parameters.is_empty() {
+            bail!("for_var_map: the VarMap has nothing to train; build the model before its optimizer");
+        }
+        Self::build(parameters, None, true, config, rule)
     }
 
     pub(super) fn for_vars(vars: &MixedVarMap, config: &CommonConfig, rule: Box<dyn Rule>) -> Result<Self> {
@@ -80,24 +99,25 @@ impl Core {
         }
         let source = (vars.clone(), parameters.len());
         parameters.retain(|parameter| !missing::is_running_statistic(&parameter.name));
-        Self::build(parameters, Some(source), config, rule)
+        Self::build(parameters, Some(source), true, config, rule)
     }
 
     fn build(
         parameters: Vec<Arc<Parameter>>,
         source: Option<(MixedVarMap, usize)>,
+        named: bool,
         config: &CommonConfig,
         rule: Box<dyn Rule>,
     ) -> Result<Self> {
         for parameter in &parameters {
             kernels::check_supported(&parameter.var, &parameter.name)?;
         }
-        let settings = config.resolve(&parameters, source.is_some())?;
+        let settings = config.resolve(&parameters, named)?;
         let mut storages: Vec<_> = parameters.iter().map(|parameter| storage_key(&parameter.var)).collect();
         storages.sort_unstable();
         // Plain variables have no names, so a checkpoint knows them by the order in which they were made.
         let slots = parameters.into_iter().zip(settings).enumerate().map(|(index, (parameter, hyper))| {
-            let key = if source.is_some() { parameter.name.clone() } else { index.to_string() };
+            let key = if named { parameter.name.clone() } else { index.to_string() };
             Slot { parameter, key, hyper, moments: Vec::new() }
         });
         let groups = device::group(slots, |slot| slot.parameter.var.device());
@@ -107,7 +127,7 @@ impl Core {
             clip_norm: config.clip_norm,
             shards: shards.collect::<Result<_>>()?,
             storages,
-            missing: if source.is_some() { MissingGrads::Refuse } else { MissingGrads::Warn },
+            missing: if named { MissingGrads::Refuse } else { MissingGrads::Warn },
             source,
             last_verdict: None,
             rule,

@@ -59,7 +59,7 @@ impl ParamGroup {
     }
 
     /// The parameters whose names pass `test`; that none does is an error. Names come from a
-    /// `MixedVarMap`, so the optimizer must be made with `for_vars`.
+    /// map, so the optimizer must be made with `for_vars` or `for_var_map`.
     pub fn named(test: impl Fn(&str) -> bool + Send + Sync + 'static) -> Self {
         Self::new(Members::Named(Arc::new(test)))
     }

@@ -17,6 +17,12 @@ macro_rules! optimizer {
                 super::core::Core::for_vars(vars, &config.common, rule).map(Self)
             }
 
+            /// [`for_vars`](Self::for_vars) for candle's own map. Half weights get masters here.
+            pub fn for_var_map(vars: &candle_nn::VarMap, config: $config) -> candle_core::Result<Self> {
+                let rule = config.rule();
+                super::core::Core::for_var_map(vars, &config.common, rule).map(Self)
+            }
+
             /// With the default config but for the learning rate.
             pub fn new_lr(vars: Vec<candle_core::Var>, learning_rate: f64) -> candle_core::Result<Self> {
                 candle_nn::Optimizer::new(vars, $config::new(learning_rate))
@@ -28,6 +34,9 @@ macro_rules! optimizer {
 
             /// As with candle's optimizers, a variable with no gradient is passed over. The first
             /// time, it is named on standard error unless the config allows that.
+            ///
+            /// A checkpoint knows these variables only by the order in which they were made. Where that
+            /// may change from run to run, use `for_var_map`.
             fn new(vars: Vec<candle_core::Var>, config: $config) -> candle_core::Result<Self> {
                 let rule = config.rule();
                 super::core::Core::new(vars, &config.common, rule).map(Self)

@@ -4,6 +4,7 @@ use super::core::{Core, Rule};
 use super::shard::{Shard, Slot, settings_table};
 use crate::check;
 use crate::kernels::device::{write_values, zeros_like};
+use crate::kernels::transfer::join_threads;
 use crate::state::{Part, Restorer, Saver};
 use candle_core::{Result, Tensor};
 
@@ -15,6 +16,7 @@ impl Part for Core {
         out.numbers("lr", &[self.lr]);
         out.numbers("clip_norm", &[self.clip_norm.unwrap_or(f64::INFINITY)]);
         for shard in &self.shards {
+            join_threads(shard.device())?;
             for (slot, step) in shard.slots.iter().zip(shard.steps.to_vec1::<f64>()?) {
                 let Slot { parameter, key, hyper, moments } = slot;
                 out.value(&format!("step/{key}"), step as u64);

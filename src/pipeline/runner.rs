@@ -48,7 +48,8 @@ impl<'a> Pipeline<'a> {
     }
 
     setters! {
-        /// Keeps only each stage's inputs, and runs the stage again for its backward pass.
+        /// Keeps only each stage's inputs, and runs the stage again for its backward pass. A stage must
+        /// then come out the same twice, as for [`recompute`](crate::autograd::recompute).
         recompute: bool,
         /// The route of all transfers between GPUs.
         route: Route,

@@ -142,7 +142,9 @@ impl Worker<'_, '_> {
                     loss.dims()
                 );
             }
-            outputs = vec![(loss.to_dtype(DType::F32)?.reshape(())? * batch.weight)?];
+            // By a tensor, since candle cuts the graph at a product with the number 0.
+            let weight = Tensor::full(batch.weight as f32, (), loss.device())?;
+            outputs = vec![(loss.to_dtype(DType::F32)?.reshape(())? * weight)?];
         }
         // The first micro-batch shows whether the weights are where they belong.
         check_placement(stage, &outputs, action.micro_batch == 0)?;

@@ -242,7 +242,7 @@ fn indices_out_of_range_are_errors(device: &Device) -> Result<()> {
         assert_error(CrossEntropy::new().forward_linear(&table, &table, None, &ids), &words);
     }
     assert_error(cross_entropy(&table, &Tensor::new(&[0u32; 3], device)?), &["[4, 4]", "[3]"]);
-    assert!(values(&cross_entropy(&table, &Tensor::new(&[3u32; 4], device)?)?)[0] > 0.0);
+    assert!(values(&cross_entropy(&table, &Tensor::new(&[3i32; 4], device)?)?)[0] > 0.0);
     Ok(())
 }
 

@@ -122,8 +122,11 @@ fn a_write_that_runs_out_of_room_loses_nothing() -> Result<()> {
     manager.save_in_background(2, &[("values", &large)])?;
     assert_error(manager.wait(), &["background", "step-000000002"]);
     manager.save_in_background(3, &[("values", &large)])?;
-    assert_error(manager.save(4, &[("values", &small)]), &["background", "step-000000003"]);
+    assert_error(manager.save_in_background(4, &[("values", &small)]), &["background", "step-000000003"]);
     assert_eq!(listing(&folder)?, ["step-000000001.safetensors"]);
     assert_eq!((manager.load_latest(&mut [("values", &mut small)])?, values(&small)), (Some(1), vec![7.0]));
+    manager.save_in_background(5, &[("values", &large)])?;
+    assert_error(manager.save(6, &[("values", &small)]), &["step 6 was saved", "step-000000005"]);
+    assert_eq!(manager.steps()?, [6]);
     Ok(())
 }

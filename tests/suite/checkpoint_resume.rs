@@ -91,13 +91,25 @@ fn version_1_still_loads_and_continues(device: &Device) -> Result<()> {
 }
 
 fn plain_variables_resume_with_their_masters(device: &Device) -> Result<()> {
+    resume_plain_variables(false, device)?;
+    resume_plain_variables(true, device)
+}
+
+/// By name, the two sides may make their variables in different orders.
+fn resume_plain_variables(by_name: bool, device: &Device) -> Result<()> {
     let file = tempfile::NamedTempFile::new()?;
     let build = |start: f64| -> Result<_> {
         let map = VarMap::new();
-        for (name, len) in [("b", 3), ("a", 3), ("empty", 0), ("long", 600_001)] {
+        let [first, second] = if by_name && start == 2.0 { ["a", "b"] } else { ["b", "a"] };
+        for (name, len) in [(first, 3), (second, 3), ("empty", 0), ("long", 600_001)] {
             map.get(len, name, Init::Const(if len == 0 { 0.0 } else { start }), DType::BF16, device)?;
         }
-        let optimizer = FusedAdam::new(map.all_vars(), AdamConfig::new(1e-4 * start))?;
+        let config = AdamConfig::new(1e-4 * start);
+        let optimizer = if by_name {
+            FusedAdam::for_var_map(&map, config)
+        } else {
+            FusedAdam::new(map.all_vars(), config)
+        }?;
         Ok((map, optimizer))
     };
     let step = |(map, optimizer): &mut (VarMap, FusedAdam)| -> Result<Vec<Vec<f64>>> {

@@ -117,7 +117,8 @@ mod alone {
         let device = device::open("cuda")?;
         let vars = candle_apex::amp::MixedVarMap::new(candle_apex::amp::Precision::Bf16);
         let model = crate::gpt2::Gpt2::new(crate::gpt2::Config::TINY, vars.var_builder(&device))?;
-        let mut optimizer = FusedAdam::for_vars(&vars, AdamConfig::default().clip_norm(1.0))?;
+        let mut optimizer =
+            FusedAdam::for_vars(&vars, candle_apex::optim::AdamConfig::default().clip_norm(1.0))?;
         let tokens = Tensor::arange(0u32, 64, &device)?.reshape((2, 32))?;
         for training in [true, false] {
             let mut figures = Vec::new();

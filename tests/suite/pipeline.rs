@@ -132,6 +132,8 @@ fn uneven_micro_batches_masks_and_ties(device: &Device) -> Result<()> {
             &off(device)?,
         )?;
         assert_exact(&values(grad(&grads, &w)), &[3.0 * 3.5]);
+        let (_, grads) = pipeline.weigh_by(|_| Ok(0.0)).forward_backward(&inputs, &[], &off(device)?)?;
+        assert_eq!(values(grad(&grads, &w)), [0.0]);
     }
     Ok(())
 }

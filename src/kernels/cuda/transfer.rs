@@ -34,6 +34,8 @@ pub fn send(from: &Gpu, tensor: &Tensor, to: &Gpu, route: Route) -> Result<InFli
         let staged = route == Route::Staged || (route == Route::Auto && !link.peers);
         (memory, ready) = link.carry(from, hand_over(memory, &ready, &link.out)?, staged)?;
     }
+    // The caller may free a temporary now, and a per-thread stream is that of the current GPU.
+    from.stream.context().bind_to_thread().w()?;
     Ok(InFlight { memory, ready, dtype: tensor.dtype(), shape: tensor.shape().clone() })
 }
 

@@ -134,6 +134,7 @@ impl Attention {
         check::finite("attention: the scale", scale)?;
         for (name, mask) in [("the key mask", &self.key_mask), ("the mask", &self.mask)] {
             let Some(mask) = mask else { continue };
+            kernels::check_copyable(mask, name)?;
             Pair { op: "attention", given: (name, mask), like: ("q", q) }.same_device()?;
         }
         let key_mask = self.key_mask.as_ref().map(|mask| match mask.dtype() {

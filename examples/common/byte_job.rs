@@ -22,7 +22,7 @@ pub struct ByteArgs {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Preset {
-    /// 0.25M parameters, batches of 16×32
+    /// 0.25M parameters, batches of 32×32
     Tiny,
     /// GPT-2 124M, batches of 8×1024
     #[value(name = "gpt2-124m", alias = "gpt2")]
@@ -34,7 +34,7 @@ impl ByteArgs {
     pub fn plan(&self, device: &Device) -> Result<(Config, Run<'_>)> {
         let args = &self.run;
         let (config, batch_size, lr) = match self.preset {
-            Preset::Tiny => (Config::TINY, 16, 2e-3),
+            Preset::Tiny => (Config::TINY, 32, 5e-4),
             Preset::Gpt2 => (Config::GPT2_124M, 8, 6e-4),
         };
         let config = Config { context: args.context.unwrap_or(config.context), ..config };
@@ -47,7 +47,7 @@ impl ByteArgs {
                 "--preset {}",
                 self.preset.to_possible_value().unwrap_or_default().get_name()
             ),
-            default_steps: 800,
+            default_steps: 1500,
             default_lr: lr,
         };
         Ok((config, run))

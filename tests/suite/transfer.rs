@@ -47,12 +47,12 @@ mod gpu {
         send: impl Fn(&Tensor) -> candle_core::Result<Tensor>,
     ) -> Result<usize> {
         const LEN: usize = 1 << 16;
-        let ballast = [Tensor::ones(1 << 23, DType::F32, from)?, Tensor::ones(1 << 23, DType::F32, to)?];
+        let ballast = [Tensor::ones(1 << 25, DType::F32, from)?, Tensor::ones(1 << 25, DType::F32, to)?];
         let mut errors = Vec::new();
         for round in 1..=rounds {
-            // Each side in turn is the one that lags.
+            // Each side in turn lags. In place, since the pool orders streams that reuse the same memory.
             for (side, ballast) in ballast.iter().enumerate() {
-                (0..1 + 3 * ((round / 8 + side) % 2)).try_for_each(|_| ballast.exp().map(drop))?;
+                (0..1 + 3 * ((round / 8 + side) % 2)).try_for_each(|_| ballast.const_set(1f32.into()))?;
             }
             let source = (ballast[0].narrow(0, 0, LEN)? * round as f64)?;
             let received = send(&source)?;

@@ -42,7 +42,9 @@ class Gpt2(nn.Module):
 
     def forward(self, tokens: Tensor, targets: Tensor) -> Tensor:
         x = self.ln_f(self.h(self.wte(tokens) + self.wpe.weight[: tokens.shape[1]]))
-        return functional.cross_entropy(functional.linear(x, self.wte.weight).flatten(0, 1), targets.flatten())
+        return functional.cross_entropy(
+            functional.linear(x, self.wte.weight).flatten(0, 1), targets.flatten()
+        )
 
 
 class SmolLm2(nn.Module):
@@ -50,7 +52,9 @@ class SmolLm2(nn.Module):
         super().__init__()
         sizes = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
         heads = {"num_attention_heads": 9, "num_key_value_heads": 3}
-        self.model = LlamaForCausalLM(LlamaConfig(**sizes, **heads, tie_word_embeddings=True, use_cache=False))
+        self.model = LlamaForCausalLM(
+            LlamaConfig(**sizes, **heads, tie_word_embeddings=True, use_cache=False)
+        )
 
     def forward(self, tokens: Tensor, targets: Tensor) -> Tensor:
         return functional.cross_entropy(self.model(tokens).logits.flatten(0, 1), targets.flatten())
@@ -105,7 +109,9 @@ def follow_curve(device: str, out: Path) -> None:
     model, run = Gpt2(), load_file("curve.safetensors", device)
     model.load_state_dict(load_file("curve-start.safetensors", device))
     optimizer, losses = torch.optim.AdamW(model.parameters(), fused=True), []
-    for lr, tokens, targets in zip(run["lr"].tolist(), run["inputs"].long(), run["targets"].long(), strict=True):
+    for lr, tokens, targets in zip(
+        run["lr"].tolist(), run["inputs"].long(), run["targets"].long(), strict=True
+    ):
         optimizer.param_groups[0]["lr"] = lr
         losses.append(train_step(model, optimizer, tokens, targets).item())
     ours = run["loss"].tolist()

@@ -100,7 +100,7 @@ fn curve(device: &Device, text: Vec<u8>) -> Result<()> {
     let mut optimizer = FusedAdam::for_vars(&vars, AdamConfig::default().clip_norm(1.0))?;
     let mut columns = [const { Vec::new() }; 4];
     for step in 1..=200 {
-        let (batch, lr) = (corpus.training_batch(0, step)?, 1e-4 * (step as f64 / 50.0).min(1.0));
+        let (batch, lr) = (corpus.training_batch(0, step)?, 2e-5 * (step as f64 / 50.0).min(1.0));
         optimizer.set_learning_rate(lr);
         let loss = model.loss(&batch.inputs, &batch.targets)?;
         optimizer.backward_step(&loss)?;

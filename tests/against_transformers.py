@@ -45,7 +45,9 @@ def export_error(folder: Path, probe: dict[str, Tensor]) -> float:
     model, info = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
     if any(info.values()):
         sys.exit(f"transformers did not load the export cleanly: {info}")
-    print(f"the batch starts {AutoTokenizer.from_pretrained(folder).decode(probe['inputs'][0, :8].tolist())!r}")
+    print(
+        f"the batch starts {AutoTokenizer.from_pretrained(folder).decode(probe['inputs'][0, :8].tolist())!r}"
+    )
     with torch.no_grad():
         return error(probe["logits"], model.eval()(probe["inputs"].long()).logits)
 
@@ -57,7 +59,18 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         out, probe_file = Path(scratch, "out"), Path(scratch, "probe.safetensors")
-        flags = ["--model", args.model, "--steps", "3", "--precision", "f32", "--batch-size", "2", "--context", "64"]
+        flags = [
+            "--model",
+            args.model,
+            "--steps",
+            "3",
+            "--precision",
+            "f32",
+            "--batch-size",
+            "2",
+            "--context",
+            "64",
+        ]
         subprocess.run([*shlex.split(args.command), *flags, "--out", out, "--probe", probe_file], check=True)
         probe = load_file(probe_file)
         errors = gradient_errors(args.model, probe)

@@ -1,6 +1,5 @@
 use super::floats::FloatsMut;
 use super::optimizer::Param;
-use super::simd::prefetch_past;
 use super::table::{Chunk, for_each_chunk, for_each_row, required};
 use crate::kernels::step::{Coefficients, Update};
 use candle_core::Result;
@@ -31,15 +30,11 @@ fn update_chunk(chunk: Chunk<1, 5>, c: Coefficients, l2_decay: bool, amsgrad: bo
     let mut largest = largest.filter(|_| amsgrad).map(FloatsMut::into_f32).transpose()?;
     let (coupled, decoupled) = if l2_decay { (c.weight_decay, 0.0) } else { (0.0, c.weight_decay) };
 
-    // Short, so that the prefetches are spread among the arithmetic.
+    // Short, so that all the arrays stream from memory together.
     const STRETCH: usize = 64;
     let mut buffer = [0.0; STRETCH];
     for tile in (0..chunk.len).step_by(STRETCH).map(|start| start..chunk.len.min(start + STRETCH)) {
         let g = grad.read(tile.clone(), &mut buffer);
-        for values in [&*param.exact, first, second] {
-            prefetch_past(&values[tile.clone()]);
-        }
-        prefetch_past(g);
         param.adopt_outside_changes::<STRETCH>(tile.clone());
         let elements = (param.exact[tile.clone()].iter_mut())
             .zip(g)

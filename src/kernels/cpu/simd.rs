@@ -60,18 +60,3 @@ fn fold<T: Copy + std::ops::AddAssign>(mut lanes: [T; LANES]) -> T {
 pub fn sum_squares(values: &[f32]) -> f64 {
     sum([values], |[x]| f64::from(x) * f64::from(x))
 }
-
-/// Asks for the memory that lies a few tiles past `values`. The hardware does that too, but starts
-/// anew at every page, and with several arrays at once it falls behind.
-#[inline(always)]
-pub fn prefetch_past<T>(values: &[T]) {
-    #[cfg(target_arch = "x86_64")]
-    for offset in (0..size_of_val(values)).step_by(64) {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        const AHEAD: usize = 1024;
-        // SAFETY: a prefetch reads nothing and cannot fault, whatever the address.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(values.as_ptr().cast::<i8>().wrapping_add(offset + AHEAD)) };
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = values;
-}

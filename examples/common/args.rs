@@ -11,7 +11,7 @@ pub struct RunArgs {
     /// A file to learn from [default: a built-in essay]
     #[arg(long, value_name = "FILE")]
     pub text: Option<PathBuf>,
-    /// Optimizer steps [default: the checkpoint's plan, or under a minute's worth on a CPU]
+    /// Optimizer steps [default: the checkpoint's plan, or about a minute's worth on a CPU]
     #[arg(long, value_name = "N", value_parser = count(1 << 40))]
     pub steps: Option<usize>,
     /// Fixes the initial weights, the batches and the sample

@@ -80,7 +80,14 @@ __device__ __forceinline__ void cross_entropy_row(const CrossEntropyArgs& args) 
   });
 }
 
-KERNEL(cross_entropy, CrossEntropyArgs, 1024, 2) {
+// Where a multiprocessor holds two blocks, one row's reading overlaps another's writing.
+#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
+constexpr int RESIDENT_BLOCKS = 2;
+#else
+constexpr int RESIDENT_BLOCKS = 1;
+#endif
+
+KERNEL(cross_entropy, CrossEntropyArgs, 1024, RESIDENT_BLOCKS) {
   with_type(args.dtype, [&](auto type) { cross_entropy_row<decltype(type)>(args); });
 }
 

@@ -34,8 +34,33 @@ pub fn product(a: &Tensor, b: &Tensor, bias: Option<&Tensor>, dtype: DType) -> R
     if out.dtype() == dtype { Ok(out) } else { cast(&out, dtype) }
 }
 
+/// `gelu(a·b + bias)` in its tanh form and what went into it, from one kernel, where there is one.
+///
+/// Only bf16 takes it, since cuBLASLt's tanh is too coarse for the other types.
+#[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+pub fn product_with_gelu(a: &Tensor, b: &Tensor, bias: &Tensor) -> Result<Option<[Tensor; 2]>> {
+    let ((rows, depth), columns) = (a.dims2()?, b.dims2()?.1);
+    let suits = a.dtype() == DType::BF16 && rows * depth * columns > 0 && (depth | columns).is_multiple_of(8);
+    match a.device() {
+        #[cfg(feature = "cuda")]
+        candle_core::Device::Cuda(gpu) if suits => {
+            let new = || empty((rows, columns), a.dtype(), a.device());
+            let (out, before) = (new()?, new()?);
+            let call = Product { a, b, bias: Some(bias), accumulate: false, out: &out };
+            let fused = super::cuda::matmul::multiply_with_gelu(
+                &super::cuda::Gpu::new(gpu),
+                &call,
+                call.matrices()?,
+                &before,
+            )?;
+            Ok(fused.then_some([out, before]))
+        }
+        _ => Ok(None),
+    }
+}
+
 impl Product<'_> {
-    pub fn run(&self) -> Result<()> {
+    fn matrices(&self) -> Result<[Matrices; 3]> {
         let [a, b, out] = [self.a, self.b, self.out].map(Matrices::of);
         let (a, b, out) = (a?, b?, out?);
         let fits = (a.count, b.count, a.rows, b.rows, b.columns)
@@ -43,6 +68,11 @@ impl Product<'_> {
         if !fits || out.transposed || self.bias.is_some_and(|bias| bias.dims() != [out.columns]) {
             bail!("a product's tensors do not fit: {:?}, {:?} and {:?}", self.a, self.b, self.out);
         }
+        Ok([a, b, out])
+    }
+
+    pub fn run(&self) -> Result<()> {
+        let [a, b, out] = self.matrices()?;
         match self.bias {
             _ if self.out.elem_count() == 0 || (a.columns == 0 && self.accumulate) => Ok(()),
             Some(bias) if a.columns == 0 => {

@@ -2,21 +2,18 @@
 
 use crate::autograd::{Sink, attach, only, sink};
 use crate::check::Pair;
-use crate::kernels::matmul::{Product, operand, product};
+use crate::kernels::matmul::{Product, operand, product, product_with_gelu};
 use crate::kernels::pointwise::{self, Gelu, Op};
 use crate::kernels::{self, Output, columns::bias_grad, dense};
-use candle_core::{Result, Tensor, bail};
+use candle_core::{DType, Result, Tensor, bail};
 
 /// `gelu(xs · weightᵀ + bias)` over the last dimension.
 pub fn linear(xs: &Tensor, weight: &Tensor, bias: Option<&Tensor>, gelu: Option<Gelu>) -> Result<Tensor> {
     let (rows, in_dim, out_dim) = check_linear("linear", xs, weight, bias)?;
     let (dtype, in_shape, weight_id) = (xs.dtype(), xs.shape().clone(), weight.id());
     let (x, w) = (dense(xs)?.reshape((rows, in_dim))?, dense(weight)?);
-    let y = product(&operand(&x)?, &operand(&w)?.t()?, bias.map(operand).transpose()?.as_ref(), dtype)?;
-    let (mut y, before_gelu) = match gelu {
-        Some(kind) => (pointwise::map(Op::Gelu(kind), &[&y]).map(|[y]| y)?, Some((kind, y))),
-        None => (Output::take(y)?, None),
-    };
+    let (mut y, before_gelu) =
+        forward(&operand(&x)?, &operand(&w)?.t()?, bias.map(operand).transpose()?.as_ref(), gelu, dtype)?;
     y.shape = [&xs.dims()[..xs.rank() - 1], &[out_dim]].concat().into();
     // Only the weight's gradient needs the input.
     let x = weight.track_op().then_some(x);
@@ -24,7 +21,7 @@ pub fn linear(xs: &Tensor, weight: &Tensor, bias: Option<&Tensor>, gelu: Option<
     let [y] = attach(&[Some(xs), Some(weight), bias], [y], |_| {
         move |grads: &[Option<Tensor>], wanted: &[bool]| {
             let (sink, dy) = (sink(weight_id)?, dense(only(grads)?)?.reshape((rows, out_dim))?);
-            let (dy, dbias) = match before_gelu.as_ref().map(|(kind, input)| (*kind, input)) {
+            let (dy, dbias) = match gelu.zip(before_gelu.as_ref()) {
                 None if !wanted[2] => (dy, None),
                 gelu => bias_grad(&dy, gelu).map(|(dy, dbias)| (dy, Some(dbias)))?,
             };
@@ -44,6 +41,26 @@ pub fn linear(xs: &Tensor, weight: &Tensor, bias: Option<&Tensor>, gelu: Option<
         }
     })?;
     Ok(y)
+}
+
+/// The result, and what went into the GELU.
+fn forward(
+    a: &Tensor,
+    b: &Tensor,
+    bias: Option<&Tensor>,
+    gelu: Option<Gelu>,
+    dtype: DType,
+) -> Result<(Output, Option<Tensor>)> {
+    if let (Some(Gelu::Tanh), Some(bias)) = (gelu, bias)
+        && let Some([y, before]) = product_with_gelu(a, b, bias)?
+    {
+        return Ok((Output::take(y)?, Some(before)));
+    }
+    let y = product(a, b, bias, dtype)?;
+    match gelu {
+        Some(kind) => pointwise::map(Op::Gelu(kind), &[&y]).map(|[after]| (after, Some(y))),
+        None => Ok((Output::take(y)?, None)),
+    }
 }
 
 /// The rows of the input, and the layer's two widths.

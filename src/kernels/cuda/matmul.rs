@@ -6,7 +6,7 @@
 use super::Gpu;
 use crate::kernels::matmul::{Matrices, Product};
 use candle_core::cuda::WrapErr;
-use candle_core::{DType, Error, Result};
+use candle_core::{DType, Error, Result, Tensor};
 use cudarc::cublaslt::result::{self, CublasError};
 use cudarc::cublaslt::sys::{
     self, cublasLtMatmulDescAttributes_t as Desc, cublasLtMatmulPreferenceAttributes_t as Preference,
@@ -29,6 +29,7 @@ struct Problem {
     /// b, a and out, each with its dtype and alignment.
     operands: [(Matrices, DType, u32); 3],
     bias: bool,
+    gelu: bool,
 }
 
 #[derive(Default)]
@@ -91,7 +92,7 @@ struct Descriptors {
 }
 
 impl Problem {
-    fn describe(&self, bias: u64) -> Status<Descriptors> {
+    fn describe(&self, bias: u64, before_gelu: u64) -> Status<Descriptors> {
         let operation = result::create_matmul_desc(
             sys::cublasComputeType_t::CUBLAS_COMPUTE_32F,
             sys::cudaDataType::CUDA_R_32F,
@@ -117,6 +118,22 @@ impl Problem {
                 sys::cublasLtEpilogue_t::CUBLASLT_EPILOGUE_BIAS
             );
             set!(set_matmul_desc_attribute, operation, Desc::CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
+        }
+        if self.gelu {
+            let epilogue = sys::cublasLtEpilogue_t::CUBLASLT_EPILOGUE_GELU_AUX_BIAS;
+            set!(set_matmul_desc_attribute, operation, Desc::CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue);
+            set!(
+                set_matmul_desc_attribute,
+                operation,
+                Desc::CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER,
+                before_gelu
+            );
+            set!(
+                set_matmul_desc_attribute,
+                operation,
+                Desc::CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD,
+                out.0.stride as i64
+            );
         }
         Ok(Descriptors { operation, layouts: [layout(b)?, layout(a)?, layout(out)?] })
     }
@@ -170,7 +187,21 @@ impl Problem {
     }
 }
 
-pub fn multiply(gpu: &Gpu, call: &Product, [a, b, out]: [Matrices; 3]) -> Result<()> {
+pub fn multiply(gpu: &Gpu, call: &Product, matrices: [Matrices; 3]) -> Result<()> {
+    run(gpu, call, matrices, None).map(drop)
+}
+
+/// `before` is like the output. Returns whether the library has such a kernel.
+pub fn multiply_with_gelu(
+    gpu: &Gpu,
+    call: &Product,
+    matrices: [Matrices; 3],
+    before: &Tensor,
+) -> Result<bool> {
+    run(gpu, call, matrices, Some(before))
+}
+
+fn run(gpu: &Gpu, call: &Product, [a, b, out]: [Matrices; 3], before_gelu: Option<&Tensor>) -> Result<bool> {
     let failed =
         |cause| Error::msg(format!("cuBLASLt cannot multiply {:?} by {:?}: {cause}", call.a, call.b));
     if [a.rows, a.columns, b.columns, out.count].iter().any(|&size| i32::try_from(size).is_err()) {
@@ -187,10 +218,18 @@ pub fn multiply(gpu: &Gpu, call: &Product, [a, b, out]: [Matrices; 3]) -> Result
         operand(a, call.a.dtype(), at[1]),
         operand(out, call.out.dtype(), at[2]),
     ];
-    let problem = Problem { ordinal: gpu.ordinal(), operands, bias: call.bias.is_some() };
+    let problem =
+        Problem { ordinal: gpu.ordinal(), operands, bias: call.bias.is_some(), gelu: before_gelu.is_some() };
     gpu.stream.context().bind_to_thread().w()?;
-    let descriptors = problem.describe(gpu.address_or_null(call.bias)?).map_err(failed)?;
-    let (handle, choice) = problem.choose(&descriptors).map_err(failed)?;
+    let descriptors = problem
+        .describe(gpu.address_or_null(call.bias)?, gpu.address_or_null(before_gelu)?)
+        .map_err(failed)?;
+    let (handle, choice) = match problem.choose(&descriptors) {
+        Err(CublasError(sys::cublasStatus_t::CUBLAS_STATUS_NOT_SUPPORTED)) if problem.gelu => {
+            return Ok(false);
+        }
+        chosen => chosen.map_err(failed)?,
+    };
     let workspace = (choice.workspaceSize > 0).then(|| gpu.scratch(choice.workspaceSize)).transpose()?;
 
     let (Descriptors { operation, layouts: [b, a, out] }, factors) =
@@ -216,5 +255,5 @@ pub fn multiply(gpu: &Gpu, call: &Product, [a, b, out]: [Matrices; 3]) -> Result
             gpu.stream.cu_stream().cast(),
         )
     };
-    queued.map_err(failed)
+    queued.map(|()| true).map_err(failed)
 }

@@ -45,7 +45,7 @@ fn optimizers(bench: &Bench) -> Result<()> {
     for (name, sizes, dtype) in plain.into_iter().filter(|(name, ..)| bench.wants(name)) {
         let Problem { vars, grads, elements } = Problem::new(bench, &sizes, dtype)?;
         // candle's AdamW is wrong in the half types, so its time there would mean nothing.
-        let stock = (dtype == F32).then(|| {
+        let stock = (dtype == F32 && bench.stock_adam).then(|| {
             let mut stock = AdamW::new_lr(vars.clone(), 1e-3)?;
             bench.wall(|run| stock.step(&grads[run % 2]))
         });

@@ -60,7 +60,7 @@ fn gpt2(bench: &Bench, devices: &[Device]) -> Result<()> {
     let vars = MixedVarMap::new(Precision::Bf16);
     let model = Gpt2::split(
         Config::GPT2_124M,
-        &Vec::from_iter(devices.iter().map(|device| vars.var_builder(device))),
+        &Vec::from_iter(devices.iter().map(|device| Some(vars.var_builder(device)))),
     )?;
     let scaler = LossScaler::for_vars(&vars)?;
     let time = |micro_batches: usize, rows: usize| {

@@ -48,12 +48,13 @@ struct Param {
   }
 };
 
+// The rules spell out their roundings, so that an element gets the same bits in any kernel and at any
+// place in a pack.
 __device__ __forceinline__ void advance_moments(const Coefficients& c, float g, float& m, float& v) {
-  m = c.beta1 * m + c.grad_weight * g;
-  v = c.beta2 * v + c.square_weight * g * g;
+  m = fmaf(c.beta1, m, __fmul_rn(c.grad_weight, g));
+  v = fmaf(c.beta2, v, __fmul_rn(__fmul_rn(c.square_weight, g), g));
 }
 
-// Written with explicit roundings so that every kernel that inlines it gets the same bits.
 __device__ __forceinline__ float direction(const Coefficients& c, float m, float v, float decay, float p) {
   return fmaf(decay, p, __fmul_rn(m, c.unbias1) / __fadd_rn(sqrtf(__fmul_rn(v, c.unbias2)), c.eps));
 }

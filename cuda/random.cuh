@@ -1,9 +1,11 @@
-// Dropout's choice of elements. src/kernels/random.rs makes the same choice on the CPU.
+// Random words, and dropout's choice of elements. src/kernels/random.rs gives the same on the CPU.
 #pragma once
 #include "pack.cuh"
 
+constexpr u64 RANDOM_STRIDE = 0x9e3779b97f4a7c15ull;
+
 __device__ __forceinline__ u64 random_word(u64 stream, u64 index) {
-  u64 word = stream + (index + 1) * 0x9e3779b97f4a7c15ull;
+  u64 word = stream + (index + 1) * RANDOM_STRIDE;
   word = (word ^ (word >> 30)) * 0xbf58476d1ce4e5b9ull;
   word = (word ^ (word >> 27)) * 0x94d049bb133111ebull;
   return word ^ (word >> 31);

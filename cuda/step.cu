@@ -1,4 +1,5 @@
 // The small kernels that steer an optimizer step, so that the host never has to look.
+#include "random.cuh"
 #include "step.cuh"
 
 struct JudgeArgs {
@@ -14,6 +15,21 @@ KERNEL(judge, JudgeArgs, 1) {
   const bool finite = isfinite(float(sqrt(*args.all_squares) / scale));
   const double clip = args.max_norm / (norm + args.norm_guard);
   *args.verdict = {(clip < 1 ? clip : isnan(clip) ? clip : 1.0) / scale, finite ? 0.0 : 1.0, norm};
+}
+
+struct ScheduleArgs {
+  double *lr, *steps;
+  const double* peak;
+  const Verdict* verdict;  // Null for a step with no check.
+  Curve curve;
+};
+
+KERNEL(advance_schedule, ScheduleArgs, 1) {
+  const Curve& curve = args.curve;
+  const double step = *args.steps + 1, progress = (step - curve.warm_up) / (curve.steps - curve.warm_up);
+  const double height = progress >= 1 ? 0 : curve.cosine ? (1 + cospi(progress)) / 2 : 1 - progress;
+  *args.lr = *args.peak * (step <= curve.warm_up ? step / curve.warm_up : curve.floor + (1 - curve.floor) * height);
+  if (!args.verdict || args.verdict->skip == 0) *args.steps = step;
 }
 
 struct PrepareArgs {
@@ -36,5 +52,6 @@ KERNEL(prepare, PrepareArgs, 32) {
   args.coefficients[row] = {
       float(active), float(verdict.grad_factor), float(*args.lr * s.lr_scale), float(s.weight_decay),
       float(s.beta1), float(s.grad_weight), float(s.beta2), float(1 - s.beta2),
-      float(1 / (1 - pow(s.beta1, t))), float(1 / (1 - pow(s.beta2, t))), float(s.eps), 0};
+      float(1 / (1 - pow(s.beta1, t))), float(1 / (1 - pow(s.beta2, t))), float(s.eps), float(t),
+      random_word(u64(s.stream), u64(t)) + u64(s.first_element) * RANDOM_STRIDE, float(s.update_scale), 0};
 }

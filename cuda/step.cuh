@@ -4,12 +4,19 @@
 
 struct Verdict { double grad_factor, skip, norm; };
 
-struct Settings { double lr_scale, beta1, beta2, grad_weight, eps, weight_decay; };
+struct Settings { double lr_scale, beta1, beta2, grad_weight, eps, weight_decay, update_scale, stream, first_element; };
 
 struct alignas(16) Coefficients {
   float active, grad_factor, lr, weight_decay;
   float beta1, grad_weight, beta2, square_weight;
-  float unbias1, unbias2, eps, unused;
+  float unbias1, unbias2, eps, step;
+  u64 random_key;
+  float update_scale, unused;
+};
+
+struct Curve {
+  double warm_up, steps, floor;
+  u32 cosine;
 };
 
 struct ScalerState { double scale, steps, skipped, clean_run, overflow_run, floor_run; };

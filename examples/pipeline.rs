@@ -5,22 +5,29 @@ mod common;
 use anyhow::{Context, Result, ensure};
 use candle_apex::amp::LossScaler;
 use candle_apex::device;
+use candle_apex::distributed::{DataParallel, ParallelConfig, World};
 use candle_apex::pipeline::{Pipeline, Route, Schedule};
+use candle_core::{DType, Tensor};
 use clap::{Parser, ValueEnum};
-use common::args::count;
+use common::args::{check_writable, count};
 use common::byte_job::{ByteArgs, conclude};
 use common::data::Batch;
-use common::gpt2::Gpt2;
+use common::gpt2::{Config, Gpt2};
+use common::launch::as_rank;
+use common::model::LanguageModel;
+use common::trainer::Run;
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 const MAX_DEVICES: usize = 64;
 
-/// Trains the GPT of `train`, split into stages over several devices.
+/// Trains the GPT of `train`, split into stages over several devices. Under torchrun, srun or mpirun, each
+/// process is one worker on its own GPU, and further processes form replicas.
 #[derive(Parser)]
 struct Args {
-    /// Devices with commas between, such as cuda:0,cuda:1. A GPU that is repeated gets another stream
+    /// Devices with commas between, such as cuda:0,cuda:1. A GPU that is repeated gets another stream. Under a launcher
+    /// only their number and kind count
     #[arg(long, value_delimiter = ',', default_value = if cfg!(feature = "cuda") { "cuda:0,cuda:0" } else { "cpu,cpu" })]
     devices: Vec<String>,
     /// The order of the work
@@ -35,7 +42,7 @@ struct Args {
     /// Move activations between GPUs through host memory
     #[arg(long)]
     staged: bool,
-    /// Write the last step's timeline to this file, for ui.perfetto.dev
+    /// Write the last step's timeline to this file, for ui.perfetto.dev. Under a launcher it is rank 0's
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
     #[command(flatten)]
@@ -53,36 +60,60 @@ enum Order {
 
 fn main() -> Result<ExitCode> {
     let args = Args::parse();
-    let (workers, micro_batches) = (args.devices.len(), args.micro_batches);
+    let workers = args.devices.len();
     ensure!((1..=MAX_DEVICES).contains(&workers), "--devices lists {workers}; give from 1 to {MAX_DEVICES}");
-    let devices = args.devices.iter().map(|name| device::open(name)).collect::<Result<Vec<_>, _>>()?;
+    if !World::is_launched()? {
+        return as_rank(&args.job.run, Some(&args.devices[0]), |world| train(&args, world));
+    }
+    let kind = |name: &String| name.split(':').next().unwrap_or_default().trim().to_ascii_lowercase();
+    let first = kind(&args.devices[0]);
+    ensure!(
+        args.devices.iter().all(|name| kind(name) == first),
+        "under a launcher, --devices must be all cpu or all cuda"
+    );
+    as_rank(&args.job.run, Some(&first), |world| train(&args, &world.with_workers(workers)?))
+}
+
+fn train(args: &Args, world: &World) -> Result<ExitCode> {
+    let (workers, micro_batches) = (args.devices.len(), args.micro_batches);
     let schedule = match args.schedule {
         Order::Gpipe => Schedule::gpipe(workers, micro_batches),
         Order::OneFOneB => Schedule::one_f_one_b(workers, micro_batches),
         Order::Interleaved => Schedule::interleaved(workers, 2, micro_batches),
     }?;
-    let (config, run) = args.job.plan(&devices[0])?;
-    let rows = run.corpus.batch_size;
+    let (config, run) = args.job.plan(world)?;
+    let rows = run.corpus.batch_size / world.replicas();
     ensure!(
         micro_batches <= rows,
-        "--micro-batches is {micro_batches}, but a batch has {rows} rows; lower it, or raise --batch-size"
+        "--micro-batches is {micro_batches}, but a replica's batch has {rows} rows; lower it, or raise --batch-size"
     );
-    let cannot_write =
-        || format!("cannot write --trace {}", args.trace.clone().unwrap_or_default().display());
-    if let Some(path) = &args.trace {
+    let links = config.layers + 2;
+    ensure!(
+        world.workers() <= links,
+        "this model has {links} parts, too few for {workers} processes; list fewer --devices"
+    );
+    if let Some(path) = args.trace.as_ref().filter(|_| world.rank() == 0) {
         args.job.run.check_not_the_text(path, "--trace")?;
-        // Finds out before training, and leaves what is there.
-        std::fs::File::options().append(true).create(true).open(path).with_context(cannot_write)?;
+        check_writable(path, "--trace")?;
     }
 
-    let builders: Vec<_> =
-        devices.iter().cycle().take(schedule.stages()).map(|device| run.vars.var_builder(device)).collect();
-    let model = Gpt2::split(config, &builders)?;
-    let pipeline = Pipeline::new(model.stages(), schedule, |outputs, targets| {
-        model.head_loss(&outputs[0], &targets[0])
-    })?
-    .recompute(args.recompute)
-    .route(if args.staged { Route::Staged } else { Route::Auto });
+    let device_of = |(worker, name): (usize, &String)| match worker == world.worker() {
+        true => Ok(Some(world.device().clone())),
+        false => (world.size() == 1).then(|| device::open(name)).transpose(),
+    };
+    let devices = args.devices.iter().enumerate().map(device_of).collect::<Result<Vec<_>, _>>()?;
+    let builders = devices.iter().map(|device| device.as_ref().map(|device| run.vars.var_builder(device)));
+    let model = Gpt2::split(config, &Vec::from_iter(builders.cycle().take(schedule.stages())))?;
+    let loss = |outputs: &[Tensor], targets: &[Tensor]| model.head_loss(&outputs[0], &targets[0]);
+    let parallel = (world.size() > 1)
+        .then(|| DataParallel::new(world, &run.vars, ParallelConfig::default()))
+        .transpose()?;
+    let pipeline = match &parallel {
+        Some(parallel) => Pipeline::across(parallel, model.stages(), schedule, loss),
+        None => Pipeline::new(model.stages(), schedule, loss),
+    }?;
+    let pipeline =
+        pipeline.recompute(args.recompute).route(if args.staged { Route::Staged } else { Route::Auto });
 
     let mut timeline = None;
     let flow = run.train(|batch: &Batch, scaler: &LossScaler| {
@@ -91,16 +122,54 @@ fn main() -> Result<ExitCode> {
             return pipeline.forward_backward(&inputs, &targets, scaler);
         }
         let (loss, grads, measured) = pipeline.trace(&inputs, &targets, scaler)?;
-        timeline = Some(measured);
+        timeline = Some(measured).filter(|_| world.rank() == 0);
         Ok((loss, grads))
     })?;
     if let (Some(path), Some(timeline)) = (&args.trace, timeline) {
-        std::fs::write(path, timeline.to_trace_json()).with_context(cannot_write)?;
+        std::fs::write(path, timeline.to_trace_json())
+            .with_context(|| format!("cannot write --trace {}", path.display()))?;
         println!("the devices were idle for {:.0}% of the last step", 100.0 * timeline.idle_share());
     }
     if let ControlFlow::Break(status) = flow {
         return Ok(status);
     }
-    conclude(&run, &model)?;
+    let spread = Spread { run: &run, config, model: &model, pipeline: &pipeline };
+    conclude(&run, if world.size() == 1 { &model } else { &spread })?;
     Ok(ExitCode::SUCCESS)
+}
+
+/// The model that all ranks have together. Those without its output layer only help, and get zeros.
+struct Spread<'a> {
+    run: &'a Run<'a>,
+    config: Config,
+    model: &'a Gpt2,
+    pipeline: &'a Pipeline<'a>,
+}
+
+impl Spread<'_> {
+    fn hidden(&self, tokens: &Tensor) -> candle_core::Result<Option<Tensor>> {
+        let (Run { world, vars, .. }, (rows, time)) = (self.run, tokens.dims2()?);
+        let zeros = || Tensor::zeros((rows, time, self.config.width), DType::F32, world.device());
+        let own = self.pipeline.forward(std::slice::from_ref(tokens))?.pop().map_or_else(zeros, Ok)?;
+        // The last worker of every replica has the same values, and the others zeros.
+        let hidden = (world.mean(&own)? * world.workers() as f64)?.to_dtype(vars.precision().dtype())?;
+        Ok(self.model.has_head().then_some(hidden))
+    }
+}
+
+impl LanguageModel for Spread<'_> {
+    fn logits(&self, tokens: &Tensor) -> candle_core::Result<Tensor> {
+        match self.hidden(tokens)? {
+            Some(hidden) => self.model.head_logits(&hidden),
+            None => Tensor::new(0f32, tokens.device())?
+                .broadcast_as([tokens.dims(), &[self.config.vocabulary]].concat()),
+        }
+    }
+
+    fn loss(&self, tokens: &Tensor, targets: &Tensor) -> candle_core::Result<Tensor> {
+        match self.hidden(tokens)? {
+            Some(hidden) => self.model.head_loss(&hidden, targets),
+            None => Tensor::new(0f32, tokens.device()),
+        }
+    }
 }

@@ -1,7 +1,8 @@
 //! Checks of arguments, with messages that name the value and the fix.
 
 use crate::device;
-use candle_core::{Result, Tensor, bail};
+use candle_core::{Device, Result, Tensor, bail};
+use std::fmt::Display;
 
 /// Refuses a number unless it is finite as an f32, which is how kernels see it, and `valid`.
 /// `expected` completes "it must be".
@@ -24,6 +25,16 @@ pub fn positive(name: &str, value: f64) -> Result<()> {
     number(name, value, "above 0 and finite in f32", value as f32 > 0.0)
 }
 
+/// Each device comes with the words that name what is on it.
+pub fn same_device(op: &str, given: (impl Display, &Device), like: (impl Display, &Device)) -> Result<()> {
+    if crate::kernels::device::same_queue(given.1, like.1) {
+        return Ok(());
+    }
+    let stream = if given.1.location() == like.1.location() { "another stream of " } else { "" };
+    let (here, there) = (device::name(given.1), device::name(like.1));
+    bail!("{op}: {} is on {here} but {} is on {stream}{there}; put both on one device", given.0, like.0)
+}
+
 /// Two tensors that an op needs to agree, each with the words that name it.
 pub struct Pair<'a, A, B> {
     pub op: &'a str,
@@ -31,15 +42,10 @@ pub struct Pair<'a, A, B> {
     pub like: (B, &'a Tensor),
 }
 
-impl<A: std::fmt::Display, B: std::fmt::Display> Pair<'_, A, B> {
+impl<A: Display, B: Display> Pair<'_, A, B> {
     pub fn same_device(&self) -> Result<&Self> {
-        let (Self { op, given, like }, here, there) = (self, self.given.1.device(), self.like.1.device());
-        if crate::kernels::device::same_queue(here, there) {
-            return Ok(self);
-        }
-        let stream = if here.location() == there.location() { "another stream of " } else { "" };
-        let (here, there) = (device::name(here), device::name(there));
-        bail!("{op}: {} is on {here} but {} is on {stream}{there}; put both on one device", given.0, like.0)
+        let Self { op, given, like } = self;
+        same_device(op, (&given.0, given.1.device()), (&like.0, like.1.device())).map(|()| self)
     }
 
     pub fn same_shape(&self) -> Result<&Self> {

@@ -5,6 +5,8 @@ use candle_core::{Device, DeviceLocation, Error, Result, bail};
 
 pub use crate::error::OutOfMemory;
 
+pub(crate) const DEFAULT: &str = if cfg!(feature = "cuda") { "cuda" } else { "cpu" };
+
 /// Opens `"cpu"`, `"cuda"` (the same as `"cuda:0"`) or `"cuda:N"`.
 ///
 /// Devices from candle's own constructors work too. A GPU opened here is faster to train on: it has
@@ -31,7 +33,7 @@ pub fn open(name: &str) -> Result<Device> {
 ///
 /// A GPU that cannot be opened is an error, never a quiet fall back to the CPU.
 pub fn open_default() -> Result<Device> {
-    open(if cfg!(feature = "cuda") { "cuda" } else { "cpu" })
+    open(DEFAULT)
 }
 
 /// The name by which [`open`] knows the device, such as `"cuda:1"`.

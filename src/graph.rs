@@ -72,10 +72,14 @@ struct ForShape {
 }
 
 impl Plain<'_> {
-    fn step(&mut self, inputs: &[Tensor]) -> Result<Tensor> {
+    /// A step that is being recorded cannot look for a stall.
+    fn step(&mut self, inputs: &[Tensor], recorded: bool) -> Result<Tensor> {
         let loss = (self.loss)(inputs)?;
         let grads = self.scaler.backward(&loss)?;
         self.scaler.advance(&mut [self.optimizer], &grads)?;
+        if !recorded {
+            self.scaler.check_stall(&[self.optimizer], &grads)?;
+        }
         loss.detach().to_dtype(DType::F32)?.reshape(())
     }
 }
@@ -114,12 +118,15 @@ impl<'a> CapturedStep<'a> {
             .iter()
             .map(|tensor| copy_to(&kernels::dense(tensor)?, &self.device))
             .collect::<Result<Vec<_>>>()?;
-        let loss = if self.device.is_cpu() { self.plain.step(&batch) } else { self.run_on_gpu(&batch) }?;
-        self.plain.scaler.check_stall().map(|()| loss)
+        if self.device.is_cpu() { self.plain.step(&batch, false) } else { self.run_on_gpu(&batch) }
     }
 
     fn run_on_gpu(&mut self, batch: &[Tensor]) -> Result<Tensor> {
         self.take_faults()?;
+        // A replay keeps no gradients by which to name the parameters at fault.
+        if self.plain.scaler.has_stalled() {
+            return self.plain.step(batch, false);
+        }
         let frozen = self.plain.optimizer.core_mut().get_ready()?;
         if frozen != self.frozen {
             self.wait()?;
@@ -129,10 +136,10 @@ impl<'a> CapturedStep<'a> {
         let Some(shape) = shapes.iter_mut().find(|shape| shape.inputs.iter().map(Layout::of).eq(layouts()))
         else {
             if shapes.len() == MAX_GRAPHS {
-                return plain.step(batch);
+                return plain.step(batch, false);
             }
             let inputs = batch.iter().map(|tensor| copy_of(tensor, device)).collect::<Result<Vec<_>>>()?;
-            let loss = kernels::graph::rehearse(device, || plain.step(&inputs))?;
+            let loss = kernels::graph::rehearse(device, || plain.step(&inputs, false))?;
             shapes.push(ForShape { captured: None, attempts: 0, inputs, loss: copy_of(&loss, device)? });
             return Ok(loss);
         };
@@ -140,12 +147,14 @@ impl<'a> CapturedStep<'a> {
             Some(captured) => captured,
             unset => {
                 let record = || {
-                    kernels::graph::capture(device, || overwrite(&shape.loss, &plain.step(&shape.inputs)?))
+                    kernels::graph::capture(device, || {
+                        overwrite(&shape.loss, &plain.step(&shape.inputs, true)?)
+                    })
                 };
                 shape.attempts += 1;
                 match LiveDraws::collect(device, record) {
                     Ok(captured) => unset.insert(captured),
-                    Err(_) if shape.attempts < MAX_ATTEMPTS => return plain.step(batch),
+                    Err(_) if shape.attempts < MAX_ATTEMPTS => return plain.step(batch, false),
                     Err(error) => return Err(error.context("the step cannot be captured:")),
                 }
             }

@@ -16,6 +16,7 @@ macro_rules! setters {
 mod kernels;
 
 mod check;
+mod comm;
 pub mod device;
 mod error;
 mod random;
@@ -33,6 +34,7 @@ pub mod amp;
 pub mod checkpoint;
 pub mod optim;
 
+pub mod distributed;
 pub mod graph;
 pub mod pipeline;
 

@@ -23,10 +23,13 @@ pub struct RunArgs {
     /// The optimizer
     #[arg(long, value_enum, default_value_t = Algorithm::Adam)]
     pub optimizer: Algorithm,
+    /// What Adam keeps for a bf16 weight
+    #[arg(long, value_enum, default_value_t = KeptState::F32)]
+    pub adam_state: KeptState,
     /// The peak learning rate [default: suits the model and the optimizer]
     #[arg(long)]
     pub lr: Option<f64>,
-    /// Sequences in a batch [default: suits the model]
+    /// Sequences in a batch, of all replicas together [default: suits the model]
     #[arg(long, value_name = "N", value_parser = count(1 << 16))]
     pub batch_size: Option<usize>,
     /// Tokens in a sequence [default: suits the model]
@@ -35,6 +38,9 @@ pub struct RunArgs {
     /// Write a JSON line for each step to this file
     #[arg(long, value_name = "FILE")]
     pub metrics: Option<PathBuf>,
+    /// Draw the loss curve in this SVG file
+    #[arg(long, value_name = "FILE")]
+    pub plot: Option<PathBuf>,
     /// Save to this folder at the end and on Ctrl-C, and resume from it if it holds a checkpoint
     #[arg(long, value_name = "DIR")]
     pub checkpoint: Option<PathBuf>,
@@ -44,6 +50,9 @@ pub struct RunArgs {
     /// Save and stop at step N of the planned --steps
     #[arg(long, value_name = "N", requires = "checkpoint", value_parser = count(1 << 40))]
     pub stop_after: Option<usize>,
+    /// Under a launcher, the longest that a rank waits for another
+    #[arg(long, value_name = "SECONDS", default_value_t = 600, value_parser = count(7 * 24 * 3600))]
+    pub timeout: usize,
 }
 
 pub fn count(max: u64) -> RangedU64ValueParser<usize> {
@@ -54,6 +63,28 @@ pub fn count(max: u64) -> RangedU64ValueParser<usize> {
 pub enum Algorithm {
     Adam,
     Lamb,
+    /// With Nesterov momentum
+    Sgd,
+    Adagrad,
+    Novograd,
+    /// For the blocks' matrices, with Adam for the rest
+    Muon,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum KeptState {
+    /// f32 masters and moments: 16 bytes a parameter
+    F32,
+    /// The same numbers, with masters as 16-bit remainders: 14 bytes
+    Remainder,
+    /// bf16 only, rounded at random: 8 bytes
+    Stochastic,
+}
+
+/// Finds out before training whether a file can be written, and leaves what is there.
+pub fn check_writable(path: &Path, flag: &str) -> Result<()> {
+    let opened = std::fs::File::options().append(true).create(true).open(path);
+    opened.map(drop).with_context(|| format!("cannot write {flag} {}", path.display()))
 }
 
 impl RunArgs {
@@ -70,6 +101,7 @@ impl RunArgs {
     pub fn read_text(&self) -> Result<Vec<u8>> {
         let Some(path) = &self.text else { return Ok(include_bytes!("text.txt").into()) };
         self.metrics.iter().try_for_each(|metrics| self.check_not_the_text(metrics, "--metrics"))?;
+        self.plot.iter().try_for_each(|plot| self.check_not_the_text(plot, "--plot"))?;
         std::fs::read(path).with_context(|| format!("cannot read --text {}", path.display()))
     }
 }

@@ -6,9 +6,10 @@ use super::gpt2::Config;
 use super::model::LanguageModel;
 use super::sample;
 use super::trainer::Run;
+use crate::say;
 use anyhow::Result;
 use candle_apex::amp::{MixedVarMap, Precision};
-use candle_core::Device;
+use candle_apex::distributed::World;
 use clap::{Args, ValueEnum};
 
 #[derive(Args)]
@@ -16,6 +17,9 @@ pub struct ByteArgs {
     /// The model's size
     #[arg(long, value_enum, default_value_t = Preset::Tiny)]
     preset: Preset,
+    /// Under a launcher, keep only a share of the optimizer's state on each rank
+    #[arg(long)]
+    shard_optimizer: bool,
     #[command(flatten)]
     pub run: RunArgs,
 }
@@ -30,8 +34,8 @@ enum Preset {
 }
 
 impl ByteArgs {
-    /// The model to build, and its run. Batches are made on `device`.
-    pub fn plan(&self, device: &Device) -> Result<(Config, Run<'_>)> {
+    /// The model to build, and its run. Batches are made on the world's device.
+    pub fn plan(&self, world: &World) -> Result<(Config, Run<'_>)> {
         let args = &self.run;
         let (config, batch_size, lr) = match self.preset {
             Preset::Tiny => (Config::TINY, 32, 5e-4),
@@ -41,14 +45,21 @@ impl ByteArgs {
         let tokens = args.read_text()?.into_iter().map(u32::from).collect();
         let run = Run {
             args,
+            world: world.clone(),
             vars: MixedVarMap::new(args.precision.unwrap_or(Precision::Bf16)).seed(args.seed),
-            corpus: Corpus::new(tokens, args.batch_size.unwrap_or(batch_size), config.context, device)?,
+            corpus: Corpus::new(
+                tokens,
+                args.batch_size.unwrap_or(batch_size),
+                config.context,
+                world.device(),
+            )?,
             model_flag: format!(
                 "--preset {}",
                 self.preset.to_possible_value().unwrap_or_default().get_name()
             ),
             default_steps: 1500,
             default_lr: lr,
+            shard_optimizer: self.shard_optimizer,
         };
         Ok((config, run))
     }
@@ -56,9 +67,9 @@ impl ByteArgs {
 
 /// Prints the validation loss and a sample.
 pub fn conclude(run: &Run, model: &dyn LanguageModel) -> Result<()> {
-    println!("validation loss {:.4}", run.validation_loss(model)?);
+    say!(run.world, "validation loss {:.4}", run.validation_loss(model)?);
     let tokens = sample::generate(model, &run.corpus, 300, 256, run.args.seed)?;
     let bytes: Vec<u8> = tokens.into_iter().map(|token| token as u8).collect();
-    println!("sample:\n{}", sample::printable(&String::from_utf8_lossy(&bytes)));
+    say!(run.world, "sample:\n{}", sample::printable(&String::from_utf8_lossy(&bytes)));
     Ok(())
 }

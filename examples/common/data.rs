@@ -11,6 +11,17 @@ pub struct Batch {
     pub targets: Tensor,
 }
 
+impl Batch {
+    /// One of `parts` equal runs of rows.
+    pub fn part(&self, index: usize, parts: usize) -> Result<Self> {
+        let rows = self.inputs.dim(0)? / parts;
+        Ok(Self {
+            inputs: self.inputs.narrow(0, index * rows, rows)?,
+            targets: self.targets.narrow(0, index * rows, rows)?,
+        })
+    }
+}
+
 pub struct Corpus {
     pub tokens: Vec<u32>,
     /// Tokens from here on are held out.
@@ -58,11 +69,11 @@ impl Corpus {
         self.batch(&starts)
     }
 
-    /// Up to `limit` batches of held-out windows, one after another.
-    pub fn validation_batches(&self, limit: usize) -> Result<Vec<Batch>> {
+    /// Up to `limit` batches' worth of held-out windows, one after another and `rows` at a time.
+    pub fn validation_batches(&self, limit: usize, rows: usize) -> Result<Vec<Batch>> {
         let starts = (self.split..self.tokens.len() - self.context).step_by(self.context);
         let starts: Vec<_> = starts.take(limit * self.batch_size).collect();
-        starts.chunks(self.batch_size).map(|starts| self.batch(starts)).collect()
+        starts.chunks(rows).map(|starts| self.batch(starts)).collect()
     }
 
     fn batch(&self, starts: &[usize]) -> Result<Batch> {

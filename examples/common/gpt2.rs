@@ -5,7 +5,7 @@ use candle_apex::loss::CrossEntropy;
 use candle_apex::ops::{Attention, Gelu};
 use candle_apex::pipeline::{self, Stage, transfer};
 use candle_apex::{Embedding, LayerNorm, Linear, layer_norm};
-use candle_core::{DType, Module, Result, Tensor, bail};
+use candle_core::{DType, Device, Module, Result, Tensor, bail};
 use candle_nn::{Init, VarBuilder};
 use std::ops::Range;
 
@@ -101,20 +101,20 @@ fn through(links: &[Link], inputs: &[Tensor]) -> Result<Vec<Tensor>> {
 }
 
 pub struct Gpt2 {
-    links: Vec<Link>,
-    /// The links of each stage, and its device.
-    stages: Vec<(Range<usize>, candle_core::Device)>,
-    /// The token embeddings, which are the output layer's weight too.
-    table: Tensor,
+    /// The links of each stage that this process has, and its device.
+    stages: Vec<(Vec<Link>, Device)>,
+    /// The token embeddings, which are the output layer's weight too. Only the first and the last stage need them.
+    table: Option<Tensor>,
 }
 
 impl Gpt2 {
     pub fn new(config: Config, vb: VarBuilder) -> Result<Self> {
-        Self::split(config, &[vb])
+        Self::split(config, &[Some(vb)])
     }
 
-    /// With a stage of about equal cost for each builder. Stages for which no link is left only pass things on.
-    pub fn split(config: Config, builders: &[VarBuilder]) -> Result<Self> {
+    /// With a stage of about equal cost for each entry, of which those without a builder are another
+    /// process's. Stages for which no link is left only pass things on.
+    pub fn split(config: Config, builders: &[Option<VarBuilder>]) -> Result<Self> {
         let Config { vocabulary, context, width, layers, .. } = config;
         // Multiplications for a token, over twice the width.
         let costs =
@@ -122,10 +122,12 @@ impl Gpt2 {
         let mut ranges = pipeline::balance(&costs, builders.len().min(costs.len()))?;
         ranges.resize(builders.len(), costs.len()..costs.len());
 
-        let table = normal((vocabulary, width), INIT_STDEV, &builders[0].pp("wte"))?;
+        let new_table = |vb: &VarBuilder| normal((vocabulary, width), INIT_STDEV, &vb.pp("wte"));
+        let table =
+            builders[0].as_ref().or(builders[builders.len() - 1].as_ref()).map(new_table).transpose()?;
         let link = |index: usize, vb: &VarBuilder| match index {
             0 => Ok(Link::Embed {
-                tokens: Embedding::new(table.clone(), width),
+                tokens: Embedding::new(new_table(vb)?, width),
                 positions: Embedding::new(normal((context, width), INIT_STDEV, &vb.pp("wpe"))?, width),
                 counting: Tensor::arange(0, context as u32, vb.device())?,
             }),
@@ -134,33 +136,41 @@ impl Gpt2 {
             }
             _ => layer_norm(width, config.norm_eps, vb.pp("ln_f")).map(Link::FinalNorm),
         };
-        let places =
-            ranges.iter().zip(builders).flat_map(|(range, vb)| range.clone().map(move |index| (index, vb)));
-        let links = places.map(|(index, vb)| link(index, vb)).collect::<Result<_>>()?;
-        let stages = ranges.into_iter().zip(builders.iter().map(|vb| vb.device().clone())).collect();
-        Ok(Self { links, stages, table })
+        let stage = |(range, vb): (Range<usize>, &VarBuilder)| {
+            Ok((range.map(|index| link(index, vb)).collect::<Result<_>>()?, vb.device().clone()))
+        };
+        let own = ranges.into_iter().zip(builders).filter_map(|(range, vb)| Some((range, vb.as_ref()?)));
+        Ok(Self { stages: own.map(stage).collect::<Result<_>>()?, table })
     }
 
     /// The last gives what [`head_loss`](Self::head_loss) takes.
     pub fn stages(&self) -> Vec<Stage<'_>> {
-        self.stages
-            .iter()
-            .map(|(range, device)| Stage::new(device, |xs| through(&self.links[range.clone()], xs)))
-            .collect()
+        self.stages.iter().map(|(links, device)| Stage::new(device, |xs| through(links, xs))).collect()
+    }
+
+    pub fn has_head(&self) -> bool {
+        self.table.is_some()
+    }
+
+    fn table_on(&self, device: &Device) -> Result<Tensor> {
+        self.table
+            .as_ref()
+            .map_or_else(|| bail!("this part of GPT-2 has no output layer"), |table| transfer(table, device))
     }
 
     pub fn head_loss(&self, hidden: &Tensor, targets: &Tensor) -> Result<Tensor> {
-        let (table, targets) = (transfer(&self.table, hidden.device())?, transfer(targets, hidden.device())?);
+        let (table, targets) = (self.table_on(hidden.device())?, transfer(targets, hidden.device())?);
         CrossEntropy::new().forward_linear(hidden, &table, None, &targets)
+    }
+
+    pub fn head_logits(&self, hidden: &Tensor) -> Result<Tensor> {
+        Linear::new(self.table_on(hidden.device())?, None).forward(hidden)?.to_dtype(DType::F32)
     }
 
     /// The stages one after another.
     fn hidden(&self, tokens: &Tensor) -> Result<Tensor> {
-        let outputs = self.stages.iter().try_fold(vec![tokens.clone()], |xs, (range, device)| {
-            through(
-                &self.links[range.clone()],
-                &xs.into_iter().map(|x| transfer(&x, device)).collect::<Result<Vec<_>>>()?,
-            )
+        let outputs = self.stages.iter().try_fold(vec![tokens.clone()], |xs, (links, device)| {
+            through(links, &xs.into_iter().map(|x| transfer(&x, device)).collect::<Result<Vec<_>>>()?)
         });
         Ok(outputs?.remove(0))
     }
@@ -168,8 +178,7 @@ impl Gpt2 {
 
 impl LanguageModel for Gpt2 {
     fn logits(&self, tokens: &Tensor) -> Result<Tensor> {
-        let hidden = self.hidden(tokens)?;
-        Linear::new(transfer(&self.table, hidden.device())?, None).forward(&hidden)?.to_dtype(DType::F32)
+        self.head_logits(&self.hidden(tokens)?)
     }
 
     fn loss(&self, tokens: &Tensor, targets: &Tensor) -> Result<Tensor> {

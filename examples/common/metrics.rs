@@ -1,10 +1,11 @@
-//! Reports each step: on a progress bar, and in a file of JSON lines.
+//! Reports each step: on a progress bar, in a file of JSON lines, and on a loss curve.
 
-use anyhow::{Context, Result};
+use super::args::{RunArgs, check_writable};
+use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use std::fs::File;
 use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 pub struct Step {
     /// Counted from 1.
@@ -22,19 +23,32 @@ pub struct Reporter {
     bar: ProgressBar,
     steps: usize,
     file: Option<File>,
+    plot: Option<PathBuf>,
+    /// Each step with its loss, for the plot.
+    losses: Vec<(f64, f64)>,
 }
 
 impl Reporter {
     /// For a run that has `done` of its `steps` behind it.
-    pub fn new(done: usize, steps: usize, path: Option<&Path>) -> Result<Self> {
+    pub fn new(done: usize, steps: usize, args: &RunArgs) -> Result<Self> {
+        let (plot, mut losses) = (args.plot.clone(), Vec::new());
+        if let Some(plot) = &plot {
+            check_writable(plot, "--plot")?;
+            let metrics = args.metrics.as_deref().and_then(|metrics| metrics.canonicalize().ok());
+            ensure!(
+                metrics != Some(plot.canonicalize()?),
+                "--plot and --metrics are the same file; name two"
+            );
+        }
         let open = |path: &Path| {
-            open_after(path, done).with_context(|| format!("cannot write --metrics {}", path.display()))
+            open_after(path, done, &mut losses)
+                .with_context(|| format!("cannot write --metrics {}", path.display()))
         };
-        let file = path.map(open).transpose()?;
+        let file = args.metrics.as_deref().map(open).transpose()?;
         let style = ProgressStyle::with_template("{bar:30} {pos}/{len}  {msg}  {eta} left")?;
         let bar = ProgressBar::new(steps as u64).with_style(style).with_position(done as u64);
         bar.reset_eta();
-        Ok(Self { bar, steps, file })
+        Ok(Self { bar, steps, file, plot, losses })
     }
 
     pub fn report(&mut self, step: &Step) -> Result<()> {
@@ -47,6 +61,7 @@ impl Reporter {
         }
         self.bar.set_message(message);
         self.bar.set_position(step.step as u64);
+        self.losses.extend(self.plot.as_ref().map(|_| (step.step as f64, step.loss.into())));
         if let Some(file) = &mut self.file {
             // Numbers that are not finite become null.
             let line = serde_json::json!({
@@ -61,17 +76,25 @@ impl Reporter {
         }
         Ok(())
     }
+
+    pub fn finish(self) -> Result<()> {
+        let Some(path) = &self.plot else { return Ok(()) };
+        std::fs::write(path, super::plot::loss_curve(&self.losses))
+            .with_context(|| format!("cannot write --plot {}", path.display()))
+    }
 }
 
-/// Keeps the lines of the first `done` steps. A killed run wrote later ones too, which will be made again.
-fn open_after(path: &Path, done: usize) -> std::io::Result<File> {
+/// Keeps the lines of the first `done` steps, and notes their losses. A killed run wrote later ones too,
+/// which will be made again.
+fn open_after(path: &Path, done: usize, losses: &mut Vec<(f64, f64)>) -> std::io::Result<File> {
     if done == 0 || !path.is_file() {
         return File::create(path);
     }
     let is_kept = |line: &&[u8]| {
-        let step =
-            serde_json::from_slice::<serde_json::Value>(line).ok().and_then(|json| json["step"].as_u64());
-        line.ends_with(b"\n") && step.is_some_and(|step| step <= done as u64)
+        let json = serde_json::from_slice::<serde_json::Value>(line).unwrap_or_default();
+        let step = json["step"].as_f64().filter(|&step| line.ends_with(b"\n") && step <= done as f64);
+        losses.extend(step.zip(json["loss"].as_f64()));
+        step.is_some()
     };
     let old = std::fs::read(path)?;
     let kept: usize = old.split_inclusive(|&byte| byte == b'\n').take_while(is_kept).map(<[u8]>::len).sum();

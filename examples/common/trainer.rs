@@ -1,36 +1,29 @@
 //! The training loop.
 
-use super::args::{Algorithm, RunArgs};
+use super::args::RunArgs;
 use super::data::{Batch, Corpus};
 use super::metrics::{Reporter, Step};
 use super::model::LanguageModel;
+use super::optimizers::Choice;
 use super::resume::{self, Checkpoints, State};
+use crate::say;
 use anyhow::{Result, ensure};
 use candle_apex::amp::{LossScaler, MixedVarMap};
 use candle_apex::device;
-use candle_apex::optim::{AdamConfig, FusedAdam, FusedLamb, FusedOptimizer, LambConfig, ParamGroup};
+use candle_apex::distributed::{DataParallel, ParallelConfig, World};
 use candle_core::Tensor;
 use candle_core::backprop::GradStore;
-use candle_nn::Optimizer;
 use std::ops::ControlFlow;
 use std::process::ExitCode;
 use std::time::Instant;
 
-/// Gives a batch's loss, and the gradients of that loss once it is scaled.
+/// Takes this replica's part of a batch. Gives the whole batch's loss, and the gradients of that loss once it is scaled.
 pub trait Pass: FnMut(&Batch, &LossScaler) -> candle_core::Result<(Tensor, GradStore)> {}
 impl<F: FnMut(&Batch, &LossScaler) -> candle_core::Result<(Tensor, GradStore)>> Pass for F {}
 
-/// The pass of a model on one device.
-pub fn plain_pass(model: &dyn LanguageModel) -> impl Pass {
-    |batch: &Batch, scaler: &LossScaler| {
-        let loss = model.loss(&batch.inputs, &batch.targets)?;
-        let grads = scaler.backward(&loss)?;
-        Ok((loss, grads))
-    }
-}
-
 pub struct Run<'a> {
     pub args: &'a RunArgs,
+    pub world: World,
     pub vars: MixedVarMap,
     pub corpus: Corpus,
     /// The flag that chose the model, as in `--preset tiny`.
@@ -38,92 +31,66 @@ pub struct Run<'a> {
     pub default_steps: usize,
     /// For Adam.
     pub default_lr: f64,
+    pub shard_optimizer: bool,
 }
 
 impl Run<'_> {
-    /// Trains the model that was built in `vars`. Breaks, with the status to exit with, if it was stopped early.
-    pub fn train(&self, pass: impl Pass) -> Result<ControlFlow<ExitCode>> {
-        let (vars, weights) = (&self.vars, self.vars.all_vars());
-        let parameters: usize = weights.iter().map(|var| var.elem_count()).sum();
-        let devices: std::collections::BTreeSet<_> =
-            weights.iter().map(|var| device::name(var.device())).collect();
-        println!(
-            "training {parameters} parameters in {} on {}",
-            vars.precision(),
-            Vec::from_iter(devices).join(", ")
-        );
-
-        let no_decay = ParamGroup::norms_and_biases().weight_decay(0.0);
-        let lr = |factor: f64| self.args.lr.unwrap_or(factor * self.default_lr);
-        match self.args.optimizer {
-            Algorithm::Adam => {
-                let config = AdamConfig::new(lr(1.0)).weight_decay(0.1).clip_norm(1.0).group(no_decay);
-                self.train_with(FusedAdam::for_vars(vars, config)?, pass)
-            }
-            Algorithm::Lamb => {
-                // LAMB's rate is relative to each tensor's norm, so it needs a larger one.
-                let config = LambConfig::new(lr(5.0)).weight_decay(0.1).group(no_decay);
-                self.train_with(FusedLamb::for_vars(vars, config)?, pass)
-            }
-        }
+    /// The pass of a model that each rank has whole.
+    pub fn plain_pass(&self, model: &dyn LanguageModel) -> Result<impl Pass> {
+        let mut parallel = DataParallel::new(&self.world, &self.vars, ParallelConfig::default())?;
+        Ok(move |batch: &Batch, scaler: &LossScaler| {
+            let loss = model.loss(&batch.inputs, &batch.targets)?;
+            let grads = parallel.backward(&scaler.scale(&loss)?)?;
+            Ok((self.world.mean(&loss)?, grads))
+        })
     }
 
-    /// The optimizer's learning rate is the peak of the schedule.
-    fn train_with(
-        &self,
-        optimizer: impl FusedOptimizer + Optimizer,
-        mut pass: impl Pass,
-    ) -> Result<ControlFlow<ExitCode>> {
-        let (args, peak_lr) = (self.args, optimizer.learning_rate());
-        let steps = args.steps.unwrap_or(self.default_steps);
-        let recipe =
-            format!("{} --lr {peak_lr} --seed {} {}", self.model_flag, args.seed, self.corpus.describe());
-        let mut state = State {
-            vars: self.vars.clone(),
-            optimizer,
-            scaler: LossScaler::for_vars(&self.vars)?,
-            recipe,
-            steps,
-        };
-        let mut checkpoints = Checkpoints::open(args)?;
-        let first = checkpoints.as_mut().map_or(Ok(0), |checkpoints| checkpoints.resume(&mut state))?;
-        if args.steps.is_some_and(|steps| steps != state.steps) {
-            println!("the saved run planned {} steps; its schedule now spans {steps}", state.steps);
-        }
-        state.steps = args.steps.unwrap_or(state.steps);
-        let steps = state.steps;
+    /// Trains the model that was built in `vars`. Breaks, with the status to exit with, if it was stopped early.
+    pub fn train(&self, mut pass: impl Pass) -> Result<ControlFlow<ExitCode>> {
+        let (args, world) = (self.args, &self.world);
+        let (rows, replicas) = (self.corpus.batch_size, world.replicas());
         ensure!(
-            first <= steps,
-            "the checkpoint is of step {first}, past --steps {steps}; raise that to train on"
+            rows.is_multiple_of(replicas),
+            "a batch of {rows} rows cannot be shared out to {replicas} replicas; make --batch-size a multiple of that"
         );
-        if first > 0 {
-            println!("resuming after step {first}");
-        }
+        self.announce();
+        let mut checkpoints = Checkpoints::open(args)?;
+        let (mut state, first) = self.start(checkpoints.as_mut())?;
+        let steps = state.steps;
 
-        let mut reporter = Reporter::new(first, steps, args.metrics.as_deref())?;
+        let mut reporter = (world.rank() == 0).then(|| Reporter::new(first, steps, args)).transpose()?;
         let (mut step, mut last) = (first, steps.min(args.stop_after.unwrap_or(steps)));
-        let started = Instant::now();
+        let (started, mut interrupted) = (Instant::now(), false);
         while step < last {
             step += 1;
-            let lr = peak_lr * schedule(step, steps);
-            state.optimizer.set_learning_rate(lr);
+            let lr = state.optimizers[0].next_learning_rate()?;
             let batch = self.corpus.training_batch(args.seed, step)?;
-            let (loss, grads) = pass(&batch, &state.scaler)?;
-            state.scaler.step(&mut state.optimizer, &grads)?;
+            let (loss, grads) = pass(&batch.part(world.replica(), replicas)?, &state.scaler)?;
+            let mut optimizers =
+                Vec::from_iter(state.optimizers.iter_mut().map(|optimizer| &mut **optimizer as _));
+            state.scaler.step_all(&mut optimizers, &grads)?;
 
             // Only these reads wait for the device.
-            let status = state.scaler.status()?;
-            let tokens = (step - first) * batch.inputs.elem_count();
-            reporter.report(&Step {
+            let (status, loss) = (state.scaler.status()?, loss.to_scalar()?);
+            let reports = state
+                .optimizers
+                .iter()
+                .map(|optimizer| optimizer.last_step())
+                .collect::<Result<Vec<_>, _>>()?;
+            // Before the report, since this fails if a lost rank has made garbage of the step.
+            interrupted = world.any(resume::interrupted())?;
+            let report = Step {
                 step,
-                loss: loss.to_scalar()?,
+                loss,
                 lr,
-                grad_norm: state.optimizer.last_step()?.map(|report| report.grad_norm),
+                grad_norm: reports.iter().flatten().map(|report| report.grad_norm).reduce(f64::hypot),
                 loss_scale: status.scale,
                 skipped: status.last_step_skipped,
-                tokens_per_second: tokens as f64 / started.elapsed().as_secs_f64(),
-            })?;
-            if resume::interrupted() {
+                tokens_per_second: ((step - first) * batch.inputs.elem_count()) as f64
+                    / started.elapsed().as_secs_f64(),
+            };
+            reporter.iter_mut().try_for_each(|reporter| reporter.report(&report))?;
+            if interrupted {
                 last = step;
             }
             if let Some(checkpoints) = &mut checkpoints
@@ -132,36 +99,80 @@ impl Run<'_> {
                 checkpoints.save(step, &state, step == last)?;
             }
         }
-        drop(reporter);
-        if step < steps || resume::interrupted() {
-            println!("saved and stopped after step {step} of {steps}; the same --checkpoint resumes it");
-            return Ok(ControlFlow::Break(
-                if resume::interrupted() { resume::INTERRUPTED_STATUS } else { 0 }.into(),
-            ));
+        reporter.map_or(Ok(()), Reporter::finish)?;
+        if step < steps || interrupted {
+            say!(world, "saved and stopped after step {step} of {steps}; the same --checkpoint resumes it");
+            return Ok(ControlFlow::Break(if interrupted { resume::INTERRUPTED_STATUS } else { 0 }.into()));
         }
         let (skipped, seconds) = (state.scaler.status()?.skipped_steps, started.elapsed().as_secs_f64());
-        println!("trained in {seconds:.1} s; {skipped} steps skipped for overflow");
+        say!(world, "trained in {seconds:.1} s; {skipped} steps skipped for overflow");
         Ok(ControlFlow::Continue(()))
+    }
+
+    fn announce(&self) {
+        let (world, weights) = (&self.world, self.vars.all_vars());
+        let parameters: usize = weights.iter().map(|var| var.elem_count()).sum();
+        let devices: std::collections::BTreeSet<_> =
+            weights.iter().map(|var| device::name(var.device())).collect();
+        let others = match (world.size(), world.workers()) {
+            (1, _) => String::new(),
+            (ranks, 1) => format!(", as rank 0 of {ranks} replicas"),
+            (_, workers) => format!(", as rank 0 of {workers} workers × {} replicas", world.replicas()),
+        };
+        let (precision, devices) = (self.vars.precision(), Vec::from_iter(devices).join(", "));
+        say!(world, "training {parameters} parameters in {precision} on {devices}{others}");
+    }
+
+    /// The state to train from, and the steps that are done.
+    fn start(&self, checkpoints: Option<&mut Checkpoints>) -> Result<(State, usize)> {
+        let (args, world) = (self.args, &self.world);
+        // Read first, since the optimizers' schedule needs it.
+        let planned = checkpoints.as_deref().map(Checkpoints::planned_steps).transpose()?.flatten();
+        let steps = args.steps.or(planned).unwrap_or(self.default_steps);
+        let choice = Choice {
+            algorithm: args.optimizer,
+            state: args.adam_state,
+            lr: args.lr.unwrap_or(args.optimizer.lr_factor() * self.default_lr),
+            steps: steps as u64,
+            shard: self.shard_optimizer && world.size() > 1,
+        };
+        let mut state = State {
+            vars: self.vars.clone(),
+            optimizers: choice.build(&self.vars)?,
+            scaler: LossScaler::for_vars(&self.vars)?,
+            recipe: format!(
+                "{} --lr {} --seed {} {}",
+                self.model_flag,
+                choice.lr,
+                args.seed,
+                self.corpus.describe()
+            ),
+            steps,
+        };
+        let first = checkpoints.map_or(Ok(0), |checkpoints| checkpoints.resume(&mut state))?;
+        if let Some(planned) = planned.filter(|&planned| planned != steps) {
+            say!(world, "the saved run planned {planned} steps; its schedule now spans {steps}");
+        }
+        ensure!(
+            first <= steps,
+            "the checkpoint is of step {first}, past --steps {steps}; raise that to train on"
+        );
+        if first > 0 {
+            say!(world, "resuming after step {first}");
+        }
+        Ok((state, first))
     }
 
     pub fn validation_loss(&self, model: &dyn LanguageModel) -> Result<f64> {
         const MAX_BATCHES: usize = 8;
         let (mut total, mut tokens) = (0.0, 0.0);
-        for batch in self.corpus.validation_batches(MAX_BATCHES)? {
+        // In parts no larger than a replica's in training.
+        let rows = self.corpus.batch_size.div_ceil(self.world.replicas());
+        for batch in self.corpus.validation_batches(MAX_BATCHES, rows)? {
             let count = batch.inputs.elem_count() as f64;
             total += count * f64::from(model.loss(&batch.inputs, &batch.targets)?.to_scalar::<f32>()?);
             tokens += count;
         }
         Ok(total / tokens)
     }
-}
-
-/// A linear warm-up over a twentieth of the run, then a cosine down to a tenth.
-fn schedule(step: usize, steps: usize) -> f64 {
-    let warm_up = steps.div_ceil(20);
-    if step <= warm_up {
-        return step as f64 / warm_up as f64;
-    }
-    let progress = (step - warm_up) as f64 / (steps - warm_up) as f64;
-    0.55 + 0.45 * (progress * std::f64::consts::PI).cos()
 }

@@ -8,14 +8,15 @@ mod source;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use candle_apex::amp::{MixedVarMap, Precision};
-use candle_apex::device;
+use candle_apex::distributed::World;
 use candle_core::{DType, Device, Tensor};
 use clap::Parser;
 use common::args::RunArgs;
 use common::data::Corpus;
+use common::launch::as_rank;
 use common::model::LanguageModel;
 use common::sample;
-use common::trainer::{Run, plain_pass};
+use common::trainer::Run;
 use family::Family;
 use source::{Source, decode};
 use std::collections::HashMap;
@@ -34,7 +35,7 @@ struct Args {
     out: Option<PathBuf>,
     #[command(flatten)]
     run: RunArgs,
-    /// cpu, cuda or cuda:N [default: cuda in a build with that feature, else cpu]
+    /// cpu, cuda:N, or cuda for the GPU of this rank [default: cuda in a build with that feature, else cpu]
     #[arg(long)]
     device: Option<String>,
     /// Write one batch, with its loss and gradients before training and its logits after, as safetensors
@@ -43,11 +44,19 @@ struct Args {
 }
 
 fn main() -> Result<ExitCode> {
-    let Args { model, out, run: args, device, probe } = Args::parse();
-    let device = device.as_deref().map_or_else(device::open_default, device::open)?;
+    let args = Args::parse();
+    as_rank(&args.run, args.device.as_deref(), |world| finetune(&args, world))
+}
+
+fn finetune(Args { model, out, run: args, probe, .. }: &Args, world: &World) -> Result<ExitCode> {
+    let device = world.device();
+    let [out, probe] = [out, probe].map(|path| path.as_deref().filter(|_| world.rank() == 0));
     let text = decode(&args.read_text()?).context("cannot read --text")?;
     probe.iter().try_for_each(|probe| args.check_not_the_text(probe, "--probe"))?;
-    let source = Source::find(&model)?;
+    // Rank 0 downloads while the others wait, since they may share its cache.
+    let early = (world.rank() == 0).then(|| Source::find(model)).transpose()?;
+    world.any(false)?;
+    let source = early.map_or_else(|| Source::find(model), Ok)?;
     let (family, tokenizer) = (Family::from_config(&source.config()?)?, source.tokenizer()?);
     if let Some(out) = &out {
         source.prepare_export(out)?;
@@ -65,34 +74,36 @@ fn main() -> Result<ExitCode> {
     let context = args.context.unwrap_or(context.min(max_context).min(tokens.len() / 4).max(1));
     ensure!(context <= max_context, "--context is {context}; this model takes at most {max_context}");
     let run = Run {
-        args: &args,
+        args,
+        world: world.clone(),
         vars: MixedVarMap::new(args.precision.unwrap_or(precision)).seed(args.seed),
-        corpus: Corpus::new(tokens, args.batch_size.unwrap_or(batch_size), context, &device)?,
+        corpus: Corpus::new(tokens, args.batch_size.unwrap_or(batch_size), context, device)?,
         model_flag: format!("--model {model}"),
         default_steps: 40,
         default_lr: 5e-5,
+        shard_optimizer: false,
     };
-    let model = family.build(run.vars.var_builder(&device))?;
+    let model = family.build(run.vars.var_builder(device))?;
     family.import().load(&source.folder, &run.vars)?;
-    println!("validation loss of the pretrained model {:.4}", run.validation_loss(&*model)?);
+    say!(world, "validation loss of the pretrained model {:.4}", run.validation_loss(&*model)?);
     let probe = probe.map(|path| Probe::start(&run, &*model).map(|probe| (probe, path))).transpose()?;
 
-    if let ControlFlow::Break(status) = run.train(plain_pass(&*model))? {
+    if let ControlFlow::Break(status) = run.train(run.plain_pass(&*model)?)? {
         return Ok(status);
     }
     if let Some(out) = &out {
         family.export(DType::F32).save(out.join("model.safetensors"), &run.vars)?;
         source.export_companions(out)?;
-        println!("exported to {}", out.display());
+        say!(world, "exported to {}", out.display());
     }
     if let Some((probe, path)) = probe {
-        probe.finish(&*model, &path)?;
+        probe.finish(&*model, path)?;
     }
-    println!("validation loss {:.4}", run.validation_loss(&*model)?);
+    say!(world, "validation loss {:.4}", run.validation_loss(&*model)?);
     let tokens = sample::generate(&*model, &run.corpus, 32, vocabulary, args.seed)?;
     let text =
         tokenizer.decode(&tokens, false).map_err(|cause| anyhow!("cannot decode the sample: {cause}"))?;
-    println!("sample:\n{}", sample::printable(&text));
+    say!(world, "sample:\n{}", sample::printable(&text));
     Ok(ExitCode::SUCCESS)
 }
 

@@ -3,6 +3,7 @@
 //! Precision belongs to one [`MixedVarMap`]. Nothing is patched, and no other model is affected.
 
 mod init;
+mod master;
 mod parameter;
 mod scaler;
 mod scaler_config;
@@ -12,7 +13,8 @@ pub use scaler::{LossScaler, ScalerStatus, Stalled};
 pub use scaler_config::ScalerConfig;
 pub use var_map::MixedVarMap;
 
-pub(crate) use parameter::Parameter;
+pub(crate) use master::Form;
+pub(crate) use parameter::{Parameter, Placement};
 
 use candle_core::DType;
 

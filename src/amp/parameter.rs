@@ -1,34 +1,64 @@
 //! One weight with its master, shared by a variable map and its optimizers.
 
+use super::master::{Form, Master};
+use crate::comm::{Team, World};
 use crate::kernels::axpby::{cast, copy_into};
+use crate::kernels::device::{copy_to, overwrite};
+use crate::kernels::share;
 use crate::state::{Restorer, Saver};
-use candle_core::{DType, Result, Tensor, Var};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use candle_core::{DType, Device, Result, Tensor, Var, bail};
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-#[derive(Debug)]
 pub struct Parameter {
     pub name: String,
     pub var: Var,
-    /// Only a half weight that has been trainable has one. It is never handed to users.
-    master: OnceLock<Tensor>,
+    master: Mutex<Master>,
+    /// How often the master has been replaced by one of another form or share.
+    reformed: AtomicUsize,
     frozen: AtomicBool,
     /// Whether the last model to ask for the weight got it detached, and so gives it no gradient.
     detached: AtomicBool,
+    /// Set by `DataParallel`.
+    pub placement: OnceLock<Placement>,
+}
+
+/// A weight's place in a job.
+pub struct Placement {
+    /// The ranks that have it.
+    pub team: Team,
+    /// Whether its gradient has been averaged since the last step.
+    pub averaged: AtomicBool,
 }
 
 impl Parameter {
     /// A variable from outside, whose master starts from its rounded value.
     pub fn adopt(name: String, var: Var) -> Self {
-        Self { name, var, master: OnceLock::new(), frozen: false.into(), detached: false.into() }
+        let form = if var.dtype() == DType::F32 { Form::Absent } else { Form::Full };
+        Self {
+            master: Mutex::new(Master { form, share: 0..var.elem_count(), tensor: None }),
+            reformed: 0.into(),
+            frozen: false.into(),
+            detached: false.into(),
+            placement: OnceLock::new(),
+            name,
+            var,
+        }
     }
 
     /// From f32 values that nothing else holds, which become the master if one is needed.
     pub fn new(name: String, exact: Tensor, dtype: DType, frozen: bool) -> Result<Self> {
         let half = dtype != DType::F32;
-        let var = Var::from_tensor(&if half { cast(&exact, dtype)? } else { exact.clone() })?;
-        let master = if half && !frozen { exact.into() } else { OnceLock::new() };
-        Ok(Self { master, frozen: frozen.into(), ..Self::adopt(name, var) })
+        let parameter =
+            Self::adopt(name, Var::from_tensor(&if half { cast(&exact, dtype)? } else { exact.clone() })?);
+        parameter.set_frozen(frozen);
+        parameter.lock().tensor = (half && !frozen).then_some(exact);
+        Ok(parameter)
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Master> {
+        self.master.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn is_frozen(&self) -> bool {
@@ -43,6 +73,11 @@ impl Parameter {
         self.detached.load(Relaxed)
     }
 
+    /// The job of several ranks that it is a part of.
+    pub fn world(&self) -> Option<&World> {
+        self.placement.get().map(|placement| &placement.team.world).filter(|world| world.size() > 1)
+    }
+
     /// The weight for a model. A frozen one is detached, so that backward spends nothing on it.
     pub fn hand_out(&self) -> Tensor {
         let frozen = self.is_frozen();
@@ -50,54 +85,109 @@ impl Parameter {
         if frozen { self.var.detach() } else { self.var.as_tensor().clone() }
     }
 
-    /// Gives a half weight a master if it has none.
-    pub fn ensure_master(&self) -> Result<()> {
-        if self.var.dtype() != DType::F32 && self.master.get().is_none() {
-            let master = cast(&self.var, DType::F32)?;
-            self.master.get_or_init(|| master);
+    pub fn master(&self) -> Master {
+        self.lock().clone()
+    }
+
+    pub fn times_reformed(&self) -> usize {
+        self.reformed.load(Relaxed)
+    }
+
+    /// From now on a half weight's master has this form, and covers only `share`.
+    pub fn reform(&self, form: Form, share: Range<usize>) -> Result<()> {
+        let (old, mut new) = (self.master(), Master { form, share, tensor: None });
+        if self.var.dtype() == DType::F32 || (old.form, &old.share) == (new.form, &new.share) {
+            return Ok(());
         }
+        if old.tensor.is_some() || !self.is_frozen() {
+            let (weight, kept) = new.split(&self.exact_value()?, self.var.dtype())?;
+            overwrite(&self.var, &weight)?;
+            new.tensor = kept;
+        }
+        *self.lock() = new;
+        self.reformed.fetch_add(1, Relaxed);
         Ok(())
     }
 
-    /// The master as kernels see it. Where it does not round to the weight, the weight was set from
-    /// outside and is the truth.
-    pub fn master(&self) -> Option<&Tensor> {
-        self.master.get()
+    /// The master as kernels see it, made now if the weight needs one and has none.
+    pub fn ensure_master(&self) -> Result<Option<Tensor>> {
+        let master = self.master();
+        if master.tensor.is_some() || !master.is_wanted() {
+            return Ok(master.tensor);
+        }
+        let made = self.new_master(&master)?;
+        Ok(Some(self.lock().tensor.get_or_insert(made).clone()))
+    }
+
+    /// One that adds nothing to the weight.
+    fn new_master(&self, master: &Master) -> Result<Tensor> {
+        let weight = share(&self.var, &master.share)?;
+        if master.form == Form::Remainder { weight.zeros_like() } else { cast(&weight, DType::F32) }
     }
 
     /// An f32 copy of the value that the next step starts from.
     pub fn exact_value(&self) -> Result<Tensor> {
-        let weight = cast(&self.var, DType::F32)?;
-        match self.master() {
-            Some(master) if master.elem_count() != 0 => {
-                cast(master, self.var.dtype())?.eq(&self.var.detach())?.where_cond(master, &weight)
-            }
-            _ => Ok(weight),
+        let master = self.master();
+        if master.form != Form::Absent && master.share.len() != self.var.elem_count() {
+            bail!(
+                "the master of {:?} is sharded over the ranks, so no one of them has it; save a checkpoint, and load \
+                 that in one process",
+                self.name
+            );
         }
-    }
-
-    pub fn save_master(&self, key: &str, out: &mut Saver) -> Result<()> {
-        self.master().map_or(Ok(()), |master| out.tensor(&format!("master/{key}"), master))
-    }
-
-    /// Either side may lack a master, where the weight has always been frozen.
-    pub fn restore_master(self: &Arc<Self>, key: &str, input: &mut Restorer) -> Result<()> {
-        let (key, this) = (format!("master/{key}"), self.clone());
-        if self.var.dtype() == DType::F32 || input.layout(&key).is_none() {
-            input.then(move || this.master().map_or(Ok(()), |master| copy_into(master, &this.var)));
-            return Ok(());
+        if let Some(world) = self.world() {
+            // A step that was queued when the job failed has left garbage.
+            self.var.device().synchronize().and_then(|()| world.check())?;
         }
-        let target =
-            self.master().map_or_else(|| cast(&self.var, DType::F32), |master| Ok(master.clone()))?;
-        input.fill(&key, &target)?;
-        input.assign(move || drop(this.master.set(target)));
-        Ok(())
+        master.form.join(&self.var, master.tensor.as_ref())
     }
 
     /// Sets the weight and its master from a float tensor of its shape, on its device.
     pub fn set(&self, value: &Tensor) -> Result<()> {
-        let exact = cast(value, DType::F32)?;
-        copy_into(&self.var, &exact)?;
-        self.master().map_or(Ok(()), |master| copy_into(master, &exact))
+        let master = self.master();
+        let (weight, kept) = master.split(&cast(value, DType::F32)?, self.var.dtype())?;
+        overwrite(&self.var, &weight)?;
+        master.tensor.zip(kept).map_or(Ok(()), |(target, kept)| overwrite(&target, &kept))
+    }
+
+    pub fn save_master(&self, name: &str, out: &mut Saver) -> Result<()> {
+        let Master { form, share, tensor } = self.master();
+        form.key(name).zip(tensor).map_or(Ok(()), |(key, tensor)| out.share(&key, &self.var, &share, &tensor))
+    }
+
+    /// Either side may lack a master, where the weight has always been frozen, or have another form of one.
+    pub fn restore_master(self: &Arc<Self>, name: &str, input: &mut Restorer) -> Result<()> {
+        let (master, this) = (self.master(), self.clone());
+        let saved = [Form::Full, Form::Remainder].into_iter().find_map(|form| {
+            form.key(name)
+                .filter(|key| self.var.dtype() != DType::F32 && input.layout(key).is_some())
+                .zip(Some(form))
+        });
+        match saved {
+            None => input.then(move || match &master.tensor {
+                Some(target) if master.form == Form::Full => {
+                    copy_into(target, &share(&this.var, &master.share)?)
+                }
+                Some(target) if target.elem_count() != 0 => target.zero_set(),
+                _ => Ok(()),
+            }),
+            // Other ranks load it.
+            Some((_, form))
+                if form == master.form && master.share.is_empty() && self.var.elem_count() != 0 => {}
+            Some((key, form)) if form == master.form => {
+                let target = master.tensor.clone().map_or_else(|| self.new_master(&master), Ok)?;
+                input.fill_share(&key, &self.var, &master.share, &target)?;
+                input.assign(move || this.lock().tensor = Some(target));
+            }
+            Some((key, form)) => {
+                let kept = Tensor::zeros(self.var.shape(), form.dtype(), &Device::Cpu)?;
+                input.fill(&key, &kept)?;
+                input.then(move || {
+                    this.ensure_master()?;
+                    this.set(&form.join(&this.var, Some(&copy_to(&kept, this.var.device())?))?)
+                });
+            }
+        }
+        Ok(())
     }
 }

@@ -103,7 +103,7 @@ impl LossScaler {
     /// clips by the norm of its own gradients.
     pub fn step_all(&mut self, optimizers: &mut [&mut dyn FusedOptimizer], grads: &GradStore) -> Result<()> {
         self.advance(optimizers, grads)?;
-        self.check_stall()
+        self.check_stall(optimizers, grads)
     }
 
     pub(crate) fn advance(
@@ -130,12 +130,23 @@ impl LossScaler {
         self.state.device()
     }
 
-    pub(crate) fn check_stall(&self) -> Result<()> {
-        if self.stall.is_raised() {
-            let stalled = Stalled { steps: self.policy.patience as u64, scale: self.policy.floor };
-            return Err(error::wrap(stalled));
+    pub(crate) fn has_stalled(&self) -> bool {
+        self.stall.is_raised()
+    }
+
+    /// After the step that was given `grads`.
+    pub(crate) fn check_stall(
+        &self,
+        optimizers: &[&mut dyn FusedOptimizer],
+        grads: &GradStore,
+    ) -> Result<()> {
+        // The signal may be of an earlier step, and this one clean.
+        if !self.has_stalled() || !self.status()?.stalled {
+            return Ok(());
         }
-        Ok(())
+        let names = optimizers.iter().map(|optimizer| optimizer.core().not_finite(grads));
+        let parameters = names.collect::<Result<Vec<_>>>()?.concat();
+        Err(error::wrap(Stalled { steps: self.policy.patience as u64, scale: self.policy.floor, parameters }))
     }
 
     /// Waits for the device and reads the scaler's state.
@@ -197,6 +208,7 @@ impl std::fmt::Debug for LossScaler {
 pub struct Stalled {
     steps: u64,
     scale: f64,
+    parameters: Vec<String>,
 }
 
 impl Stalled {
@@ -204,15 +216,24 @@ impl Stalled {
     pub fn find(error: &Error) -> Option<&Self> {
         error::find(error)
     }
+
+    /// The parameters of this process whose gradients were not finite in the latest step.
+    pub fn parameters(&self) -> &[String] {
+        &self.parameters
+    }
 }
 
 impl std::fmt::Display for Stalled {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let culprits = match self.parameters.is_empty() {
+            true => "those of another rank, or their norm together".into(),
+            false => format!("those of {}", error::list(&self.parameters)),
+        };
         write!(
             f,
             "training has stalled: {} or more steps in a row had infinite or NaN gradients with the loss \
-             scale at its floor of {}. Check the data and the loss for NaN, lower the learning rate, or \
-             use bf16 if activations overflow f16",
+             scale at its floor of {}; in the last, {culprits}. Check the data and the loss for NaN, lower the \
+             learning rate, or use bf16 if activations overflow f16",
             self.steps, self.scale
         )
     }

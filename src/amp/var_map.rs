@@ -1,5 +1,6 @@
 use super::{Parameter, Precision};
 use crate::check::Pair;
+use crate::comm::World;
 use crate::kernels::{self, device::copy_to};
 use crate::state::{Part, Restorer, Saver};
 use candle_core::{DType, Device, Error, Result, Shape, Tensor, Var, bail};
@@ -185,6 +186,10 @@ impl std::fmt::Debug for MixedVarMap {
 }
 
 impl Part for MixedVarMap {
+    fn world(&self) -> Option<World> {
+        self.lock().parameters.values().find_map(|parameter| parameter.world()).cloned()
+    }
+
     fn save(&self, out: &mut Saver) -> Result<()> {
         if self.len() == 0 {
             bail!("cannot save {:?}: the MixedVarMap is empty; build the model first", out.part);

@@ -25,7 +25,7 @@ use candle_core::{Result, Tensor};
 
 pub(crate) use mailbox::serial;
 pub(crate) use nodes::{Backward, attach, attach_across, only};
-pub(crate) use pass::{Pass, Sink, sink};
+pub(crate) use pass::{Pass, Sink, scalar_loss, sink};
 pub(crate) use sums::Sums;
 
 pub use recompute::recompute;

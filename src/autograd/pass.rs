@@ -4,9 +4,10 @@
 use super::mailbox::accumulate;
 use super::nodes::attach;
 use super::sums::Sums;
+use super::tokens::inlet_of;
 use crate::kernels::{Output, device};
 use candle_core::backprop::GradStore;
-use candle_core::{DType, Result, Tensor, TensorId};
+use candle_core::{DType, Result, Tensor, TensorId, bail};
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
 
@@ -19,7 +20,12 @@ struct State {
     captured: HashMap<TensorId, Option<Tensor>>,
     summed: HashMap<TensorId, Tensor>,
     sums: Sums,
+    watched: HashSet<TensorId>,
+    watcher: Option<Watcher>,
 }
+
+/// Takes a variable as soon as its fused consumers are done, with their gradient and its sum so far.
+pub type Watcher = Box<dyn FnMut(&Tensor, [Option<Tensor>; 2]) -> Result<()>>;
 
 thread_local! {
     static STATE: RefCell<Option<State>> = const { RefCell::new(None) };
@@ -37,6 +43,7 @@ impl Drop for Restore {
 pub struct Pass {
     root: Option<Tensor>,
     state: State,
+    /// In the order in which the pass reaches them.
     variables: Vec<Tensor>,
 }
 
@@ -59,16 +66,31 @@ impl Pass {
 
     /// From a loss whose gradient is `weight`.
     pub fn of_loss(loss: &Tensor, weight: f64) -> Result<Self> {
-        if loss.elem_count() != 1 || !loss.dtype().is_float() {
-            candle_core::bail!(
-                "the loss is {} of shape {:?}; it must be one float",
-                loss.dtype().as_str(),
-                loss.dims()
-            );
-        }
-        crate::kernels::check_device(loss.device())?;
-        let loss = loss.to_dtype(DType::F32)?;
+        let loss = scalar_loss(loss)?;
         Self::new(&[(&loss, &Tensor::full(weight as f32, loss.shape(), loss.device())?)])
+    }
+
+    /// From outputs that were computed a second time, with the gradients of the first ones.
+    pub fn of_repeated(outputs: &[Tensor], grads: &[Option<Tensor>], what: &str) -> Result<Self> {
+        let seeds = Vec::from_iter(
+            outputs.iter().zip(grads).filter_map(|(output, grad)| Some((output, grad.as_ref()?))),
+        );
+        if outputs.len() != grads.len() || seeds.iter().any(|(output, grad)| output.shape() != grad.shape()) {
+            bail!("{what} gave other outputs the second time; it must depend on its inputs only");
+        }
+        Self::new(&seeds)
+    }
+
+    /// The variables that fused ops take, in the order in which the pass is done with them.
+    pub fn fused_variables(&self) -> Vec<TensorId> {
+        let is_fused = |id: &TensorId| inlet_of(*id).is_some_and(|token| self.state.nodes.contains(&token));
+        self.variables.iter().map(Tensor::id).filter(is_fused).collect()
+    }
+
+    /// What `watcher` is given is left out of the results. Stock ops' gradients come only at the end, and are not.
+    pub fn watch(mut self, variables: HashSet<TensorId>, watcher: Watcher) -> Self {
+        (self.state.watched, self.state.watcher) = (variables, Some(watcher));
+        self
     }
 
     pub fn run(self) -> Result<GradStore> {
@@ -110,16 +132,36 @@ pub fn enter(token: &Tensor) {
     });
 }
 
+/// The loss in f32, if it is one float.
+pub fn scalar_loss(loss: &Tensor) -> Result<Tensor> {
+    if loss.elem_count() != 1 || !loss.dtype().is_float() {
+        bail!("the loss is {} of shape {:?}; it must be one float", loss.dtype().as_str(), loss.dims());
+    }
+    crate::kernels::check_device(loss.device())?;
+    loss.to_dtype(DType::F32)
+}
+
 /// Keeps the gradient that `node` has for `variable` if such a pass is running; else hands it back.
-pub fn offer(node: &Tensor, variable: &Tensor, grad: Tensor) -> Result<Option<Tensor>> {
-    let earlier = STATE.with_borrow_mut(|state| {
+pub fn offer(node: &Tensor, variable: &Tensor, grad: Option<Tensor>) -> Result<Option<Tensor>> {
+    let taken = STATE.with_borrow_mut(|state| {
         let state = state.as_mut().filter(|state| state.nodes.contains(&node.id()))?;
-        Some(state.captured.remove(&variable.id()).flatten())
+        let watcher = state.watcher.take_if(|_| state.watched.remove(&variable.id()));
+        Some((
+            state.captured.remove(&variable.id()).flatten(),
+            watcher.map(|watcher| (watcher, state.sums.remove(variable))),
+        ))
     });
-    let Some(mut sum) = earlier else { return Ok(Some(grad)) };
-    // With the state released, since the sum may wait inside rayon.
-    accumulate(&mut sum, grad)?;
-    STATE.with_borrow_mut(|state| state.as_mut().map(|state| state.captured.insert(variable.id(), sum)));
+    let Some((mut sum, mut watch)) = taken else { return Ok(grad) };
+    // With the state released, since these may wait inside rayon.
+    grad.map_or(Ok(()), |grad| accumulate(&mut sum, grad))?;
+    if let Some((watcher, total)) = &mut watch {
+        watcher(variable, [sum.take(), total.take()])?;
+    }
+    STATE.with_borrow_mut(|state| {
+        let Some(state) = state else { return };
+        state.captured.insert(variable.id(), sum);
+        state.watcher = state.watcher.take().or(watch.map(|(watcher, _)| watcher));
+    });
     Ok(None)
 }
 

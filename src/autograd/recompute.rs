@@ -5,7 +5,7 @@ use super::pass::Pass;
 use crate::check::Pair;
 use crate::kernels::{Output, dense, device::copy_of};
 use crate::random::Tape;
-use candle_core::{Result, Tensor, Var, bail};
+use candle_core::{Result, Tensor, Var};
 use std::collections::HashSet;
 
 /// Runs `block` without keeping its activations, and runs it again when backward needs them.
@@ -61,19 +61,7 @@ pub fn recompute(
             };
             let inputs = saved.iter().zip(wanted).map(leaf).collect::<Result<Vec<_>>>()?;
             let outputs = tape.replay(|| block(&inputs))?;
-            let seeds: Vec<_> = outputs
-                .iter()
-                .zip(grads)
-                .filter_map(|(output, grad)| Some((output, grad.as_ref()?)))
-                .collect();
-            if outputs.len() != grads.len()
-                || seeds.iter().any(|(output, grad)| output.shape() != grad.shape())
-            {
-                bail!(
-                    "recompute: the closure gave other outputs the second time; it must depend on its inputs only"
-                );
-            }
-            let mut found = Pass::new(&seeds)?.run()?;
+            let mut found = Pass::of_repeated(&outputs, grads, "recompute: the closure")?.run()?;
             Ok(inputs.iter().chain(&variables).map(|source| found.remove(source)).collect())
         }
     })

@@ -16,6 +16,10 @@ impl Sums {
         self.0.get(&variable.id()).map(|(_, total)| total)
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn insert(&mut self, variable: Tensor, total: Tensor) {
         self.0.insert(variable.id(), (variable, total));
     }

@@ -83,6 +83,13 @@ fn inlets() -> MutexGuard<'static, HashMap<TensorId, Weak<SharedInlet>>> {
     INLETS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// The token through which fused ops take the tensor, if any do.
+pub fn inlet_of(tensor: TensorId) -> Option<TensorId> {
+    // Let go of after the lock is, since dropping an inlet takes it.
+    let inlet = inlets().get(&tensor).and_then(Weak::upgrade);
+    inlet.map(|inlet| inlet.token.id())
+}
+
 impl Drop for SharedInlet {
     fn drop(&mut self) {
         // Another thread may have put a new one there already.
@@ -138,9 +145,9 @@ impl CustomOp1 for Inlet {
 
     fn bwd(&self, input: &Tensor, token: &Tensor, token_grad: &Tensor) -> Result<Option<Tensor>> {
         match self.0.collect(token_grad, 1)?.remove(0) {
-            Some(grad) if input.is_variable() => pass::offer(token, input, grad),
+            grad if input.is_variable() => pass::offer(token, input, grad),
             // candle panics on an intermediate that gets no gradient at all.
-            None if !input.is_variable() => input.zeros_like().map(Some),
+            None => input.zeros_like().map(Some),
             grad => Ok(grad),
         }
     }

@@ -114,21 +114,33 @@ impl TensorFile {
         }
     }
 
-    /// Overwrites `target`, which is as long as the tensor `name`. Returns the CRC-32 of what was read.
-    pub fn read_into(&self, name: &str, target: &Tensor) -> Result<u32> {
-        let mut crc = crc32fast::Hasher::new();
-        bytes::write(target, &mut self.reader(name, &mut crc))?;
+    /// Overwrites `target` with the tensor `name` from element `start` on. Returns the CRC-32 of the whole tensor.
+    pub fn read_into(&self, name: &str, start: usize, target: &Tensor) -> Result<u32> {
+        let (mut crc, size) = (crc32fast::Hasher::new(), target.dtype().size_in_bytes());
+        let mut read = self.reader(name, &mut crc);
+        pass_over(start * size, &mut read)?;
+        bytes::write(target, &mut read)?;
+        pass_over(self.len_of(name) - (start + target.elem_count()) * size, read)?;
         Ok(crc.finalize())
     }
 
     pub fn checksum(&self, name: &str) -> Result<u32> {
-        const PIECE: usize = 128 << 10;
-        let ((start, end), mut crc) = (self.tensors[name].data_offsets, crc32fast::Hasher::new());
-        let (mut buffer, mut read) = (vec![0; PIECE.min(end - start)], self.reader(name, &mut crc));
-        (start..end).step_by(PIECE).try_for_each(|at| read(&mut buffer[..PIECE.min(end - at)]))?;
-        drop(read);
+        let mut crc = crc32fast::Hasher::new();
+        pass_over(self.len_of(name), self.reader(name, &mut crc))?;
         Ok(crc.finalize())
     }
+
+    fn len_of(&self, name: &str) -> usize {
+        let (start, end) = self.tensors[name].data_offsets;
+        end - start
+    }
+}
+
+/// Reads `len` bytes and keeps none.
+fn pass_over(len: usize, mut read: impl FnMut(&mut [u8]) -> Result<()>) -> Result<()> {
+    const PIECE: usize = 128 << 10;
+    let mut buffer = vec![0; PIECE.min(len)];
+    (0..len).step_by(PIECE).try_for_each(|at| read(&mut buffer[..PIECE.min(len - at)]))
 }
 
 /// At a given place, so that threads can share the file.

@@ -95,6 +95,11 @@ pub fn open(path: &Path) -> Result<TensorFile> {
     Ok(file)
 }
 
+/// Tells one checkpoint from another, since the header's checksum covers those of the tensors.
+pub fn identity(file: &TensorFile) -> &str {
+    file.metadata.get(HEADER_CRC).map_or("", String::as_str)
+}
+
 pub fn values(file: &TensorFile) -> Strings {
     let value = |(key, value): (&String, &String)| Some((key.strip_prefix(VALUE)?.into(), value.clone()));
     file.metadata.iter().filter_map(value).collect()

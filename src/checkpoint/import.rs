@@ -204,7 +204,7 @@ impl Source<'_> {
         let (dtype, _) = self.layout().map_err(candle_core::Error::msg)?;
         let shape = &self.file.tensors[self.name].shape[..];
         let raw = Tensor::zeros(shape, dtype, &Device::Cpu)?;
-        self.file.read_into(self.name, &raw)?;
+        self.file.read_into(self.name, 0, &raw)?;
         let values = match dtype {
             DType::F8E4M3 => raw.to_dtype(DType::F32)?,
             // E5M2 is the upper byte of an f16.

@@ -1,6 +1,6 @@
 use super::error::cannot;
 use super::save::Contents;
-use super::{Stateful, aside, format, workers};
+use super::{Stateful, aside, format, load, workers};
 use crate::error::panic_message;
 use crate::kernels::graph::drop_between_captures;
 use candle_core::{Result, bail};
@@ -11,7 +11,7 @@ use std::thread::JoinHandle;
 /// A folder of checkpoints, one for each saved step, of which the last few are kept.
 ///
 /// It deletes only files that a manager wrote under the name that they still have, and the remains
-/// of saves that were killed.
+/// of saves that were killed. In a job of several ranks, all make the same calls on one shared folder.
 ///
 /// ```
 /// # use candle_apex::checkpoint::Manager;
@@ -65,8 +65,19 @@ impl Manager {
     /// [`load`](super::load)s the checkpoint of the highest step and returns that step, or `None` if
     /// there is none. A damaged one is an error, never a quiet step back to an earlier one.
     pub fn load_latest(&mut self, parts: &mut [(&str, &mut dyn Stateful)]) -> Result<Option<u64>> {
-        self.wait()?;
-        self.steps()?.pop().map(|step| super::load(self.path(step), parts).map(|()| step)).transpose()
+        let mut waited = self.wait();
+        let world = parts.iter().find_map(|(_, part)| part.world());
+        if let Some(world) = &world {
+            // Rank 0's save is over before any rank looks.
+            waited = world.meet(load::CALL, waited, |_| Ok(()));
+        }
+        let mut latest = waited.and_then(|()| Ok(self.steps()?.pop()));
+        if let Some(world) = &world {
+            let describe =
+                |latest: &Option<u64>| latest.map_or("no checkpoint".into(), |step| format!("step {step}"));
+            latest = world.agree(load::CALL, latest, |latest| format!("{} in its folder", describe(latest)));
+        }
+        latest?.map(|step| super::load(self.path(step), parts).map(|()| step)).transpose()
     }
 
     /// [`save`](super::save)s `parts` as the checkpoint of `step`, then deletes the oldest.
@@ -74,10 +85,12 @@ impl Manager {
     /// A step below the latest is refused, since a resume would not find it. If a save in the
     /// background has failed, this one is still made before that error is returned.
     pub fn save(&mut self, step: u64, parts: &[(&str, &dyn Stateful)]) -> Result<()> {
-        let earlier = self.wait();
-        self.folder.check_free(step)?;
-        self.folder.write(step, &Contents::of(parts)?, workers::count())?;
-        earlier.map_err(|error| error.context(format!("step {step} was saved, but before it")))
+        Contents::with(parts, |contents| {
+            let earlier = self.wait();
+            self.folder.check_free(step)?;
+            self.folder.write(step, &contents, workers::count())?;
+            earlier.map_err(|error| error.context(format!("step {step} was saved, but before it")))
+        })
     }
 
     /// Copies `parts`, and saves the copy on another thread while training goes on.
@@ -85,16 +98,18 @@ impl Manager {
     /// The copy stays on a GPU that has twice its size free, and goes to the host otherwise. One save
     /// runs at a time. If it fails, the next call that saves, loads or waits returns its error.
     pub fn save_in_background(&mut self, step: u64, parts: &[(&str, &dyn Stateful)]) -> Result<()> {
-        self.wait()?;
-        self.folder.check_free(step)?;
-        let (contents, folder) = (Contents::of(parts)?.snapshot()?, self.folder.clone());
-        let thread = std::thread::Builder::new().name("checkpoint".into());
-        self.pending = Some(thread.spawn(move || {
-            let saved = folder.write(step, &contents, 1);
-            drop_between_captures(contents);
-            saved
-        })?);
-        Ok(())
+        Contents::with(parts, |contents| {
+            self.wait()?;
+            self.folder.check_free(step)?;
+            let (contents, folder) = (contents.snapshot()?, self.folder.clone());
+            let thread = std::thread::Builder::new().name("checkpoint".into());
+            self.pending = Some(thread.spawn(move || {
+                let saved = folder.write(step, &contents, 1);
+                drop_between_captures(contents);
+                saved
+            })?);
+            Ok(())
+        })
     }
 
     /// Waits for the save in the background, if there is one, and returns its result.

@@ -24,6 +24,7 @@ mod error;
 mod export;
 mod file;
 mod format;
+mod gather;
 mod import;
 mod load;
 mod manager;

@@ -1,3 +1,4 @@
+use super::gather::{self, Scattered};
 use super::writer::{Writer, arrange};
 use super::{Stateful, format, workers};
 use crate::device;
@@ -12,23 +13,39 @@ use std::sync::{Mutex, PoisonError};
 ///
 /// Whatever was at `path` stays whole until the new file is complete and on disk, so a kill or a
 /// full disk at any moment loses nothing. Tensors are written from where they are, with no copy.
+///
+/// In a job of several ranks, all call it. Rank 0 writes the one file, with the state of all.
 pub fn save(path: impl AsRef<Path>, parts: &[(&str, &dyn Stateful)]) -> Result<()> {
-    Contents::of(parts)?.write(path.as_ref(), None, workers::count())
+    Contents::with(parts, |contents| contents.write(path.as_ref(), None, workers::count()))
 }
 
 /// What is to be written, with no work on it still queued.
-pub(super) struct Contents(Saver);
+pub(super) struct Contents(Saver, Option<Scattered>);
+
+fn collect(parts: &[(&str, &dyn Stateful)]) -> Result<Saver> {
+    format::check_part_names(parts.iter().map(|(name, _)| *name))?;
+    let mut saver = Saver::default();
+    for (name, part) in parts {
+        saver.part = (*name).into();
+        part.save(&mut saver)?;
+    }
+    workers::wait_for(saver.tensors.values())?;
+    Ok(saver)
+}
 
 impl Contents {
-    pub fn of(parts: &[(&str, &dyn Stateful)]) -> Result<Self> {
-        format::check_part_names(parts.iter().map(|(name, _)| *name))?;
-        let mut saver = Saver::default();
-        for (name, part) in parts {
-            saver.part = (*name).into();
-            part.save(&mut saver)?;
+    /// Of several ranks, only rank 0 runs `write`.
+    pub fn with(parts: &[(&str, &dyn Stateful)], write: impl FnOnce(Self) -> Result<()>) -> Result<()> {
+        match parts.iter().find_map(|(_, part)| part.world()) {
+            Some(world) => {
+                gather::save(&world, collect(parts), |saver, scattered| write(Self(saver, Some(scattered))))
+            }
+            None => write(Self(collect(parts)?, None)),
         }
-        workers::wait_for(saver.tensors.values())?;
-        Ok(Self(saver))
+    }
+
+    fn scattered(&self) -> impl Iterator<Item = (&String, &Layout, &Scattered)> {
+        self.1.iter().flat_map(|all| all.layouts().map(move |(name, layout)| (name, layout, all)))
     }
 
     /// Copies the tensors, so that training can go on. A GPU keeps the copies of its own if it has
@@ -43,12 +60,17 @@ impl Contents {
             }
             device.synchronize()?;
         }
-        Ok(self)
+        let fetched = self.scattered().map(|(name, _, all)| Ok((name.clone(), all.fetch(name)?)));
+        let fetched = fetched.collect::<Result<Vec<_>>>()?;
+        self.0.tensors.extend(fetched);
+        Ok(Self(self.0, None))
     }
 
     pub fn write(&self, path: &Path, managed_as: Option<&str>, threads: usize) -> Result<()> {
         let Saver { tensors, values, .. } = &self.0;
-        let infos = arrange(tensors.iter().map(|(name, tensor)| (name.clone(), Layout::of(tensor))))?;
+        let own = tensors.iter().map(|(name, tensor)| (name.clone(), Layout::of(tensor)));
+        let infos =
+            arrange(own.chain(self.scattered().map(|(name, layout, _)| (name.clone(), layout.clone()))))?;
         let writer = Writer::create(path, &infos, &format::metadata(&infos, values, managed_as, |_| 0))?;
         let checksums = Mutex::new(HashMap::new());
         workers::for_each(threads, tensors.iter(), |name, tensor| {
@@ -56,7 +78,10 @@ impl Contents {
             checksums.lock().unwrap_or_else(PoisonError::into_inner).insert(name, crc);
             Ok(())
         })?;
-        let checksums = checksums.into_inner().unwrap_or_else(PoisonError::into_inner);
+        let mut checksums = checksums.into_inner().unwrap_or_else(PoisonError::into_inner);
+        for (name, _, all) in self.scattered() {
+            checksums.insert(name, writer.put(name, &all.fetch(name)?)?);
+        }
         writer.finish(&format::metadata(&infos, values, managed_as, |name| checksums[name]))
     }
 }

@@ -64,3 +64,13 @@ pub fn combine_into(target: &Tensor, source: &Tensor, factors: Factors, keep: bo
     let rows = [[Some(source), None, Some(target)]];
     on_device!(target.device(), axpby::axpby(&mut Workspace::default(), &rows, factors, keep)).map(drop)
 }
+
+/// `out = factor·(x + y)` for each `[x, y, out]`. The outputs may be views of one storage.
+pub fn pack(device: &Device, rows: &[Row<3>], factor: f64) -> Result<()> {
+    // The CPU locks a whole storage to write to it, so it must take the rows in turn.
+    let at_once = if device.is_cpu() { 1 } else { rows.len().max(1) };
+    rows.chunks(at_once).try_for_each(|rows| {
+        on_device!(device, axpby::axpby(&mut Workspace::default(), rows, Factors::new(factor, factor), false))
+            .map(drop)
+    })
+}

@@ -12,14 +12,17 @@ pub enum Mark {
 impl Mark {
     /// After all that is queued on the device so far.
     pub fn now(device: &Device) -> Result<Self> {
-        Ok(match device {
+        match device {
             #[cfg(feature = "cuda")]
-            Device::Cuda(gpu) => {
-                let timed = cudarc::driver::sys::CUevent_flags::CU_EVENT_DEFAULT;
-                Self::Gpu(candle_core::cuda::WrapErr::w(gpu.cuda_stream().record_event(Some(timed)))?)
-            }
-            _ => Self::Host(Instant::now()),
-        })
+            Device::Cuda(gpu) => Self::on(&gpu.cuda_stream()),
+            _ => Ok(Self::Host(Instant::now())),
+        }
+    }
+
+    #[cfg(feature = "cuda")]
+    pub fn on(stream: &cudarc::driver::CudaStream) -> Result<Self> {
+        let timed = cudarc::driver::sys::CUevent_flags::CU_EVENT_DEFAULT;
+        candle_core::cuda::WrapErr::w(stream.record_event(Some(timed))).map(Self::Gpu)
     }
 
     /// Waits for both marks, which are of one device.

@@ -84,5 +84,25 @@ pub fn out_of_memory(error: &candle_core::Error, device: &Device) -> Option<crat
     }
 }
 
+/// 0 where CUDA is not usable.
+pub fn gpu_count() -> usize {
+    #[cfg(feature = "cuda")]
+    return cudarc::driver::CudaContext::device_count().map_or(0, |count| count as usize);
+    #[cfg(not(feature = "cuda"))]
+    0
+}
+
+/// A name for the GPU that no other has, on any machine. `None` for the CPU.
+pub fn gpu_id(device: &Device) -> Result<Option<String>> {
+    match device {
+        #[cfg(feature = "cuda")]
+        Device::Cuda(gpu) => Ok(Some(format!(
+            "{:?}",
+            candle_core::cuda::WrapErr::w(gpu.cuda_stream().context().uuid())?.bytes
+        ))),
+        _ => Ok(None),
+    }
+}
+
 #[cfg(feature = "cuda")]
 pub use super::cuda::device::{open_gpu, pool_usage, reset_pool_peak};

@@ -24,6 +24,7 @@ macro_rules! on_device {
     };
 }
 
+pub mod adagrad;
 pub mod adam;
 pub mod attention;
 pub mod axpby;
@@ -38,11 +39,15 @@ pub mod indices;
 pub mod l2norm;
 pub mod lamb;
 pub mod matmul;
+pub mod muon;
 pub mod norm;
+pub mod novograd;
 pub mod pointwise;
 pub mod random;
+pub mod remainder;
 pub mod rope;
 pub mod scaler;
+pub mod sgd;
 pub mod softmax;
 pub mod step;
 mod storage;
@@ -50,7 +55,9 @@ pub mod transfer;
 
 use candle_core::{DType, Device, Error, Result, Tensor};
 
-pub use storage::{Output, dense, storage_key};
+#[cfg(feature = "nccl")]
+pub use cuda::nccl;
+pub use storage::{Output, dense, share, storage_key};
 
 /// A line of a multi-tensor kernel's table: tensors of one length, of which the first sets it.
 /// A row without its first tensor is passed over. A tensor that is written shares its storage

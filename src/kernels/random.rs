@@ -26,7 +26,13 @@ impl Stream {
 
     #[inline(always)]
     pub fn word(self, index: u64) -> u64 {
-        mix(self.0.wrapping_add(index.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15)))
+        mix(self.skip(index.wrapping_add(1)).0)
+    }
+
+    /// The same stream from word `words` on.
+    #[inline(always)]
+    pub fn skip(self, words: u64) -> Self {
+        Self(self.0.wrapping_add(words.wrapping_mul(0x9e37_79b9_7f4a_7c15)))
     }
 
     /// In (0, 1).

@@ -48,6 +48,44 @@ pub fn new_verdict(device: &Device) -> Result<Tensor> {
     super::device::empty(verdict::LEN, candle_core::DType::F64, device)
 }
 
+/// A learning rate's course, as a share of its peak.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[repr(C)]
+pub struct Curve {
+    pub warm_up: f64,
+    pub steps: f64,
+    pub floor: f64,
+    /// 0 for a straight line.
+    pub cosine: u32,
+}
+
+impl Curve {
+    /// Steps count from 1.
+    pub fn factor(&self, step: f64) -> f64 {
+        if step <= self.warm_up {
+            return step / self.warm_up;
+        }
+        let progress = ((step - self.warm_up) / (self.steps - self.warm_up)).min(1.0);
+        let height = if self.cosine == 0 {
+            1.0 - progress
+        } else {
+            (1.0 + (progress * std::f64::consts::PI).cos()) / 2.0
+        };
+        self.floor + (1.0 - self.floor) * height
+    }
+}
+
+/// Sets `lr` for the step after those that `steps` has counted, and counts it unless it is skipped.
+pub fn advance_schedule(
+    lr: &Tensor,
+    steps: &Tensor,
+    peak: &Tensor,
+    verdict: Option<&Tensor>,
+    curve: Curve,
+) -> Result<()> {
+    on_device!(lr.device(), step::advance_schedule(lr, steps, peak, verdict, curve))
+}
+
 /// One parameter's hyperparameters.
 #[derive(Clone, Copy)]
 pub struct Settings {
@@ -58,13 +96,28 @@ pub struct Settings {
     pub grad_weight: f64,
     pub eps: f64,
     pub weight_decay: f64,
+    /// Multiplies Muon's direction.
+    pub update_scale: f64,
+    /// The key of the parameter's random numbers, and the index in it of the row's first element.
+    pub stream: f64,
+    pub first_element: f64,
 }
 
 impl Settings {
-    pub const LEN: usize = 6;
+    pub const LEN: usize = 9;
 
     pub fn to_array(self) -> [f64; Self::LEN] {
-        [self.lr_scale, self.beta1, self.beta2, self.grad_weight, self.eps, self.weight_decay]
+        [
+            self.lr_scale,
+            self.beta1,
+            self.beta2,
+            self.grad_weight,
+            self.eps,
+            self.weight_decay,
+            self.update_scale,
+            self.stream,
+            self.first_element,
+        ]
     }
 }
 
@@ -85,11 +138,26 @@ pub(super) struct Coefficients {
     /// 1 / (1 − β2^t)
     pub unbias2: f32,
     pub eps: f32,
+    /// t, counted from 1.
+    pub step: f32,
+    pub random_key: u64,
+    pub update_scale: f32,
     pub unused: f32,
 }
 
-/// The columns of an optimizer's table: gradient, weight, master (of a half weight), first moment,
-/// second moment, and largest second moment (for AMSGrad). All but the gradient are written.
+/// How a bf16 weight keeps what it cannot hold.
+#[derive(Clone, Copy)]
+pub enum Keeping {
+    /// In an f32 master.
+    Master,
+    /// In a [`remainder`](super::remainder), which stands in the master's column.
+    Remainder,
+    /// On average, by rounding at random. It has no master, and its moments are bf16.
+    Stochastic,
+}
+
+/// The columns of an optimizer's table: gradient, weight, master (of a half weight), and up to three
+/// moments. All but the gradient are written.
 pub const COLUMNS: usize = 6;
 
 /// One step for the parameters of one device. A row without a gradient keeps its step count. A

@@ -89,6 +89,14 @@ pub fn dense(tensor: &Tensor) -> Result<Tensor> {
     tensor.detach().force_contiguous()
 }
 
+/// A view of some `elements` of a contiguous tensor, outside any graph. Only the whole keeps its shape.
+pub fn share(tensor: &Tensor, elements: &std::ops::Range<usize>) -> Result<Tensor> {
+    match elements.len() == tensor.elem_count() {
+        true => Ok(tensor.detach()),
+        false => tensor.detach().flatten_all()?.narrow(0, elements.start, elements.len()),
+    }
+}
+
 /// Equal for two tensors exactly when they are views of one storage.
 pub fn storage_key(tensor: &Tensor) -> usize {
     std::ptr::from_ref::<Storage>(&tensor.storage_and_layout().0).addr()

@@ -1,7 +1,10 @@
-use super::core::{Core, Rule, rule_name};
+use super::core::Core;
 use super::group::CommonConfig;
-use crate::kernels::{self, step::Update};
-use candle_core::Result;
+use super::rule::{Rule, rule_name};
+use crate::amp::{Form, Parameter};
+use crate::kernels::step::{Keeping, Update};
+use crate::kernels::{self, device::zeros_like};
+use candle_core::{DType, Result, Tensor, bail};
 use candle_nn::ParamsAdamW;
 
 /// AdamW, Adam with L2 regularisation, and AMSGrad, as in PyTorch.
@@ -19,7 +22,7 @@ use candle_nn::ParamsAdamW;
 #[derive(Debug)]
 pub struct FusedAdam(Core);
 
-optimizer!(FusedAdam, AdamConfig);
+optimizer!(FusedAdam, AdamConfig, betas, eps);
 
 /// The settings of [`FusedAdam`]. The defaults are those of candle's and PyTorch's AdamW: learning
 /// rate 1e-3, betas 0.9 and 0.999, eps 1e-8, weight decay 0.01, no clipping.
@@ -29,11 +32,35 @@ pub struct AdamConfig {
     common: CommonConfig,
     l2_decay: bool,
     amsgrad: bool,
+    state: AdamState,
+}
+
+/// What [`FusedAdam`] keeps for a bf16 weight. The bytes a parameter include the weight and its gradient.
+/// f32 weights always have f32 moments.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum AdamState {
+    /// An f32 master and f32 moments: 16 bytes. The only one for f16.
+    #[default]
+    F32,
+    /// The same numbers exactly, with the master kept as the weight plus a 16-bit remainder: 14 bytes.
+    ///
+    /// A master halfway between two bf16 values gives the one further from 0, not the even one. A weight
+    /// that is set through its `Var` keeps the old remainder, which is under half its last bit.
+    Remainder,
+    /// No master, and bf16 moments: 8 bytes. Weights and moments round up or down at random, so that
+    /// small updates count on average. The draws depend only on the name, the step and the element.
+    Stochastic,
 }
 
 impl Default for AdamConfig {
     fn default() -> Self {
-        Self { common: CommonConfig::new(1e-8, None), l2_decay: false, amsgrad: false }
+        Self {
+            common: CommonConfig::new(1e-3, (0.9, 0.999), 1e-8, 0.01),
+            l2_decay: false,
+            amsgrad: false,
+            state: AdamState::F32,
+        }
     }
 }
 
@@ -52,10 +79,12 @@ impl AdamConfig {
         l2_decay: bool,
         /// Divides by the largest second moment so far, which takes 4 more bytes a parameter.
         amsgrad: bool,
+        /// How much is kept for each bf16 weight.
+        state: AdamState,
     }
 
     fn rule(&self) -> Box<dyn Rule> {
-        Box::new(Adam { l2_decay: self.l2_decay, amsgrad: self.amsgrad })
+        Box::new(Adam { l2_decay: self.l2_decay, amsgrad: self.amsgrad, state: self.state })
     }
 }
 
@@ -63,11 +92,43 @@ impl AdamConfig {
 struct Adam {
     l2_decay: bool,
     amsgrad: bool,
+    state: AdamState,
 }
 
 impl Rule for Adam {
     fn name(&self) -> String {
-        rule_name("adam", &[("l2_decay", self.l2_decay), ("amsgrad", self.amsgrad)])
+        let stochastic = ("stochastic", self.state == AdamState::Stochastic);
+        rule_name("adam", &[("l2_decay", self.l2_decay), ("amsgrad", self.amsgrad), stochastic])
+    }
+
+    fn settings(&self) -> &'static [&'static str] {
+        &["betas", "eps"]
+    }
+
+    fn check(&self, parameters: &[std::sync::Arc<Parameter>]) -> Result<()> {
+        match parameters.iter().find(|parameter| parameter.var.dtype() == DType::F16) {
+            Some(parameter) if self.state != AdamState::F32 => {
+                bail!(
+                    "AdamState::{:?} is for bf16 weights, and {:?} is f16; use bf16, or the default",
+                    self.state,
+                    parameter.name
+                )
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn form(&self) -> Form {
+        match self.state {
+            AdamState::F32 => Form::Full,
+            AdamState::Remainder => Form::Remainder,
+            AdamState::Stochastic => Form::Absent,
+        }
+    }
+
+    fn new_moments(&self, weight: &Tensor) -> Result<Vec<Tensor>> {
+        let narrow = self.state == AdamState::Stochastic && weight.dtype() == DType::BF16;
+        self.moments().iter().map(|_| if narrow { weight.zeros_like() } else { zeros_like(weight) }).collect()
     }
 
     fn moments(&self) -> &'static [&'static str] {
@@ -75,6 +136,11 @@ impl Rule for Adam {
     }
 
     fn apply(&self, update: Update) -> Result<()> {
-        kernels::adam::adam(update, self.l2_decay, self.amsgrad)
+        let keeping = match self.state {
+            AdamState::F32 => Keeping::Master,
+            AdamState::Remainder => Keeping::Remainder,
+            AdamState::Stochastic => Keeping::Stochastic,
+        };
+        kernels::adam::adam(update, self.l2_decay, self.amsgrad, keeping)
     }
 }

@@ -1,41 +1,23 @@
-//! What all optimizers share: checking gradients, the norm, clipping and the decision to skip.
+//! What all optimizers share: their parameters and settings, and checking gradients.
 
 use super::group::CommonConfig;
 use super::missing::{self, MissingGrads};
-use super::shard::{Grads, Shard, Slot};
-use super::{FusedOptimizer, ParamState, StepReport};
+use super::rule::Rule;
+use super::shard::{Grads, Shard};
+use super::slot::{Owners, Slot};
+use super::{LrSchedule, ParamState, StepReport, ranks};
 use crate::amp::{MixedVarMap, Parameter};
-use crate::kernels::step::{Clip, Update, judge, new_verdict, verdict};
+use crate::comm::World;
+use crate::kernels::step::verdict;
 use crate::kernels::{self, storage_key};
-use crate::multi_tensor::add_up;
-use crate::{autograd, check, device};
+use crate::{autograd, check, device, multi_tensor};
 use candle_core::backprop::GradStore;
 use candle_core::{Device, Result, Tensor, Var, bail};
 use candle_nn::VarMap;
 use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, PoisonError};
 
-/// An algorithm: all that is not shared.
-pub trait Rule: std::fmt::Debug + Send + Sync {
-    /// The algorithm with the options that are on. A checkpoint loads only into a rule of the same name.
-    fn name(&self) -> String;
-
-    /// The names of the f32 tensors that it keeps for each parameter, in the order of the table's columns.
-    fn moments(&self) -> &'static [&'static str];
-
-    /// The weight with which a gradient enters the first moment.
-    fn grad_weight(&self, beta1: f64) -> f64 {
-        1.0 - beta1
-    }
-
-    fn clip(&self, max_norm: f64) -> Clip {
-        Clip::to(max_norm)
-    }
-
-    fn apply(&self, update: Update) -> Result<()>;
-}
-
-/// Seals [`FusedOptimizer`]: it cannot be named outside the crate.
+/// Seals `FusedOptimizer`: it cannot be named outside the crate.
 pub trait HasCore {
     fn core(&self) -> &Core;
     fn core_mut(&mut self) -> &mut Core;
@@ -45,21 +27,14 @@ pub struct Core {
     pub(crate) lr: f64,
     pub(super) rule: Box<dyn Rule>,
     pub(super) clip_norm: Option<f64>,
+    pub(super) schedule: Option<LrSchedule>,
     pub(super) shards: Vec<Shard>,
     /// The weights' storage keys, sorted.
-    storages: Vec<usize>,
+    pub(super) storages: Vec<usize>,
     missing: MissingGrads,
     /// The map that the parameters came from, and its size at the time.
     pub(super) source: Option<(MixedVarMap, usize)>,
     pub(super) last_verdict: Option<Tensor>,
-}
-
-/// `algorithm`, followed by the names of the options that are on.
-pub fn rule_name(algorithm: &str, options: &[(&str, bool)]) -> String {
-    options
-        .iter()
-        .filter(|(_, on)| *on)
-        .fold(algorithm.into(), |name, (option, _)| format!("{name} {option}"))
 }
 
 impl Core {
@@ -112,19 +87,26 @@ impl Core {
         for parameter in &parameters {
             kernels::check_supported(&parameter.var, &parameter.name)?;
         }
-        let settings = config.resolve(&parameters, named)?;
+        let settings = config.resolve(&parameters, named, &*rule)?;
+        rule.check(&parameters)?;
+        let owners = match config.shard_state {
+            true => ranks::deal(&parameters, rule.is_elementwise())?,
+            false => vec![Owners::new(); parameters.len()],
+        };
         let mut storages: Vec<_> = parameters.iter().map(|parameter| storage_key(&parameter.var)).collect();
         storages.sort_unstable();
         // Plain variables have no names, so a checkpoint knows them by the order in which they were made.
-        let slots = parameters.into_iter().zip(settings).enumerate().map(|(index, (parameter, hyper))| {
+        let slot = |(index, ((parameter, hyper), owners)): (usize, ((Arc<Parameter>, _), _))| {
             let key = if named { parameter.name.clone() } else { index.to_string() };
-            Slot { parameter, key, hyper, moments: Vec::new() }
-        });
-        let groups = device::group(slots, |slot| slot.parameter.var.device());
+            Slot::new(parameter, key, hyper, owners, &*rule)
+        };
+        let slots = parameters.into_iter().zip(settings).zip(owners).enumerate().map(slot);
+        let groups = device::group(slots.collect::<Result<Vec<_>>>()?, |slot| slot.parameter.var.device());
         let shards = groups.into_iter().map(|(device, members)| Shard::new(device, members, &*rule));
         Ok(Self {
             lr: config.lr,
             clip_norm: config.clip_norm,
+            schedule: config.schedule,
             shards: shards.collect::<Result<_>>()?,
             storages,
             missing: if named { MissingGrads::Refuse } else { MissingGrads::Warn },
@@ -138,14 +120,41 @@ impl Core {
         self.shards.iter().map(Shard::device)
     }
 
+    pub(super) fn slots(&self) -> impl Iterator<Item = &Slot> {
+        self.shards.iter().flat_map(|shard| &shard.slots)
+    }
+
+    /// Only a map's parameters can be in one.
+    pub(super) fn world(&self) -> Option<&World> {
+        self.source.as_ref().and_then(|_| self.slots().find_map(|slot| slot.parameter.world()))
+    }
+
+    /// Waits for the device, and names the parameters whose gradients are not finite.
+    pub(crate) fn not_finite(&self, grads: &GradStore) -> Result<Vec<String>> {
+        let trained = self.slots().map(|slot| &slot.parameter).filter(|parameter| !parameter.is_frozen());
+        let (names, grads): (Vec<_>, Vec<_>) =
+            trained.filter_map(|parameter| Some((&parameter.name, grads.get(&parameter.var)?))).unzip();
+        let norms = multi_tensor::l2norm(grads)?.per_tensor()?.to_vec1::<f32>()?;
+        Ok(names
+            .into_iter()
+            .zip(norms)
+            .filter(|(_, norm)| !norm.is_finite())
+            .map(|(name, _)| name.clone())
+            .collect())
+    }
+
+    pub(super) fn scheduled_steps(&self) -> Result<u64> {
+        self.shards.first().map_or(Ok(0), |shard| Ok(shard.scheduled_steps.to_vec1::<f64>()?[0] as u64))
+    }
+
     /// Does what a replay of a captured step cannot, and returns which parameters are frozen.
     pub(crate) fn get_ready(&mut self) -> Result<Vec<bool>> {
         self.send_lr()?;
-        Ok(self.shards.iter().flat_map(|shard| &shard.slots).map(|slot| slot.parameter.is_frozen()).collect())
+        Ok(self.slots().map(|slot| slot.parameter.is_frozen()).collect())
     }
 
     /// Everything that can refuse a step. Gives each shard's gradients.
-    fn gather(&mut self, grads: &GradStore) -> Result<Vec<Grads>> {
+    pub(super) fn gather(&mut self, grads: &GradStore) -> Result<Vec<Grads>> {
         self.send_lr()?;
         let mut missing = Vec::new();
         let gathered =
@@ -194,58 +203,4 @@ impl std::fmt::Debug for Core {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{:?}, lr {}, {} parameters", self.rule, self.lr, self.storages.len())
     }
-}
-
-/// One step of several optimizers with one decision on skipping. `scaler` is the state of the scaler
-/// that scaled the gradients. Returns a verdict, on the scaler's device, if any check was made.
-pub fn step_together(
-    optimizers: &mut [&mut dyn FusedOptimizer],
-    grads: &GradStore,
-    scaler: Option<&Tensor>,
-) -> Result<Option<Tensor>> {
-    let mut cores: Vec<&mut Core> = optimizers.iter_mut().map(|optimizer| optimizer.core_mut()).collect();
-    let mut gathered = cores.iter_mut().map(|core| core.gather(grads)).collect::<Result<Vec<_>>>()?;
-    // A gradient that is a view of a weight would change while it is being read.
-    for grad in gathered.iter_mut().flatten().flatten().flatten() {
-        let key = storage_key(grad);
-        if cores.iter().any(|core| core.storages.binary_search(&key).is_ok()) {
-            *grad = grad.force_contiguous()?;
-        }
-    }
-
-    let mut verdicts = vec![None; cores.len()];
-    if scaler.is_some() || cores.iter().any(|core| core.clip_norm.is_some()) {
-        let devices = cores.iter().flat_map(|core| &core.shards).map(Shard::device);
-        let home = scaler.map_or_else(|| device::home(devices), |scaler| scaler.device().clone());
-        let mut squares = Vec::new();
-        for (core, grads) in cores.iter_mut().zip(&gathered) {
-            let sums = core.shards.iter_mut().zip(grads).map(|(shard, grads)| shard.sum_squares(grads));
-            squares.push(add_up(&sums.collect::<Result<Vec<_>>>()?, &home)?);
-        }
-        let all_squares = add_up(&squares, &home)?;
-        for ((core, own), verdict) in cores.iter().zip(&squares).zip(&mut verdicts) {
-            let clip = core.clip_norm.map_or(Clip::NONE, |max_norm| core.rule.clip(max_norm));
-            // The last one's memory again, since a captured step can neither free nor keep any.
-            let reused =
-                core.last_verdict.clone().filter(|last| kernels::device::same_queue(last.device(), &home));
-            judge(
-                own,
-                &all_squares,
-                scaler,
-                clip,
-                verdict.insert(reused.map_or_else(|| new_verdict(&home), Ok)?),
-            )?;
-        }
-    }
-
-    for ((core, grads), verdict) in cores.iter_mut().zip(&gathered).zip(&verdicts) {
-        // Every device gets its copy first, since a copy waits for the work that is queued before it.
-        let copies =
-            core.shards.iter().map(|shard| shard.receive(verdict.as_ref())).collect::<Result<Vec<_>>>()?;
-        for ((shard, grads), verdict) in core.shards.iter_mut().zip(grads).zip(copies) {
-            shard.update(grads, verdict.as_ref(), &*core.rule)?;
-        }
-        core.last_verdict.clone_from(verdict);
-    }
-    Ok(verdicts.pop().flatten())
 }

@@ -1,5 +1,7 @@
 //! Hyperparameters, and the groups that override them.
 
+use super::LrSchedule;
+use super::rule::Rule;
 use crate::amp::Parameter;
 use crate::check;
 use candle_core::{Result, TensorId, Var, bail};
@@ -19,6 +21,7 @@ pub struct ParamGroup {
     members: Members,
     lr_scale: Option<f64>,
     betas: Option<(f64, f64)>,
+    momentum: Option<f64>,
     eps: Option<f64>,
     weight_decay: Option<f64>,
     allow_missing_grads: Option<bool>,
@@ -47,6 +50,7 @@ impl ParamGroup {
             members,
             lr_scale: None,
             betas: None,
+            momentum: None,
             eps: None,
             weight_decay: None,
             allow_missing_grads: None,
@@ -81,6 +85,12 @@ impl ParamGroup {
         Self { betas: Some((beta1, beta2)), ..self }
     }
 
+    /// The momentum of SGD or Muon.
+    #[must_use]
+    pub fn momentum(self, momentum: f64) -> Self {
+        Self { momentum: Some(momentum), ..self }
+    }
+
     /// What is added to the root of the second moment.
     #[must_use]
     pub fn eps(self, eps: f64) -> Self {
@@ -102,7 +112,7 @@ impl ParamGroup {
     fn over(&self, base: Hyper) -> Hyper {
         Hyper {
             lr_scale: self.lr_scale.unwrap_or(base.lr_scale),
-            betas: self.betas.unwrap_or(base.betas),
+            betas: self.betas.unwrap_or((self.momentum.unwrap_or(base.betas.0), base.betas.1)),
             eps: self.eps.unwrap_or(base.eps),
             weight_decay: self.weight_decay.unwrap_or(base.weight_decay),
             allow_missing_grads: self.allow_missing_grads.unwrap_or(base.allow_missing_grads),
@@ -114,6 +124,7 @@ impl ParamGroup {
 #[derive(Clone, Copy, Debug)]
 pub struct Hyper {
     pub lr_scale: f64,
+    /// A momentum is the first.
     pub betas: (f64, f64),
     pub eps: f64,
     pub weight_decay: f64,
@@ -132,7 +143,7 @@ impl Hyper {
     }
 
     fn check(&self) -> Result<()> {
-        for (name, beta) in [("beta1", self.betas.0), ("beta2", self.betas.1)] {
+        for (name, beta) in [("beta1 (the momentum)", self.betas.0), ("beta2", self.betas.1)] {
             check::number(name, beta, "at least 0 and below 1", (0.0..1.0).contains(&beta))?;
         }
         check::non_negative("lr_scale", self.lr_scale)?;
@@ -148,23 +159,44 @@ pub struct CommonConfig {
     pub lr: f64,
     pub hyper: Hyper,
     pub clip_norm: Option<f64>,
+    pub schedule: Option<LrSchedule>,
+    pub shard_state: bool,
     pub groups: Vec<ParamGroup>,
 }
 
 impl CommonConfig {
-    pub fn new(eps: f64, clip_norm: Option<f64>) -> Self {
-        let hyper =
-            Hyper { lr_scale: 1.0, betas: (0.9, 0.999), eps, weight_decay: 0.01, allow_missing_grads: false };
-        Self { lr: 1e-3, hyper, clip_norm, groups: Vec::new() }
+    pub fn new(lr: f64, betas: (f64, f64), eps: f64, weight_decay: f64) -> Self {
+        let hyper = Hyper { lr_scale: 1.0, betas, eps, weight_decay, allow_missing_grads: false };
+        Self { lr, hyper, clip_norm: None, schedule: None, shard_state: false, groups: Vec::new() }
+    }
+
+    pub fn has_momentum(&self) -> bool {
+        self.groups
+            .iter()
+            .filter_map(|group| group.momentum)
+            .chain([self.hyper.betas.0])
+            .any(|value| value != 0.0)
     }
 
     /// Checks the config, and gives each parameter's settings. `named` says whether their names are real.
-    pub fn resolve(&self, parameters: &[Arc<Parameter>], named: bool) -> Result<Vec<Hyper>> {
+    pub fn resolve(&self, parameters: &[Arc<Parameter>], named: bool, rule: &dyn Rule) -> Result<Vec<Hyper>> {
         check::non_negative("the learning rate", self.lr)?;
         self.clip_norm.map_or(Ok(()), |max_norm| check::positive("clip_norm", max_norm))?;
         self.hyper.check()?;
+        self.schedule.as_ref().map_or(Ok(()), LrSchedule::check)?;
         let mut settings = vec![self.hyper; parameters.len()];
         for (index, group) in self.groups.iter().enumerate() {
+            let set = [
+                ("betas", group.betas.is_some()),
+                ("momentum", group.momentum.is_some()),
+                ("eps", group.eps.is_some()),
+            ];
+            if let Some((name, _)) = set.iter().find(|(name, set)| *set && !rule.settings().contains(name)) {
+                bail!(
+                    "parameter group {index} sets {name}, which {} does not have; leave it out",
+                    rule.name()
+                );
+            }
             group
                 .over(self.hyper)
                 .check()

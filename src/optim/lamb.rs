@@ -1,5 +1,6 @@
-use super::core::{Core, Rule, rule_name};
+use super::core::Core;
 use super::group::CommonConfig;
+use super::rule::{Rule, rule_name};
 use crate::kernels::{self, step::Clip, step::Update};
 use candle_core::Result;
 
@@ -11,7 +12,7 @@ use candle_core::Result;
 #[derive(Debug)]
 pub struct FusedLamb(Core);
 
-optimizer!(FusedLamb, LambConfig);
+optimizer!(FusedLamb, LambConfig, betas, eps);
 
 /// The settings of [`FusedLamb`]. The defaults are Apex's: learning rate 1e-3, betas 0.9 and 0.999,
 /// eps 1e-6, weight decay 0.01, and gradients clipped to a norm of 1.
@@ -25,7 +26,8 @@ pub struct LambConfig {
 
 impl Default for LambConfig {
     fn default() -> Self {
-        Self { common: CommonConfig::new(1e-6, Some(1.0)), grad_averaging: true, use_nvlamb: false }
+        let common = CommonConfig::new(1e-3, (0.9, 0.999), 1e-6, 0.01);
+        Self { common, grad_averaging: true, use_nvlamb: false }.clip_norm(1.0)
     }
 }
 
@@ -51,6 +53,14 @@ struct Lamb {
 impl Rule for Lamb {
     fn name(&self) -> String {
         rule_name("lamb", &[("grad_averaging", self.grad_averaging), ("use_nvlamb", self.use_nvlamb)])
+    }
+
+    fn settings(&self) -> &'static [&'static str] {
+        &["betas", "eps"]
+    }
+
+    fn is_elementwise(&self) -> bool {
+        false
     }
 
     fn moments(&self) -> &'static [&'static str] {

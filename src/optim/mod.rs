@@ -1,12 +1,37 @@
 //! Fused optimizers: a few kernel launches a step, whatever the number of parameters.
 //!
-//! Each is a `candle_nn::Optimizer`. Moments are f32, and a half-precision weight is updated through
-//! an f32 master. A gradient has its parameter's dtype or is f32, and is never changed. Step counts
+//! Each is a `candle_nn::Optimizer`. By default moments are f32, and a half-precision weight is updated
+//! through an f32 master. A gradient has its parameter's dtype or is f32, and is never changed. Step counts
 //! are kept for each parameter, and count only the steps that updated it.
 
-/// Gives an optimizer, a struct around a `Core`, everything that does not depend on its update rule.
+/// Gives an optimizer, a struct around a `Core`, everything that does not depend on its update
+/// rule. The settings after the two names are those that the rule has.
 macro_rules! optimizer {
-    ($name:ident, $config:ident) => {
+    (@betas) => {
+        /// The decay rates of the two moments, each at least 0 and below 1.
+        #[must_use]
+        pub fn betas(mut self, beta1: f64, beta2: f64) -> Self {
+            self.common.hyper.betas = (beta1, beta2);
+            self
+        }
+    };
+    (@momentum) => {
+        /// The decay rate of the momentum; at least 0 and below 1.
+        #[must_use]
+        pub fn momentum(mut self, momentum: f64) -> Self {
+            self.common.hyper.betas.0 = momentum;
+            self
+        }
+    };
+    (@eps) => {
+        /// What is added to the root of the second moment; above 0.
+        #[must_use]
+        pub fn eps(mut self, eps: f64) -> Self {
+            self.common.hyper.eps = eps;
+            self
+        }
+    };
+    ($name:ident, $config:ident $(, $setting:ident)*) => {
         impl $name {
             /// For the parameters of a built model, updating the map's masters.
             ///
@@ -69,6 +94,10 @@ macro_rules! optimizer {
         }
 
         impl $crate::state::Part for $name {
+            fn world(&self) -> Option<$crate::comm::World> {
+                $crate::state::Part::world(&self.0)
+            }
+
             fn save(&self, out: &mut $crate::state::Saver) -> candle_core::Result<()> {
                 self.0.save(out)
             }
@@ -88,19 +117,7 @@ macro_rules! optimizer {
                 config
             }
 
-            /// The decay rates of the two moments, each at least 0 and below 1.
-            #[must_use]
-            pub fn betas(mut self, beta1: f64, beta2: f64) -> Self {
-                self.common.hyper.betas = (beta1, beta2);
-                self
-            }
-
-            /// What is added to the root of the second moment; above 0.
-            #[must_use]
-            pub fn eps(mut self, eps: f64) -> Self {
-                self.common.hyper.eps = eps;
-                self
-            }
+            $(optimizer!(@$setting);)*
 
             /// The weight decay; at least 0.
             #[must_use]
@@ -123,6 +140,21 @@ macro_rules! optimizer {
                 self
             }
 
+            /// Moves the learning rate, which becomes the schedule's peak.
+            #[must_use]
+            pub fn schedule(mut self, schedule: super::LrSchedule) -> Self {
+                self.common.schedule = Some(schedule);
+                self
+            }
+
+            /// Has each rank of a [`DataParallel`](crate::distributed::DataParallel), which must be made
+            /// first, keep only its share of the masters and moments. The results are the same.
+            #[must_use]
+            pub fn shard_state(mut self, shard: bool) -> Self {
+                self.common.shard_state = shard;
+                self
+            }
+
             /// Gives some parameters other settings. Where groups overlap, all apply, in order.
             #[must_use]
             pub fn group(mut self, group: super::ParamGroup) -> Self {
@@ -133,19 +165,33 @@ macro_rules! optimizer {
     };
 }
 
+mod adagrad;
 mod adam;
 mod core;
 mod group;
 mod lamb;
 mod missing;
+mod muon;
+mod novograd;
+mod ranks;
+mod rule;
 mod saved;
+mod schedule;
+mod sgd;
 mod shard;
+mod slot;
+mod together;
 
-pub use adam::{AdamConfig, FusedAdam};
+pub use adagrad::{AdagradConfig, FusedAdagrad};
+pub use adam::{AdamConfig, AdamState, FusedAdam};
 pub use group::ParamGroup;
 pub use lamb::{FusedLamb, LambConfig};
+pub use muon::{FusedMuon, MuonConfig};
+pub use novograd::{FusedNovoGrad, NovoGradConfig};
+pub use schedule::LrSchedule;
+pub use sgd::{FusedSgd, SgdConfig};
 
-pub(crate) use self::core::step_together;
+pub(crate) use together::step_together;
 
 use candle_core::{Result, Tensor, Var};
 use std::collections::BTreeMap;
@@ -157,6 +203,19 @@ pub trait FusedOptimizer: self::core::HasCore + crate::state::Stateful + Send + 
     /// after one that made no check: one with neither clipping nor a scaler.
     fn last_step(&self) -> Result<Option<StepReport>> {
         self.core().last_step()
+    }
+
+    /// The learning rate of the next step. With a schedule it waits for the device, which has the count.
+    fn next_learning_rate(&self) -> Result<f64> {
+        let core = self.core();
+        core.schedule.map_or(Ok(core.lr), |schedule| {
+            Ok(core.lr * schedule.factor(core.scheduled_steps()?.saturating_add(1)))
+        })
+    }
+
+    /// The bytes of masters and moments that this process holds.
+    fn state_bytes(&self) -> usize {
+        self.core().slots().map(slot::Slot::state_bytes).sum()
     }
 
     /// Waits for the device and copies what the optimizer keeps for `var`.
@@ -183,7 +242,7 @@ pub struct ParamState {
     pub step: u64,
     /// The parameter's full f32 value.
     pub master: Tensor,
-    /// f32 tensors under PyTorch's names: `exp_avg`, `exp_avg_sq` and, for AMSGrad, `max_exp_avg_sq`.
-    /// Empty for a parameter that has always been frozen.
+    /// f32 tensors under PyTorch's names: `exp_avg`, `exp_avg_sq`, `max_exp_avg_sq`, `momentum_buffer` or
+    /// `sum`; and NovoGrad's one number, `grad_norm`. Empty for a parameter that has always been frozen.
     pub moments: BTreeMap<&'static str, Tensor>,
 }

@@ -1,14 +1,21 @@
 //! An optimizer as a part of a checkpoint. Everything is keyed by parameter name, never by device.
 
-use super::core::{Core, Rule};
-use super::shard::{Shard, Slot, settings_table};
+use super::core::Core;
+use super::rule::Rule;
+use super::shard::{Shard, settings_of};
+use super::slot::Slot;
 use crate::check;
-use crate::kernels::device::{write_values, zeros_like};
+use crate::comm::World;
+use crate::kernels::device::write_values;
 use crate::kernels::transfer::join_threads;
 use crate::state::{Part, Restorer, Saver};
 use candle_core::{Result, Tensor};
 
 impl Part for Core {
+    fn world(&self) -> Option<World> {
+        Core::world(self).cloned()
+    }
+
     fn save(&self, out: &mut Saver) -> Result<()> {
         // A bad rate is otherwise refused only by the next step, and a load would refuse it too.
         check::non_negative("the learning rate", self.lr)?;
@@ -18,22 +25,33 @@ impl Part for Core {
         for shard in &self.shards {
             join_threads(shard.device())?;
             for (slot, step) in shard.slots.iter().zip(shard.steps.to_vec1::<f64>()?) {
-                let Slot { parameter, key, hyper, moments } = slot;
+                let Slot { parameter, key, hyper, moments, share, .. } = slot;
+                if slot.is_elsewhere() {
+                    continue;
+                }
                 out.value(&format!("step/{key}"), step as u64);
                 out.numbers(&format!("settings/{key}"), &hyper.to_numbers());
                 for (name, moment) in self.rule.moments().iter().zip(moments) {
-                    out.tensor(&format!("{name}/{key}"), moment)?;
+                    out.share(&format!("{name}/{key}"), &parameter.var, share, moment)?;
                 }
                 if self.source.is_none() {
                     parameter.save_master(key, out)?;
                 }
             }
         }
+        if self.schedule.is_some() {
+            out.value("scheduled_steps", self.scheduled_steps()?);
+        }
         Ok(())
     }
 
     fn restore<'a>(&'a mut self, input: &mut Restorer<'a>) -> Result<()> {
-        let Self { lr, clip_norm, rule, shards, source, .. } = self;
+        let Self { lr, clip_norm, schedule, rule, shards, source, .. } = self;
+        if let Some(saved) = schedule.and_then(|_| input.value::<u64>("scheduled_steps")) {
+            for target in shards.iter().map(|shard| shard.scheduled_steps.clone()) {
+                input.then(move || write_values(&target, &[saved as f64]));
+            }
+        }
         if let Some(saved) = input.value::<String>("algorithm").filter(|saved| *saved != rule.name()) {
             input.conflict("algorithm", format!("is {saved:?} there but {:?} here", rule.name()));
         }
@@ -60,15 +78,19 @@ fn restore_shard<'a>(
     owns_masters: bool,
     input: &mut Restorer<'a>,
 ) -> Result<()> {
-    let (mut steps, mut hypers) = (shard.steps.to_vec1::<f64>()?, Vec::new());
-    for (Slot { parameter, key, hyper, moments }, step) in shard.slots.iter_mut().zip(&mut steps) {
-        let settings_key = format!("settings/{key}");
-        let saved = input.numbers(&settings_key).map(|numbers| hyper.with_numbers(numbers));
-        let saved = saved.and_then(|saved| input.checked(&settings_key, saved)).unwrap_or(*hyper);
-        hypers.push(saved);
+    let (mut steps, mut settings) = (shard.steps.to_vec1::<f64>()?, Vec::new());
+    for (slot, step) in shard.slots.iter_mut().zip(&mut steps) {
+        let settings_key = format!("settings/{}", slot.key);
+        let saved = input.numbers(&settings_key).map(|numbers| slot.hyper.with_numbers(numbers));
+        let saved = saved.and_then(|saved| input.checked(&settings_key, saved)).unwrap_or(slot.hyper);
+        settings.extend(settings_of(slot, saved, rule));
+        let elsewhere = slot.is_elsewhere();
+        let Slot { parameter, key, hyper, moments, share, weight, .. } = slot;
         input.assign(move || *hyper = saved);
 
-        let Some(saved_step) = input.value::<u64>(&format!("step/{key}")) else { continue };
+        let Some(saved_step) = input.value::<u64>(&format!("step/{key}")).filter(|_| !elsewhere) else {
+            continue;
+        };
         *step = saved_step as f64;
         if owns_masters {
             parameter.restore_master(key, input)?;
@@ -81,13 +103,13 @@ fn restore_shard<'a>(
             });
             continue;
         }
-        let fresh = || keys.iter().map(|_| zeros_like(&parameter.var)).collect();
-        let targets: Vec<Tensor> = if moments.is_empty() { fresh() } else { Result::Ok(moments.clone()) }?;
-        keys.iter().zip(&targets).try_for_each(|(key, target)| input.fill(key, target).map(drop))?;
+        let targets = if moments.is_empty() { rule.new_moments(weight)? } else { moments.clone() };
+        for (key, target) in keys.iter().zip(&targets) {
+            input.fill_share(key, &parameter.var, share, target)?;
+        }
         input.assign(move || *moments = targets);
     }
-    let (settings, settings_target, steps_target) =
-        (settings_table(hypers.into_iter(), rule), &shard.settings, &shard.steps);
+    let (settings_target, steps_target) = (&shard.settings, &shard.steps);
     input.then(move || {
         write_values(settings_target, &settings).and_then(|()| write_values(steps_target, &steps))
     });

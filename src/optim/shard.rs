@@ -1,47 +1,37 @@
 //! The part of an optimizer's state that lives on one device.
 
-use super::ParamState;
-use super::core::Rule;
 use super::group::Hyper;
+use super::rule::Rule;
+use super::slot::Slot;
+use super::{LrSchedule, ParamState};
 use crate::amp::Parameter;
-use crate::kernels::device::{copy_to, write_values, zeros_like};
-use crate::kernels::step::{Settings, Update};
-use crate::kernels::{Workspace, l2norm};
+use crate::kernels::device::{copy_to, write_values};
+use crate::kernels::random::Stream;
+use crate::kernels::step::{Settings, Update, advance_schedule};
+use crate::kernels::{Workspace, l2norm, share};
 use crate::multi_tensor::checked_grad;
 use candle_core::backprop::GradStore;
-use candle_core::{DType, Device, Result, Tensor, Var};
+use candle_core::{DType, Device, Result, Tensor, Var, bail};
 use std::sync::Arc;
 
 /// A gradient for each of a shard's parameters that takes part in a step.
 pub type Grads = Vec<Option<Tensor>>;
 
-pub struct Slot {
-    pub parameter: Arc<Parameter>,
-    /// Its name in a checkpoint.
-    pub key: String,
-    pub hyper: Hyper,
-    /// Empty until the parameter is first trainable.
-    pub moments: Vec<Tensor>,
-}
-
-impl Slot {
-    fn allocate(&mut self, rule: &dyn Rule) -> Result<()> {
-        self.parameter.ensure_master()?;
-        if self.moments.is_empty() {
-            self.moments =
-                rule.moments().iter().map(|_| zeros_like(&self.parameter.var)).collect::<Result<_>>()?;
-        }
-        Ok(())
+/// A row of `Update::settings`.
+pub fn settings_of(slot: &Slot, hyper: Hyper, rule: &dyn Rule) -> [f64; Settings::LEN] {
+    let Hyper { lr_scale, betas: (beta1, beta2), eps, weight_decay, .. } = hyper;
+    Settings {
+        lr_scale,
+        beta1,
+        beta2,
+        grad_weight: rule.grad_weight(beta1),
+        eps,
+        weight_decay,
+        update_scale: rule.update_scale(slot.parameter.var.dims()),
+        stream: (Stream::new(0, &slot.key).0 >> 12) as f64,
+        first_element: slot.share.start as f64,
     }
-}
-
-/// The rows of `Update::settings`.
-pub fn settings_table(hypers: impl Iterator<Item = Hyper>, rule: &dyn Rule) -> Vec<f64> {
-    let row = |Hyper { lr_scale, betas: (beta1, beta2), eps, weight_decay, .. }| {
-        Settings { lr_scale, beta1, beta2, grad_weight: rule.grad_weight(beta1), eps, weight_decay }
-            .to_array()
-    };
-    hypers.flat_map(row).collect()
+    .to_array()
 }
 
 pub struct Shard {
@@ -50,6 +40,9 @@ pub struct Shard {
     lr: Tensor,
     /// The value in `lr`.
     sent_lr: f64,
+    /// The steps that a schedule has counted, and the rate that it gave the latest.
+    pub scheduled_steps: Tensor,
+    scheduled_lr: Tensor,
     pub settings: Tensor,
     pub steps: Tensor,
     norm_workspace: Workspace,
@@ -62,12 +55,15 @@ impl Shard {
             .iter_mut()
             .filter(|slot| !slot.parameter.is_frozen())
             .try_for_each(|slot| slot.allocate(rule))?;
-        let settings = settings_table(slots.iter().map(|slot| slot.hyper), rule);
+        let settings = slots.iter().flat_map(|slot| settings_of(slot, slot.hyper, rule)).collect();
+        let zeros = |len: usize| Tensor::zeros(len, DType::F64, &device);
         Ok(Self {
-            lr: Tensor::zeros(1, DType::F64, &device)?,
+            lr: zeros(1)?,
             sent_lr: 0.0,
+            scheduled_steps: zeros(1)?,
+            scheduled_lr: zeros(1)?,
             settings: Tensor::from_vec(settings, (slots.len(), Settings::LEN), &device)?,
-            steps: Tensor::zeros(slots.len(), DType::F64, &device)?,
+            steps: zeros(slots.len())?,
             norm_workspace: Workspace::default(),
             update_workspace: Workspace::default(),
             slots,
@@ -82,7 +78,8 @@ impl Shard {
     /// The checked gradients of the trainable parameters. Those that lack one they need go to `missing`.
     pub fn gather(&self, grads: &GradStore, missing: &mut Vec<Arc<Parameter>>) -> Result<Grads> {
         let mut gathered = Vec::with_capacity(self.slots.len());
-        for Slot { parameter, hyper, .. } in &self.slots {
+        for slot @ Slot { parameter, hyper, .. } in &self.slots {
+            slot.check_current()?;
             let trainable = !parameter.is_frozen();
             let grad =
                 if trainable { checked_grad("step", &parameter.name, &parameter.var, grads)? } else { None };
@@ -109,25 +106,43 @@ impl Shard {
         taking_part.try_for_each(|(slot, _)| slot.allocate(rule))
     }
 
+    /// Of the gradients that this rank counts.
     pub fn sum_squares(&mut self, grads: &Grads) -> Result<Tensor> {
-        l2norm::sum_squares(&self.device, &mut self.norm_workspace, grads.iter().map(Option::as_ref))
+        let counted =
+            self.slots.iter().zip(grads).map(|(slot, grad)| grad.as_ref().filter(|_| slot.is_counted()));
+        l2norm::sum_squares(&self.device, &mut self.norm_workspace, counted)
     }
 
     pub fn receive(&self, verdict: Option<&Tensor>) -> Result<Option<Tensor>> {
         verdict.map(|verdict| copy_to(verdict, &self.device)).transpose()
     }
 
-    pub fn update(&mut self, grads: &Grads, verdict: Option<&Tensor>, rule: &dyn Rule) -> Result<()> {
-        let rows = self.slots.iter().zip(grads).map(|(Slot { parameter, moments, .. }, grad)| {
-            let weight = parameter.var.as_tensor();
-            [grad.as_ref(), Some(weight), parameter.master(), moments.first(), moments.get(1), moments.get(2)]
+    pub fn update(
+        &mut self,
+        grads: &Grads,
+        verdict: Option<&Tensor>,
+        schedule: Option<LrSchedule>,
+        rule: &dyn Rule,
+    ) -> Result<()> {
+        if let Some(LrSchedule(curve)) = schedule {
+            advance_schedule(&self.scheduled_lr, &self.scheduled_steps, &self.lr, verdict, curve)?;
+        }
+        let cut = |(slot, grad): (&Slot, &Option<Tensor>)| {
+            grad.as_ref().filter(|_| !slot.share.is_empty()).map(|grad| share(grad, &slot.share)).transpose()
+        };
+        let sharded = self.slots.iter().any(|slot| !slot.is_whole());
+        let shares =
+            sharded.then(|| self.slots.iter().zip(grads).map(cut).collect::<Result<Grads>>()).transpose()?;
+        let rows = self.slots.iter().zip(shares.as_ref().unwrap_or(grads)).map(|(slot, grad)| {
+            let Slot { weight, master, moments, .. } = slot;
+            [grad.as_ref(), Some(weight), master.as_ref(), moments.first(), moments.get(1), moments.get(2)]
         });
         rule.apply(Update {
             device: &self.device,
             workspace: &mut self.update_workspace,
             rows: &rows.collect::<Vec<_>>(),
             verdict,
-            lr: &self.lr,
+            lr: if schedule.is_some() { &self.scheduled_lr } else { &self.lr },
             settings: &self.settings,
             steps: &self.steps,
         })
@@ -138,15 +153,19 @@ impl Shard {
             return Ok(None);
         };
         let slot = &self.slots[index];
-        let copies = rule
-            .moments()
-            .iter()
-            .zip(&slot.moments)
-            .map(|(name, moment)| Ok((*name, moment.force_contiguous()?)));
+        if !slot.is_whole() {
+            bail!(
+                "param_state: the state of {:?} is sharded over the ranks; read it from a checkpoint",
+                slot.key
+            );
+        }
+        let copy = |(name, moment): (&&'static str, &Tensor)| {
+            Ok((*name, crate::kernels::axpby::cast(moment, DType::F32)?))
+        };
         Ok(Some(ParamState {
             step: self.steps.get(index)?.to_scalar::<f64>()? as u64,
             master: slot.parameter.exact_value()?,
-            moments: copies.collect::<Result<_>>()?,
+            moments: rule.moments().iter().zip(&slot.moments).map(copy).collect::<Result<_>>()?,
         }))
     }
 }

@@ -25,7 +25,10 @@
 //! ```
 
 mod balance;
+mod batch;
 mod post;
+mod ranks;
+mod remote;
 mod runner;
 mod schedule;
 mod stage;

@@ -1,5 +1,6 @@
 //! How an action's results reach the action that takes them.
 
+use super::remote::Remote;
 use super::{Action, Route};
 use crate::kernels::transfer::{Parcel, send};
 use candle_core::{Device, Error, Result, Tensor, bail};
@@ -10,8 +11,10 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 pub type Letter = Vec<Option<Tensor>>;
 
 pub struct Post {
-    /// Of each stage.
-    devices: Vec<Device>,
+    /// Of each stage that this process runs.
+    devices: HashMap<usize, Device>,
+    /// The way to the others.
+    remote: Option<Mutex<Remote>>,
     route: Route,
     shared: Mutex<Shared>,
     changed: Condvar,
@@ -24,12 +27,24 @@ struct Shared {
 }
 
 impl Post {
-    pub fn new(devices: Vec<Device>, route: Route) -> Self {
-        Self { devices, route, shared: Mutex::default(), changed: Condvar::new() }
+    pub fn new(devices: HashMap<usize, Device>, remote: Option<Remote>, route: Route) -> Self {
+        Self {
+            devices,
+            remote: remote.map(Mutex::new),
+            route,
+            shared: Mutex::default(),
+            changed: Condvar::new(),
+        }
     }
 
     fn lock(&self) -> MutexGuard<'_, Shared> {
         self.shared.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The way to `stage`, if another rank runs it.
+    fn way_to(&self, stage: usize) -> Option<MutexGuard<'_, Remote>> {
+        let remote = self.remote.as_ref().filter(|_| !self.devices.contains_key(&stage))?;
+        Some(remote.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     pub fn check(&self) -> Result<()> {
@@ -39,11 +54,14 @@ impl Post {
         Ok(())
     }
 
-    /// Never waits for the action that it is for.
+    /// Within a process, it never waits for the action that it is for.
     pub fn send(&self, to: Action, letter: &[Option<Tensor>]) -> Result<()> {
+        if let Some(mut remote) = self.way_to(to.stage) {
+            return remote.send(to, letter);
+        }
         let pack = |tensor: &Tensor| {
             Ok((
-                send(tensor, &self.devices[to.stage], self.route)?,
+                send(tensor, &self.devices[&to.stage], self.route)?,
                 tensor.track_op() && tensor.dtype().is_float(),
             ))
         };
@@ -55,6 +73,11 @@ impl Post {
     }
 
     pub fn receive(&self, action: Action) -> Result<Letter> {
+        if let Some(mut remote) =
+            self.way_to(if action.backward { action.stage + 1 } else { action.stage - 1 })
+        {
+            return remote.receive(action);
+        }
         let waiting = |shared: &mut Shared| shared.failure.is_none() && !shared.letters.contains_key(&action);
         let letter = self
             .changed
@@ -64,7 +87,7 @@ impl Post {
             .remove(&action);
         let Some(parcels) = letter else { bail!("another stage failed") };
         let unpack = |(parcel, wants_grad): (Parcel, bool)| {
-            let value = parcel.receive(&self.devices[action.stage])?;
+            let value = parcel.receive(&self.devices[&action.stage])?;
             Ok(if wants_grad { value.into_variable() } else { value.into_tensor() })
         };
         parcels.into_iter().map(|parcel| parcel.map(unpack).transpose()).collect()

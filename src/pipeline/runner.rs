@@ -1,10 +1,14 @@
 //! Splits a batch, starts the workers and gathers what they made.
 
+use super::batch::{self, MicroBatch, Weigh};
 use super::post::Post;
-use super::worker::{MicroBatch, Step, Yield};
-use super::{Action, Route, Schedule, Span, Stage, Timeline};
+use super::remote::{CALL, Remote};
+use super::worker::{Step, Yield};
+use super::{Action, Route, Schedule, Span, Stage, Timeline, ranks};
 use crate::amp::LossScaler;
 use crate::autograd::Sums;
+use crate::comm::World;
+use crate::distributed::DataParallel;
 use crate::kernels::clock::Mark;
 use crate::kernels::transfer::join_threads;
 use crate::{check, kernels};
@@ -13,7 +17,6 @@ use candle_core::{DType, Error, Result, Tensor, bail};
 use std::collections::BTreeMap;
 
 type Loss<'a> = Box<dyn Fn(&[Tensor], &[Tensor]) -> Result<Tensor> + Send + Sync + 'a>;
-type Weigh<'a> = Box<dyn Fn(&[Tensor]) -> Result<f64> + Send + Sync + 'a>;
 
 /// Runs a model's stages at once on micro-batches, a thread for each worker of the schedule.
 ///
@@ -21,10 +24,12 @@ type Weigh<'a> = Box<dyn Fn(&[Tensor]) -> Result<f64> + Send + Sync + 'a>;
 /// norm and one decision on overflow. Stages that use dropout need a [`Generator`](crate::Generator)
 /// each, or their threads would draw in a different order from run to run.
 pub struct Pipeline<'a> {
-    stages: Vec<Stage<'a>>,
+    /// Those that this process runs.
+    stages: BTreeMap<usize, Stage<'a>>,
+    parallel: Option<&'a DataParallel>,
     pub(super) schedule: Schedule,
     pub(super) loss: Loss<'a>,
-    weigh: Option<Weigh<'a>>,
+    weigh: Option<Box<Weigh<'a>>>,
     pub(super) recompute: bool,
     pub(super) route: Route,
 }
@@ -44,7 +49,54 @@ impl<'a> Pipeline<'a> {
             );
         }
         stages.iter().try_for_each(|stage| kernels::check_device(&stage.device))?;
-        Ok(Self { stages, schedule, loss: Box::new(loss), weigh: None, recompute: false, route: Route::Auto })
+        Ok(Self::of((0..).zip(stages).collect(), None, schedule, Box::new(loss)))
+    }
+
+    /// A pipeline whose workers are ranks, in a world that was arranged [`with_workers`](World::with_workers).
+    /// `stages` are those that the schedule gives this rank's worker, in their order.
+    ///
+    /// All workers of a replica are given the same batch. The loss and the gradients are those of all
+    /// replicas' batches together, and every rank gets the loss. A fault in a stage ends the job.
+    pub fn across(
+        parallel: &'a DataParallel,
+        stages: Vec<Stage<'a>>,
+        schedule: Schedule,
+        loss: impl Fn(&[Tensor], &[Tensor]) -> Result<Tensor> + Send + Sync + 'a,
+    ) -> Result<Self> {
+        let (world, workers) = (parallel.world(), schedule.workers().len());
+        if workers != world.workers() {
+            bail!(
+                "the schedule has {workers} workers and the world {}; make the DataParallel from `world.with_workers({workers})`",
+                world.workers()
+            );
+        }
+        let own = Vec::from_iter(
+            (0..schedule.stages()).filter(|&stage| schedule.worker_of(stage) == Some(world.worker())),
+        );
+        if stages.len() != own.len() {
+            bail!(
+                "rank {} was given {} stages, and the schedule has it run {own:?}; give it those",
+                world.rank(),
+                stages.len()
+            );
+        }
+        for (index, stage) in own.iter().zip(&stages) {
+            check::same_device(
+                "Pipeline::across",
+                (format_args!("stage {index}"), &stage.device),
+                ("the world", world.device()),
+            )?;
+        }
+        Ok(Self::of(own.into_iter().zip(stages).collect(), Some(parallel), schedule, Box::new(loss)))
+    }
+
+    fn of(
+        stages: BTreeMap<usize, Stage<'a>>,
+        parallel: Option<&'a DataParallel>,
+        schedule: Schedule,
+        loss: Loss<'a>,
+    ) -> Self {
+        Self { stages, parallel, schedule, loss, weigh: None, recompute: false, route: Route::Auto }
     }
 
     setters! {
@@ -89,10 +141,10 @@ impl<'a> Pipeline<'a> {
     }
 
     /// The last stage's outputs for the whole batch, with no gradients. The batch may have fewer rows
-    /// than the schedule has micro-batches.
+    /// than the schedule has micro-batches. Across ranks, those that do not run the last stage get none.
     pub fn forward(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         let micro_batches = self.split(inputs, &[], false)?;
-        let results = results_of(&mut self.run(&micro_batches, false, None, false)?);
+        let results = results_of(&mut self.or_fail(|| self.run(&micro_batches, None, false))?);
         let width = results.first().map_or(0, Vec::len);
         if results
             .iter()
@@ -108,7 +160,19 @@ impl<'a> Pipeline<'a> {
     }
 
     pub(super) fn stage(&self, action: Action) -> &Stage<'a> {
-        &self.stages[action.stage]
+        &self.stages[&action.stage]
+    }
+
+    fn world(&self) -> Option<&World> {
+        self.parallel.map(DataParallel::world)
+    }
+
+    /// Runs work that other ranks, if there are any, are waiting for.
+    fn or_fail<R>(&self, work: impl FnOnce() -> Result<R>) -> Result<R> {
+        match self.world() {
+            Some(world) => world.or_fail(CALL, work),
+            None => work(),
+        }
     }
 
     fn train(
@@ -119,24 +183,43 @@ impl<'a> Pipeline<'a> {
         timed: bool,
     ) -> Result<(Tensor, GradStore, Timeline)> {
         let micro_batches = self.split(inputs, targets, true)?;
-        let last = self.stages.last().ok_or_else(|| Error::msg("the pipeline has no stage"))?;
+        let (loss, grads, timeline) = self.or_fail(|| self.train_here(&micro_batches, scaler, timed))?;
+        let Some(parallel) = self.parallel else { return Ok((loss, grads, timeline)) };
+        let (world, grads) = (parallel.world(), parallel.average(&grads)?);
+        Ok((world.sum(CALL, &(loss / world.replicas() as f64)?)?, grads, timeline))
+    }
+
+    fn train_here(
+        &self,
+        micro_batches: &[MicroBatch],
+        scaler: &LossScaler,
+        timed: bool,
+    ) -> Result<(Tensor, GradStore, Timeline)> {
+        let last = self.stages.values().last().ok_or_else(|| Error::msg("the pipeline has no stage"))?;
         // Fetched now, while the scaler's device has none of this step's work queued before it.
         let scale = scaler.scale(&Tensor::ones((), DType::F32, &last.device)?)?;
-        let mut origins = Vec::new();
+        let mut origins = BTreeMap::new();
         if timed {
-            self.stages.iter().try_for_each(|stage| stage.device.synchronize())?;
-            origins = self.stages.iter().map(|stage| Mark::now(&stage.device)).collect::<Result<_>>()?;
+            self.stages.values().try_for_each(|stage| stage.device.synchronize())?;
+            origins = self
+                .stages
+                .iter()
+                .map(|(index, stage)| Ok((*index, Mark::now(&stage.device)?)))
+                .collect::<Result<_>>()?;
         }
-        let mut yields = self.run(&micro_batches, true, Some(&scale), timed)?;
+        let mut yields = self.run(micro_batches, Some(&scale), timed)?;
 
-        let loss = Tensor::stack(&results_of(&mut yields).concat(), 0)?.sum_all()?;
+        let loss = match &results_of(&mut yields).concat()[..] {
+            [] => scale.zeros_like(),
+            losses => Tensor::stack(losses, 0)?.sum_all(),
+        }?;
         let (mut sums, mut spans) = (Sums::default(), Vec::new());
         for Yield { sums: mut own, replicas, marks, .. } in yields {
             replicas.map_or(Ok(()), |replicas| replicas.send_home(&mut own))?;
             sums.merge(own)?;
             for (action, start, end) in marks {
                 let (origin, worker) =
-                    (&origins[action.stage], self.schedule.worker_of(action.stage).unwrap_or(0));
+                    (&origins[&action.stage], self.schedule.worker_of(action.stage).unwrap_or(0));
                 spans.push(Span {
                     worker,
                     action,
@@ -149,62 +232,36 @@ impl<'a> Pipeline<'a> {
     }
 
     fn split(&self, inputs: &[Tensor], targets: &[Tensor], training: bool) -> Result<Vec<MicroBatch>> {
-        let shapes = || Vec::from_iter(inputs.iter().chain(targets).map(Tensor::dims));
-        let rows = inputs.first().and_then(|input| input.dims().first().copied()).unwrap_or(0);
-        if rows == 0 || shapes().iter().any(|shape| shape.first() != Some(&rows)) {
-            bail!(
-                "a pipeline's inputs and targets have shapes {:?}; they need one first dimension, above 0",
-                shapes()
-            );
-        }
-        if inputs.iter().chain(targets).any(|tensor| tensor.track_op() && tensor.dtype().is_float()) {
-            bail!(
-                "a pipeline's input or target wants a gradient; detach it, or move what makes it into a stage"
-            );
-        }
-        let count = self.schedule.micro_batches();
-        if training && rows < count {
-            bail!("a batch of {rows} rows cannot make {count} micro-batches; use fewer, or a larger batch");
-        }
-        let (count, mut micro_batches) = (count.min(rows), Vec::new());
-        for index in 0..count {
-            let (start, end) = ((index * rows).div_ceil(count), ((index + 1) * rows).div_ceil(count));
-            let cut = |tensors: &[Tensor]| {
-                tensors.iter().map(|t| t.detach().narrow(0, start, end - start)).collect::<Result<Vec<_>>>()
-            };
-            let (inputs, targets) = (cut(inputs)?, cut(targets)?);
-            let weight = self
-                .weigh
-                .as_ref()
-                .filter(|_| training)
-                .map_or(Ok((end - start) as f64), |weigh| weigh(&targets))?;
-            check::non_negative("a micro-batch's weight", weight)?;
-            micro_batches.push(MicroBatch { inputs, targets, weight });
-        }
-        let total: f64 = micro_batches.iter().map(|batch| batch.weight).sum();
+        let own =
+            batch::split(inputs, targets, self.schedule.micro_batches(), training, self.weigh.as_deref());
+        let call = if training { "Pipeline::forward_backward" } else { "Pipeline::forward" };
+        let (mut micro_batches, total) = match self.world() {
+            Some(world) => ranks::agree(world, call, &self.schedule, own),
+            None => own.map(|own| {
+                let total = own.iter().map(|batch| batch.weight).sum();
+                (own, total)
+            }),
+        }?;
         micro_batches.iter_mut().for_each(|batch| batch.weight /= total.max(f64::MIN_POSITIVE));
         Ok(micro_batches)
     }
 
-    fn run(
-        &self,
-        micro_batches: &[MicroBatch],
-        training: bool,
-        scale: Option<&Tensor>,
-        timed: bool,
-    ) -> Result<Vec<Yield>> {
+    /// Forward only, without a loss `scale`.
+    fn run(&self, micro_batches: &[MicroBatch], scale: Option<&Tensor>, timed: bool) -> Result<Vec<Yield>> {
         // As a main thread's, since candle's backward recurses through the graph.
         const STACK_BYTES: usize = 8 << 20;
-        let post = Post::new(self.stages.iter().map(|stage| stage.device.clone()).collect(), self.route);
-        self.stages.iter().try_for_each(|stage| join_threads(&stage.device))?;
-        let step = Step { pipeline: self, micro_batches, post: &post, training, scale, timed };
+        let runs = |action: Action| {
+            action.micro_batch < micro_batches.len() && (scale.is_some() || !action.backward)
+        };
+        let remote =
+            self.world().map(|world| Remote::new(world.everyone()?, &self.schedule, runs)).transpose()?;
+        let devices = self.stages.iter().map(|(index, stage)| (*index, stage.device.clone()));
+        let post = Post::new(devices.collect(), remote, self.route);
+        self.stages.values().try_for_each(|stage| join_threads(&stage.device))?;
+        let step = Step { pipeline: self, micro_batches, post: &post, scale, timed };
         let yields = std::thread::scope(|scope| {
             let start = |(worker, actions): (usize, &Vec<Action>)| {
-                let actions: Vec<_> = actions
-                    .iter()
-                    .copied()
-                    .filter(|action| action.micro_batch < micro_batches.len())
-                    .collect();
+                let actions: Vec<_> = actions.iter().copied().filter(|action| runs(*action)).collect();
                 let thread = std::thread::Builder::new()
                     .name(format!("pipeline worker {worker}"))
                     .stack_size(STACK_BYTES);
@@ -213,7 +270,13 @@ impl<'a> Pipeline<'a> {
                     .map_err(|error| post.fail(error.into()))
                     .ok()
             };
-            let threads: Vec<_> = self.schedule.workers().iter().enumerate().filter_map(start).collect();
+            let own = self
+                .schedule
+                .workers()
+                .iter()
+                .enumerate()
+                .filter(|(_, actions)| self.stages.contains_key(&actions[0].stage));
+            let threads: Vec<_> = own.filter_map(start).collect();
             threads
                 .into_iter()
                 .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))

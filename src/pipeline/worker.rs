@@ -1,26 +1,20 @@
 //! One worker's way through its actions.
 
+use super::batch::MicroBatch;
 use super::post::Post;
 use super::runner::Pipeline;
 use super::stage::{Stage, StageFailed};
 use super::transfer::Replicas;
 use super::{Action, transfer_via};
-use crate::autograd::{Pass, Sums};
-use crate::check::Pair;
+use crate::autograd::{Pass, Sums, scalar_loss};
+use crate::check;
 use crate::error::panic_message;
 use crate::kernels::clock::Mark;
 use crate::kernels::transfer::join_threads;
 use crate::random::Tape;
-use candle_core::{DType, Error, Result, Tensor, bail};
+use candle_core::{Error, Result, Tensor, bail};
 use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-
-pub struct MicroBatch {
-    pub inputs: Vec<Tensor>,
-    pub targets: Vec<Tensor>,
-    /// Its share of the batch's loss.
-    pub weight: f64,
-}
 
 /// What all workers of one step share.
 #[derive(Clone, Copy)]
@@ -28,8 +22,7 @@ pub struct Step<'s, 'a> {
     pub pipeline: &'s Pipeline<'a>,
     pub micro_batches: &'s [MicroBatch],
     pub post: &'s Post,
-    pub training: bool,
-    /// The loss scale, on the last stage's device.
+    /// In training, the loss scale, on the last stage's device.
     pub scale: Option<&'s Tensor>,
     pub timed: bool,
 }
@@ -60,7 +53,7 @@ impl Step<'_, '_> {
     pub fn work(self, actions: &[Action]) -> Yield {
         let mut worker = Worker { step: self, held: HashMap::new(), done: Yield::default() };
         let ((), replicas) = Replicas::collect(self.pipeline.route, || {
-            for &action in actions.iter().filter(|action| self.training || !action.backward) {
+            for &action in actions {
                 let outcome = catch_unwind(AssertUnwindSafe(|| worker.act(action))).unwrap_or_else(|panic| {
                     Err(Error::Msg(format!("it panicked: {}", panic_message(&*panic))))
                 });
@@ -112,7 +105,7 @@ impl Worker<'_, '_> {
     }
 
     fn forward(&mut self, action: Action, letter: Vec<Option<Tensor>>) -> Result<Vec<Option<Tensor>>> {
-        let Step { pipeline, training, .. } = self.step;
+        let Step { pipeline, scale, .. } = self.step;
         let inputs: Vec<_> = letter.into_iter().flatten().collect();
         let (outputs, tape) = Tape::record(|| self.compute(action, &inputs));
         let outputs = outputs?;
@@ -120,7 +113,7 @@ impl Worker<'_, '_> {
             self.done.results.push((action.micro_batch, outputs.iter().map(Tensor::detach).collect()));
         }
         let letter = outputs.iter().cloned().map(Some).collect();
-        if training {
+        if scale.is_some() {
             let outputs = if pipeline.recompute { Err(tape) } else { Ok(outputs) };
             self.held.insert((action.stage, action.micro_batch), Held { inputs, outputs });
         }
@@ -129,22 +122,15 @@ impl Worker<'_, '_> {
 
     /// The stage's outputs; in training, the last stage's is the micro-batch's part of the loss.
     fn compute(&self, action: Action, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        let Step { pipeline, micro_batches, training, .. } = self.step;
+        let Step { pipeline, micro_batches, scale, .. } = self.step;
         let stage = pipeline.stage(action);
         let mut outputs = (stage.forward)(inputs)?;
-        if training && action.stage + 1 == pipeline.schedule.stages() {
+        if scale.is_some() && action.stage + 1 == pipeline.schedule.stages() {
             let batch = &micro_batches[action.micro_batch];
-            let loss = (pipeline.loss)(&outputs, &self.fetch(&batch.targets, action)?)?;
-            if loss.elem_count() != 1 || !loss.dtype().is_float() {
-                bail!(
-                    "the loss is {} of shape {:?}; it must be one float",
-                    loss.dtype().as_str(),
-                    loss.dims()
-                );
-            }
+            let loss = scalar_loss(&(pipeline.loss)(&outputs, &self.fetch(&batch.targets, action)?)?)?;
             // By a tensor, since candle cuts the graph at a product with the number 0.
             let weight = Tensor::full(batch.weight as f32, (), loss.device())?;
-            outputs = vec![(loss.to_dtype(DType::F32)?.reshape(())? * weight)?];
+            outputs = vec![(loss.reshape(())? * weight)?];
         }
         // The first micro-batch shows whether the weights are where they belong.
         check_placement(stage, &outputs, action.micro_batch == 0)?;
@@ -156,23 +142,18 @@ impl Worker<'_, '_> {
             bail!("its forward pass has not run");
         };
         let outputs = outputs.or_else(|tape| tape.replay(|| self.compute(action, &inputs)))?;
-        let seeds: Vec<_> =
-            outputs.iter().zip(&grads).filter_map(|(output, grad)| Some((output, grad.as_ref()?))).collect();
-        if outputs.len() != grads.len() || seeds.iter().any(|(output, grad)| output.shape() != grad.shape()) {
-            bail!("the stage gave other outputs when it was run again; it must depend on its inputs only");
-        }
+        let pass = Pass::of_repeated(&outputs, &grads, "the stage")?;
         let is_input = |variable: &Tensor| inputs.iter().any(|input| input.id() == variable.id());
-        let mut found = Pass::new(&seeds)?.run_into(&mut self.done.sums, |variable| !is_input(variable))?;
+        let mut found = pass.run_into(&mut self.done.sums, |variable| !is_input(variable))?;
         Ok(inputs.iter().map(|input| found.remove(input)).collect())
     }
 }
 
 /// candle lets tensors of two streams of one GPU meet, and the result is then a race.
 fn check_placement(stage: &Stage, outputs: &[Tensor], weights_too: bool) -> Result<()> {
-    let here = Tensor::zeros(0, DType::F32, &stage.device)?;
     let check = |what: &str, tensor: &Tensor| {
-        let given = (format_args!("{what} of shape {:?}", tensor.dims()), tensor);
-        Pair { op: "pipeline", given, like: ("the stage", &here) }.same_device().map(drop)
+        let given = (format_args!("{what} of shape {:?}", tensor.dims()), tensor.device());
+        check::same_device("pipeline", given, ("the stage", &stage.device))
     };
     for output in outputs {
         check("an output", output)?;

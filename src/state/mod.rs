@@ -5,15 +5,17 @@ mod restorer;
 
 pub use restorer::{Layout, Restorer};
 
+use crate::comm::World;
 use candle_core::{Result, Tensor};
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 /// Something that a checkpoint can hold. It cannot be implemented elsewhere.
 ///
 /// | type | what is saved |
 /// |---|---|
 /// | [`MixedVarMap`](crate::amp::MixedVarMap) | weights and masters |
-/// | this crate's optimizers | moments, step counts, the learning rate, clipping and group settings |
+/// | this crate's optimizers | moments, step counts, the learning rate, clipping, group settings and the place in a schedule |
 /// | [`LossScaler`](crate::amp::LossScaler) | its scale, counts and config |
 /// | [`Generator`](crate::Generator) | its seed and position |
 /// | `candle_nn::VarMap`, `Var` | the values, loaded in place |
@@ -24,6 +26,11 @@ pub trait Stateful: Part {}
 impl<T: Part + ?Sized> Stateful for T {}
 
 pub trait Part {
+    /// The job of several ranks that it belongs to, all of which then save and load together.
+    fn world(&self) -> Option<World> {
+        None
+    }
+
     fn save(&self, out: &mut Saver) -> Result<()>;
 
     /// Says what a load would do, and changes nothing.
@@ -41,6 +48,8 @@ pub struct Saver {
     pub part: String,
     /// Contiguous, and sharing the storage of the live tensors.
     pub tensors: BTreeMap<String, Tensor>,
+    /// For those that are only this rank's share: the shape of the whole, and the share's first element.
+    pub shares: BTreeMap<String, (Vec<usize>, usize)>,
     pub values: BTreeMap<String, String>,
 }
 
@@ -49,6 +58,20 @@ impl Saver {
         crate::kernels::check_device(tensor.device())?;
         self.tensors.insert(full_name(&self.part, key), tensor.detach().contiguous()?);
         Ok(())
+    }
+
+    /// `tensor` is the `elements` of a tensor that is shaped like `whole`.
+    pub fn share(
+        &mut self,
+        key: &str,
+        whole: &Tensor,
+        elements: &Range<usize>,
+        tensor: &Tensor,
+    ) -> Result<()> {
+        if elements.len() != whole.elem_count() {
+            self.shares.insert(full_name(&self.part, key), (whole.dims().into(), elements.start));
+        }
+        self.tensor(key, tensor)
     }
 
     pub fn value(&mut self, key: &str, value: impl ToString) {

@@ -3,6 +3,7 @@
 use super::full_name;
 use candle_core::{DType, Result, Tensor};
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::str::FromStr;
 
 /// A saved tensor's dtype and shape.
@@ -38,6 +39,8 @@ pub struct Restorer<'a> {
     pub conflicts: Vec<String>,
     /// The file's tensors, and the contiguous ones that they are to overwrite.
     pub fills: Vec<(String, Tensor)>,
+    /// For those of which only a share is wanted, its first element.
+    pub starts: BTreeMap<String, usize>,
     /// What to do after the fills.
     pub commits: Vec<Box<dyn FnOnce() -> Result<()> + 'a>>,
 }
@@ -49,8 +52,27 @@ impl<'a> Restorer<'a> {
 
     /// Plans to overwrite `target`. Returns whether the file has a tensor that fits it.
     pub fn fill(&mut self, key: &str, target: &Tensor) -> Result<bool> {
+        self.fill_from(key, Layout::of(target), target)
+    }
+
+    /// [`fill`](Self::fill) with the `elements` of a tensor that is shaped like `whole`.
+    pub fn fill_share(
+        &mut self,
+        key: &str,
+        whole: &Tensor,
+        elements: &Range<usize>,
+        target: &Tensor,
+    ) -> Result<bool> {
+        if elements.len() == whole.elem_count() {
+            return self.fill(key, target);
+        }
+        self.starts.insert(full_name(&self.part, key), elements.start);
+        self.fill_from(key, Layout { dtype: target.dtype(), ..Layout::of(whole) }, target)
+    }
+
+    fn fill_from(&mut self, key: &str, wanted: Layout, target: &Tensor) -> Result<bool> {
         crate::kernels::check_device(target.device())?;
-        let (name, wanted) = (full_name(&self.part, key), Layout::of(target));
+        let name = full_name(&self.part, key);
         match self.tensors.remove(&name) {
             None => self.missing.push(name),
             Some(saved) if saved != wanted => {

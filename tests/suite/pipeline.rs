@@ -35,8 +35,10 @@ fn every_schedule_follows_one_device(device: &Device) -> Result<()> {
 pub fn splits_follow_one_device(devices: &[Device]) -> Result<()> {
     let build = |devices: &[Device]| -> Result<_> {
         let vars = MixedVarMap::new(Precision::F32).seed(devices.len() as u64);
-        let model =
-            Gpt2::split(CONFIG, &Vec::from_iter(devices.iter().map(|device| vars.var_builder(device))))?;
+        let model = Gpt2::split(
+            CONFIG,
+            &Vec::from_iter(devices.iter().map(|device| Some(vars.var_builder(device)))),
+        )?;
         Ok((
             FusedLamb::for_vars(&vars, LambConfig::new(1e-2).clip_norm(0.1))?,
             LossScaler::for_vars(&vars)?,

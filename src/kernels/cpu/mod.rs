@@ -4,6 +4,7 @@
 //! reordered by the instruction set or the thread count, so every CPU gives the same bits. Matrix
 //! products are the exception: the `gemm` crate uses fused multiply-adds where the CPU has them.
 
+pub mod adagrad;
 pub mod adam;
 pub mod axpby;
 pub mod bytes;
@@ -15,14 +16,18 @@ pub mod indices;
 pub mod l2norm;
 pub mod lamb;
 pub mod matmul;
+pub mod muon;
 pub mod norm;
+pub mod novograd;
 pub mod pointwise;
 pub mod rope;
 pub mod scaler;
+pub mod sgd;
 pub mod softmax;
 pub mod step;
 
 mod bands;
+mod elementwise;
 mod floats;
 mod math;
 mod optimizer;

@@ -1,6 +1,7 @@
 use super::table::modify_values;
+use crate::kernels::random::Stream;
 use crate::kernels::scaler::state;
-use crate::kernels::step::{Clip, Coefficients, Settings, Update, verdict};
+use crate::kernels::step::{Clip, Coefficients, Curve, Settings, Update, verdict};
 use candle_core::{Result, Tensor};
 
 pub fn judge(
@@ -21,6 +22,20 @@ pub fn judge(
     super::device::write_values(verdict, &values)
 }
 
+pub fn advance_schedule(
+    lr: &Tensor,
+    steps: &Tensor,
+    peak: &Tensor,
+    verdict: Option<&Tensor>,
+    curve: Curve,
+) -> Result<()> {
+    let step = steps.to_vec1::<f64>()?[0] + 1.0;
+    super::device::write_values(lr, &[peak.to_vec1::<f64>()?[0] * curve.factor(step)])?;
+    let skipped =
+        verdict.map(Tensor::to_vec1::<f64>).transpose()?.is_some_and(|given| given[verdict::SKIP] != 0.0);
+    super::device::write_values(steps, &[step - f64::from(skipped)])
+}
+
 /// Advances the step counts and works out each row's coefficients, or gives `None` if the step is skipped.
 pub(super) fn prepare(update: &Update) -> Result<Option<Vec<Coefficients>>> {
     let grad_factor = match update.verdict.map(Tensor::to_vec1::<f64>).transpose()? {
@@ -35,7 +50,8 @@ pub(super) fn prepare(update: &Update) -> Result<Option<Vec<Coefficients>>> {
         for ((row, t), settings) in
             update.rows.iter().zip(steps).zip(settings.as_chunks::<{ Settings::LEN }>().0)
         {
-            let [lr_scale, beta1, beta2, grad_weight, eps, weight_decay] = *settings;
+            let [lr_scale, beta1, beta2, grad_weight, eps, weight_decay, update_scale, stream, first_element] =
+                *settings;
             let active = row[0].is_some_and(|grad| grad.elem_count() != 0);
             *t += f64::from(active);
             coefficients.push(Coefficients {
@@ -50,6 +66,9 @@ pub(super) fn prepare(update: &Update) -> Result<Option<Vec<Coefficients>>> {
                 unbias1: (1.0 / (1.0 - beta1.powf(*t))) as f32,
                 unbias2: (1.0 / (1.0 - beta2.powf(*t))) as f32,
                 eps: eps as f32,
+                step: *t as f32,
+                random_key: Stream(stream as u64).branch(*t as u64).skip(first_element as u64).0,
+                update_scale: update_scale as f32,
                 unused: 0.0,
             });
         }

@@ -37,6 +37,8 @@ pub fn for_each_row<R: Send + Default, const N: usize>(
 
 /// One task's part of each tensor in a row.
 pub struct Chunk<'a, const R: usize, const W: usize> {
+    /// The index of its first element.
+    pub start: usize,
     pub len: usize,
     pub inputs: [Option<Floats<'a>>; R],
     pub outputs: [Option<FloatsMut<'a>>; W],
@@ -56,7 +58,7 @@ pub fn for_each_chunk<T: Send, const R: usize, const W: usize>(
             results = spread(split_all(outputs, CHUNK, len.div_ceil(CHUNK)), len, |index, outputs| {
                 let range = index * CHUNK..len.min((index + 1) * CHUNK);
                 let inputs = inputs.map(|input| input.map(|input| input.slice(range.clone())));
-                let chunk = Chunk { len: range.len(), inputs, outputs };
+                let chunk = Chunk { start: range.start, len: range.len(), inputs, outputs };
                 vectorized(
                     #[inline(always)]
                     || kernel(chunk),

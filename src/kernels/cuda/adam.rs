@@ -1,28 +1,18 @@
-use super::table::Table;
+use super::step::update_elements;
 use super::{Gpu, Module};
-use crate::kernels::step::Update;
+use crate::kernels::step::{Keeping, Update};
 use candle_core::Result;
 
 const MODULE: Module = module!("adam");
 
-/// Short, so that the blocks at work at any moment cover one narrow stretch of memory.
-const CHUNK: usize = 2048;
-
-#[repr(C)]
-struct AdamArgs {
-    table: Table,
-    coefficients: u64,
-    l2_decay: u32,
-}
-
-pub fn adam(gpu: &Gpu, update: Update, l2_decay: bool, amsgrad: bool) -> Result<()> {
-    let plan = super::step::plan(gpu, &update, CHUNK)?;
-    if plan.chunks == 0 {
-        return Ok(());
-    }
-    let prepared = super::step::prepare(gpu, update, &plan, 0)?;
-    let args =
-        AdamArgs { table: prepared.table, coefficients: prepared.coefficients, l2_decay: l2_decay.into() };
-    // SAFETY: the table describes the rows, which have every column that this variant uses.
-    unsafe { gpu.launch(&MODULE, if amsgrad { "amsgrad" } else { "adam" }, plan.launch(), &args) }
+pub fn adam(gpu: &Gpu, update: Update, l2_decay: bool, amsgrad: bool, keeping: Keeping) -> Result<()> {
+    // Short, so that the blocks at work at any moment cover one narrow stretch of memory.
+    let (state, chunk) = match keeping {
+        Keeping::Master => ("master", 2048),
+        Keeping::Remainder => ("remainder", 2048),
+        Keeping::Stochastic => ("stochastic", 8192),
+    };
+    let kernel = format!("{}_{state}", if amsgrad { "amsgrad" } else { "adam" });
+    // SAFETY: the rows have every column that this variant uses, in its dtypes.
+    unsafe { update_elements(gpu, update, (&MODULE, &kernel), chunk, [l2_decay.into(), 0.0]) }
 }

@@ -11,6 +11,7 @@ macro_rules! module {
     };
 }
 
+pub mod adagrad;
 pub mod adam;
 pub mod attention;
 pub mod axpby;
@@ -24,10 +25,15 @@ pub mod indices;
 pub mod l2norm;
 pub mod lamb;
 pub mod matmul;
+pub mod muon;
+#[cfg(feature = "nccl")]
+pub mod nccl;
 pub mod norm;
+pub mod novograd;
 pub mod pointwise;
 pub mod rope;
 pub mod scaler;
+pub mod sgd;
 pub mod softmax;
 pub mod step;
 pub mod table;

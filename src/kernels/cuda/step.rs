@@ -1,6 +1,6 @@
 use super::table::{Plan, Table};
 use super::{Gpu, Launch, Module};
-use crate::kernels::step::{Clip, Coefficients, Update};
+use crate::kernels::step::{Clip, Coefficients, Curve, Update};
 use candle_core::{Result, Tensor};
 
 const MODULE: Module = module!("step");
@@ -36,6 +36,29 @@ pub fn judge(
 }
 
 #[repr(C)]
+struct ScheduleArgs {
+    lr: u64,
+    steps: u64,
+    peak: u64,
+    verdict: u64,
+    curve: Curve,
+}
+
+pub fn advance_schedule(
+    gpu: &Gpu,
+    lr: &Tensor,
+    steps: &Tensor,
+    peak: &Tensor,
+    verdict: Option<&Tensor>,
+    curve: Curve,
+) -> Result<()> {
+    let (lr, steps, peak) = (gpu.address(lr)?, gpu.address(steps)?, gpu.address(peak)?);
+    let args = ScheduleArgs { lr, steps, peak, verdict: gpu.address_or_null(verdict)?, curve };
+    // SAFETY: the kernel uses one f64 of each tensor, and a whole verdict.
+    unsafe { gpu.launch(&MODULE, "advance_schedule", Launch::ONE_THREAD, &args) }
+}
+
+#[repr(C)]
 struct PrepareArgs {
     table: Table,
     verdict: u64,
@@ -50,6 +73,39 @@ pub(super) struct Prepared {
     pub table: Table,
     pub coefficients: u64,
     pub scratch: u64,
+}
+
+#[repr(C)]
+pub(super) struct UpdateArgs {
+    table: Table,
+    coefficients: u64,
+    options: [f32; 2],
+}
+
+impl Prepared {
+    pub fn args(&self, options: [f32; 2]) -> UpdateArgs {
+        UpdateArgs { table: self.table, coefficients: self.coefficients, options }
+    }
+}
+
+/// A whole update by one kernel of `cuda/elementwise.cuh`.
+///
+/// # Safety
+/// The rows must have the columns that the kernel uses, in the dtypes that it expects.
+pub(super) unsafe fn update_elements(
+    gpu: &Gpu,
+    update: Update,
+    (module, kernel): (&Module, &str),
+    chunk_length: usize,
+    options: [f32; 2],
+) -> Result<()> {
+    let plan = plan(gpu, &update, chunk_length)?;
+    if plan.chunks == 0 {
+        return Ok(());
+    }
+    let args = prepare(gpu, update, &plan, 0)?.args(options);
+    // SAFETY: the table describes the rows, for whose columns the caller vouches.
+    unsafe { gpu.launch(module, kernel, plan.launch(), &args) }
 }
 
 pub(super) fn plan(gpu: &Gpu, update: &Update, chunk_length: usize) -> Result<Plan> {

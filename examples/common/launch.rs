@@ -1,0 +1,37 @@
+//! Runs an example as one rank of a job, which without a launcher is a job of one.
+
+use super::args::RunArgs;
+use anyhow::Result;
+use candle_apex::distributed::{World, WorldConfig};
+use std::process::ExitCode;
+use std::time::Duration;
+
+/// Prints a line on rank 0.
+#[macro_export]
+macro_rules! say {
+    ($world:expr, $($text:tt)*) => {{
+        // Every rank works the line out, since that may take them all.
+        let line = format!($($text)*);
+        if $world.rank() == 0 {
+            println!("{line}");
+        }
+    }};
+}
+
+pub fn as_rank(
+    args: &RunArgs,
+    device: Option<&str>,
+    run: impl FnOnce(&World) -> Result<ExitCode>,
+) -> Result<ExitCode> {
+    let config = WorldConfig::default().timeout(Duration::from_secs(args.timeout as u64));
+    let world = World::from_env(device.into_iter().fold(config, WorldConfig::device))?;
+    if world.size() == 1 {
+        return run(&world);
+    }
+    // Told before the others hear that this rank has left, upon which the launcher may kill it.
+    Ok(run(&world).unwrap_or_else(|error| {
+        let line = format!("Error on rank {}: {error:#}\n", world.rank());
+        eprint!("{line}");
+        ExitCode::FAILURE
+    }))
+}

@@ -1,0 +1,67 @@
+//! The bits of a half weight's f32 value that the weight itself cannot hold.
+
+use crate::kernels::axpby::cast;
+use crate::kernels::{remainder, share};
+use candle_core::{DType, Result, Tensor};
+use std::ops::Range;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Form {
+    /// The whole f32 value. Where it does not round to the weight, the weight was set from outside and is the truth.
+    Full,
+    /// 16 bits to add to a bf16 weight, in a bf16 tensor.
+    Remainder,
+    /// The weight is all there is.
+    Absent,
+}
+
+impl Form {
+    /// What a checkpoint calls it.
+    pub fn key(self, name: &str) -> Option<String> {
+        match self {
+            Self::Full => Some(format!("master/{name}")),
+            Self::Remainder => Some(format!("remainder/{name}")),
+            Self::Absent => None,
+        }
+    }
+
+    pub fn dtype(self) -> DType {
+        if self == Self::Remainder { DType::BF16 } else { DType::F32 }
+    }
+
+    /// The f32 value of a weight and what is `kept` beside it, in new storage.
+    pub fn join(self, weight: &Tensor, kept: Option<&Tensor>) -> Result<Tensor> {
+        match kept.filter(|kept| kept.elem_count() != 0) {
+            None => cast(weight, DType::F32),
+            Some(kept) if self == Self::Remainder => remainder::join_tensors(weight, kept),
+            Some(kept) => {
+                cast(kept, weight.dtype())?.eq(&weight.detach())?.where_cond(kept, &cast(weight, DType::F32)?)
+            }
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Master {
+    pub form: Form,
+    /// The elements that this rank keeps it for.
+    pub share: Range<usize>,
+    /// Only a half weight that has been trainable has one. It is never handed to users.
+    pub tensor: Option<Tensor>,
+}
+
+impl Master {
+    pub fn is_wanted(&self) -> bool {
+        self.form != Form::Absent && !self.share.is_empty()
+    }
+
+    /// A whole f32 value as a weight of `dtype`, and as this rank's share of what is kept beside it.
+    pub fn split(&self, exact: &Tensor, dtype: DType) -> Result<(Tensor, Option<Tensor>)> {
+        let (weight, kept) = match self.form {
+            Form::Remainder => remainder::split_tensor(exact)?,
+            Form::Full | Form::Absent => (cast(exact, dtype)?, exact.clone()),
+        };
+        let own = || crate::kernels::device::copy_of(&share(&kept, &self.share)?, exact.device());
+        Ok((weight, self.is_wanted().then(own).transpose()?))
+    }
+}

@@ -1,0 +1,166 @@
+//! Messages between the ranks' hosts. Every wait has a time limit, and ends when any rank fails.
+
+use super::RankFailed;
+use crate::error;
+use candle_core::{Error, Result, bail};
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
+
+/// Messages of one kind from one rank arrive in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Kind {
+    Meeting,
+    Data,
+    Failure,
+    Farewell,
+}
+
+#[derive(Clone)]
+pub struct Message {
+    pub from: usize,
+    /// `None` for all others.
+    pub to: Option<usize>,
+    pub kind: Kind,
+    pub bytes: Vec<u8>,
+}
+
+impl Message {
+    pub fn failure(from: usize, failure: &RankFailed) -> Self {
+        let bytes = serde_json::json!([failure.rank, failure.detail]).to_string().into_bytes();
+        Self { from, to: None, kind: Kind::Failure, bytes }
+    }
+}
+
+/// Takes a message to its rank's inbox. A way that breaks puts a failure in the sender's own.
+pub type Wire = Box<dyn Fn(Message) + Send + Sync>;
+
+#[derive(Default)]
+pub struct Inbox {
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    queues: HashMap<(usize, Kind), VecDeque<Vec<u8>>>,
+    gone: HashSet<usize>,
+    /// The first, from which any others follow.
+    failure: Option<RankFailed>,
+}
+
+impl Inbox {
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn deliver(&self, Message { from, kind, bytes, .. }: Message) {
+        let mut state = self.lock();
+        match kind {
+            Kind::Meeting | Kind::Data => state.queues.entry((from, kind)).or_default().push_back(bytes),
+            Kind::Farewell => drop(state.gone.insert(from)),
+            Kind::Failure => {
+                let unreadable = || (Some(from), format!("rank {from} failed"));
+                let (rank, detail) = serde_json::from_slice(&bytes).unwrap_or_else(|_| unreadable());
+                state.failure.get_or_insert(RankFailed { rank, detail });
+            }
+        }
+        self.changed.notify_all();
+    }
+
+    pub fn has_left(&self, rank: usize) -> bool {
+        self.lock().gone.contains(&rank)
+    }
+
+    /// Waits until `done`, a failure or the time limit.
+    fn wait(&self, limit: Duration, done: impl Fn(&State) -> bool) -> MutexGuard<'_, State> {
+        let waiting = |state: &mut State| state.failure.is_none() && !done(state);
+        self.changed.wait_timeout_while(self.lock(), limit, waiting).unwrap_or_else(PoisonError::into_inner).0
+    }
+}
+
+pub struct Mail {
+    pub rank: usize,
+    pub size: usize,
+    pub limit: Duration,
+    pub inbox: Arc<Inbox>,
+    pub wire: Wire,
+}
+
+impl Mail {
+    /// For the ranks of one process.
+    pub fn between_threads(size: usize, limit: Duration) -> Vec<Self> {
+        let inboxes: Arc<[Arc<Inbox>]> = (0..size).map(|_| Arc::default()).collect();
+        let of_rank = |rank: usize| {
+            let all = inboxes.clone();
+            let wire = Box::new(move |message: Message| match message.to {
+                Some(to) => all[to].deliver(message),
+                None => all.iter().for_each(|inbox| inbox.deliver(message.clone())),
+            });
+            Self { rank, size, limit, inbox: inboxes[rank].clone(), wire }
+        };
+        (0..size).map(of_rank).collect()
+    }
+
+    pub fn check(&self) -> Result<()> {
+        self.inbox.lock().failure.clone().map_or(Ok(()), |failure| Err(error::wrap(failure)))
+    }
+
+    /// Ends the job on all ranks, and returns the error of its first failure.
+    pub fn fail(&self, failure: RankFailed) -> Error {
+        if self.check().is_ok() {
+            let message = Message::failure(self.rank, &failure);
+            self.inbox.deliver(message.clone());
+            (self.wire)(message);
+        }
+        self.check().err().unwrap_or_else(|| error::wrap(failure))
+    }
+
+    pub fn send(&self, to: usize, kind: Kind, bytes: Vec<u8>) -> Result<()> {
+        self.check()?;
+        if bytes.len() > MAX_MESSAGE_BYTES {
+            bail!(
+                "a message to rank {to} has {} bytes, and the limit is {MAX_MESSAGE_BYTES}; keep large values in tensors",
+                bytes.len()
+            );
+        }
+        (self.wire)(Message { from: self.rank, to: Some(to), kind, bytes });
+        Ok(())
+    }
+
+    /// `during` names the call that waits.
+    pub fn receive(&self, from: usize, kind: Kind, during: &str, limit: Duration) -> Result<Vec<u8>> {
+        let key = (from, kind);
+        let ended = |state: &State| {
+            state.gone.contains(&from) || state.queues.get(&key).is_some_and(|queue| !queue.is_empty())
+        };
+        let mut state = self.inbox.wait(limit, ended);
+        // Before any failure, since the sender may have had its last word and then exited.
+        if let Some(bytes) = state.queues.get_mut(&key).and_then(VecDeque::pop_front) {
+            return Ok(bytes);
+        }
+        let (rank, gone) = (self.rank, state.gone.contains(&from));
+        drop(state);
+        let detail = match gone {
+            true => format!("rank {from} ended its run while rank {rank} waited for it in {during}"),
+            false => format!(
+                "rank {from} did not answer within {:?} while rank {rank} waited for it in {during}; it hangs, \
+                 skipped that call, or needs a longer timeout",
+                self.limit
+            ),
+        };
+        Err(self.fail(RankFailed::new(from, detail)))
+    }
+
+    pub fn say_farewell(&self) {
+        (self.wire)(Message { from: self.rank, to: None, kind: Kind::Farewell, bytes: Vec::new() });
+    }
+
+    /// Until all others have said farewell, a failure or the time limit.
+    pub fn linger(&self) {
+        let others = || (0..self.size).filter(|&rank| rank != self.rank);
+        drop(self.inbox.wait(self.limit, |state| others().all(|rank| state.gone.contains(&rank))));
+    }
+}

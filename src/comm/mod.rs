@@ -1,0 +1,24 @@
+//! How ranks find and talk to each other.
+//!
+//! Hosts exchange small messages by [`mail`], with a time limit. Tensors go by a [`Transport`]. Ranks
+//! agree by mail on what they are about to do before they give it to the transport, so that a
+//! disagreement is an error and not a hang.
+
+mod failed;
+mod host;
+mod launch;
+mod mail;
+#[cfg(feature = "nccl")]
+mod nccl;
+mod rendezvous;
+mod star;
+mod start;
+mod transport;
+mod world;
+
+pub use failed::RankFailed;
+pub use start::WorldConfig;
+pub use transport::{Op, Pending};
+pub use world::{Team, World};
+
+use transport::Transport;

@@ -1,0 +1,205 @@
+//! The transport between GPUs, and the watch that turns a lost peer into an error.
+//!
+//! An NCCL kernel waits for its peers for ever, and with it any host that waits for the device. So
+//! threads watch the progress of the stream and the mail, and abort the communicators on a failure.
+
+use super::mail::{Kind, Mail};
+use super::{Op, Pending, RankFailed, Transport};
+use crate::kernels::clock::Mark;
+use crate::kernels::nccl::{self, Call, Comm};
+use candle_core::cuda::WrapErr;
+use candle_core::{CudaDevice, Result, bail};
+use cudarc::driver::{CudaEvent, CudaStream};
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+const WATCH_INTERVAL: Duration = Duration::from_millis(20);
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// What a process's communicators share. One stream keeps their kernels in one order.
+pub struct Nccl {
+    mail: Arc<Mail>,
+    device: CudaDevice,
+    stream: Arc<CudaStream>,
+    /// The end of each batch of ops that has not been seen to finish.
+    unfinished: Mutex<VecDeque<Arc<CudaEvent>>>,
+    closed: AtomicBool,
+    watchers: Mutex<Vec<JoinHandle<()>>>,
+}
+
+struct Communicator {
+    nccl: Arc<Nccl>,
+    /// `None` once it has been aborted.
+    comm: Mutex<Option<Comm>>,
+}
+
+impl Nccl {
+    pub fn new(mail: Arc<Mail>, device: &CudaDevice) -> Result<Arc<Self>> {
+        let version = nccl::version()?;
+        if version < nccl::OLDEST_VERSION {
+            bail!("libnccl has the version code {version}; install NCCL 2.14 or newer");
+        }
+        let nccl = Arc::new(Self {
+            mail,
+            device: device.clone(),
+            stream: nccl::urgent_stream(device)?,
+            unfinished: Mutex::default(),
+            closed: false.into(),
+            watchers: Mutex::default(),
+        });
+        let watched = nccl.clone();
+        nccl.spawn(move || watched.watch_progress())?;
+        Ok(nccl)
+    }
+
+    /// Called by all of `ranks`.
+    pub fn connect(self: &Arc<Self>, ranks: &[usize]) -> Result<Arc<dyn Transport>> {
+        let (mail, place) = (&self.mail, ranks.partition_point(|&rank| rank < self.mail.rank));
+        let id = if place == 0 {
+            nccl::new_id()
+        } else {
+            mail.receive(ranks[0], Kind::Data, "starting NCCL", mail.limit)
+        }?;
+        ranks[1..]
+            .iter()
+            .filter(|_| place == 0)
+            .try_for_each(|&rank| mail.send(rank, Kind::Data, id.clone()))?;
+        let comm = Mutex::new(Some(Comm::new(self.stream.clone(), &id, place, ranks.len())?));
+        let communicator = Arc::new(Communicator { nccl: self.clone(), comm });
+        // A thread for each, since one abort waits for kernels that may be queued behind another's.
+        let watched = communicator.clone();
+        self.spawn(move || watched.abort_at_the_end())?;
+        communicator.when_ready(|_| Ok(()))?;
+        Ok(communicator)
+    }
+
+    fn spawn(&self, watch: impl FnOnce() + Send + 'static) -> Result<()> {
+        lock(&self.watchers).push(thread::Builder::new().name("nccl watch".into()).spawn(watch)?);
+        Ok(())
+    }
+
+    fn is_over(&self) -> bool {
+        self.closed.load(Relaxed) || self.mail.check().is_err()
+    }
+
+    fn watch_progress(&self) {
+        let mut progressed = Instant::now();
+        while !self.is_over() {
+            let oldest = lock(&self.unfinished).front().cloned();
+            match oldest {
+                Some(event) if event.is_complete() => drop(lock(&self.unfinished).pop_front()),
+                Some(_) if progressed.elapsed() > self.mail.limit => drop(self.mail.fail(self.timed_out())),
+                Some(_) => {
+                    thread::sleep(WATCH_INTERVAL);
+                    continue;
+                }
+                None => thread::sleep(WATCH_INTERVAL),
+            }
+            progressed = Instant::now();
+        }
+    }
+
+    fn timed_out(&self) -> RankFailed {
+        let Mail { rank, limit, .. } = &*self.mail;
+        let detail = format!(
+            "an NCCL operation of rank {rank} did not end within {limit:?}; a rank, its GPU or the network hangs, or the job needs a longer timeout"
+        );
+        RankFailed::new(None, detail)
+    }
+
+    /// Waits for the ops under way, which the watch bounds.
+    pub fn drain(&self) {
+        while !self.is_over() && !lock(&self.unfinished).is_empty() {
+            thread::sleep(WATCH_INTERVAL);
+        }
+    }
+
+    pub fn close(&self) {
+        // An abort on a broken GPU may never return, and the process must still be able to end.
+        const PATIENCE: Duration = Duration::from_secs(10);
+        self.closed.store(true, Relaxed);
+        let started = Instant::now();
+        while started.elapsed() < PATIENCE && !lock(&self.watchers).iter().all(JoinHandle::is_finished) {
+            thread::sleep(WATCH_INTERVAL);
+        }
+    }
+}
+
+impl Communicator {
+    fn abort_at_the_end(&self) {
+        while !self.nccl.is_over() {
+            thread::sleep(WATCH_INTERVAL);
+            let state = lock(&self.comm).as_mut().map(Comm::is_ready);
+            if let Some(Err(cause)) = state {
+                self.blame(&cause);
+            }
+        }
+        // Aborted with the lock released.
+        let comm = lock(&self.comm).take();
+        drop(comm);
+    }
+
+    fn blame(&self, cause: &candle_core::Error) -> candle_core::Error {
+        // If a peer died, the mail is about to say which.
+        thread::sleep(5 * WATCH_INTERVAL);
+        let mail = &self.nccl.mail;
+        mail.fail(RankFailed::new(
+            None,
+            format!("on rank {}, {cause}; NCCL_DEBUG=INFO shows more", mail.rank),
+        ))
+    }
+
+    /// Makes a call, and waits until NCCL's own threads have carried it out as far as the stream.
+    fn when_ready(&self, call: impl FnOnce(&mut Comm) -> Result<()>) -> Result<()> {
+        let (started, mut call, mail) = (Instant::now(), Some(call), &self.nccl.mail);
+        loop {
+            mail.check()?;
+            let state = match lock(&self.comm).as_mut() {
+                Some(comm) => call.take().map_or(Ok(()), |call| call(comm)).and_then(|()| comm.is_ready()),
+                None => Err(candle_core::Error::msg("the communicator has been closed")),
+            };
+            match (state.map_err(|cause| self.blame(&cause))?, started.elapsed()) {
+                (true, _) => return Ok(()),
+                (false, waited) if waited > mail.limit => return Err(mail.fail(self.nccl.timed_out())),
+                (false, waited) if waited > WATCH_INTERVAL => thread::sleep(Duration::from_millis(1)),
+                (false, _) => thread::yield_now(),
+            }
+        }
+    }
+}
+
+impl Transport for Communicator {
+    fn start(&self, ops: Vec<Op>, timed: bool) -> Result<Pending> {
+        let Nccl { device, stream, unfinished, .. } = &*self.nccl;
+        let compute = device.cuda_stream();
+        stream.wait(&compute.record_event(None).w()?).w()?;
+        let mark = || timed.then(|| Mark::on(stream)).transpose();
+        let calls = Vec::from_iter(ops.iter().map(|op| match op {
+            Op::Sum(tensor) => Call::Sum(tensor),
+            Op::Broadcast { tensor, from } => Call::Broadcast(tensor, *from),
+            Op::Send { tensor, to } => Call::Send(tensor, *to),
+            Op::Receive { tensor, from } => Call::Receive(tensor, *from),
+        }));
+        let start = mark()?;
+        let queued = self.when_ready(|comm| comm.queue(device, &calls));
+        let done = match queued.and_then(|()| stream.record_event(None).w()) {
+            Ok(done) => Arc::new(done),
+            Err(error) => {
+                // NCCL may yet touch them, and the job is over.
+                std::mem::forget(ops);
+                return Err(error);
+            }
+        };
+        lock(unfinished).push_back(done.clone());
+        let join = move || compute.wait(&done).w().map(|()| drop(ops));
+        let mut pending = Pending { join: Some(Box::new(join)), span: None };
+        pending.span = start.zip(mark()?);
+        Ok(pending)
+    }
+}

@@ -1,0 +1,182 @@
+//! Connects every rank to rank 0.
+//!
+//! Rank 0 speaks first, so nothing is ever sent to another program's port. Everything has a fixed size,
+//! and rank 0 never waits for one connection, so a stranger can neither flood nor stall it.
+//!
+//! | from | bytes |
+//! |---|---|
+//! | rank 0 | `MAGIC`, the job as a u64 |
+//! | the other | the same, then its rank and the job's size as u32 |
+//! | rank 0, once all have come | a length as a u16, then as many bytes of an error; 0 to go ahead |
+
+use super::launch::Launch;
+use crate::error::list;
+use candle_core::{Result, bail};
+use std::collections::{BTreeMap, VecDeque};
+use std::io::{self, Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::time::{Duration, Instant};
+
+/// Its last byte is the version of the protocol.
+const MAGIC: [u8; 8] = *b"capex\0\0\x01";
+const GREETING_BYTES: usize = 16;
+const REPLY_BYTES: usize = GREETING_BYTES + 8;
+
+/// Connections that have not yet said who they are. The oldest makes way; a rank tries again.
+const MAX_UNKNOWN: usize = 128;
+const PAUSE: Duration = Duration::from_millis(5);
+const PROBE: Duration = Duration::from_secs(1);
+
+/// The connection to each neighbour.
+pub fn meet(launch: &Launch, limit: Duration) -> Result<BTreeMap<usize, TcpStream>> {
+    match launch.rank {
+        _ if launch.size == 1 => Ok(BTreeMap::new()),
+        0 => host(launch, limit),
+        _ => visit(launch, limit).map(|link| [(0, link)].into()),
+    }
+}
+
+fn greeting(launch: &Launch) -> Vec<u8> {
+    [MAGIC, launch.job.to_le_bytes()].concat()
+}
+
+/// Port by port, each address that the host's name has.
+fn addresses(Launch { host, ports, .. }: &Launch) -> Result<Vec<SocketAddr>> {
+    let found: Vec<_> = match (host.as_str(), 0).to_socket_addrs() {
+        Ok(found) => found.collect(),
+        Err(cause) => bail!(
+            "cannot look up rank 0's address {host:?}: {cause}; set MASTER_ADDR to one that all ranks know"
+        ),
+    };
+    Ok(ports
+        .iter()
+        .flat_map(|&port| found.iter().map(move |address| SocketAddr::new(address.ip(), port)))
+        .collect())
+}
+
+fn host(launch: &Launch, limit: Duration) -> Result<BTreeMap<usize, TcpStream>> {
+    let listener = TcpListener::bind(&addresses(launch)?[..]).or_else(|cause| {
+        bail!(
+            "rank 0 cannot listen on {:?}, on any of the ports {:?}: {cause}; set MASTER_ADDR to an address of its \
+             machine, and MASTER_PORT to a free port",
+            launch.host,
+            launch.ports
+        )
+    })?;
+    let mut links = BTreeMap::new();
+    let outcome = admit(&listener, launch, limit, &mut links);
+    let error = outcome.as_ref().err().map(ToString::to_string).unwrap_or_default();
+    let error = &error.as_bytes()[..error.len().min(1024)];
+    for link in links.values_mut() {
+        // A rank that has gone since is reported by whatever reads its link next.
+        link.write_all(&[&(error.len() as u16).to_le_bytes(), error].concat()).ok();
+    }
+    outcome.map(|()| links)
+}
+
+fn admit(
+    listener: &TcpListener,
+    launch: &Launch,
+    limit: Duration,
+    links: &mut BTreeMap<usize, TcpStream>,
+) -> Result<()> {
+    listener.set_nonblocking(true)?;
+    let (started, greeting, size) = (Instant::now(), greeting(launch), launch.size);
+    let (mut unknown, mut last_error) = (VecDeque::<TcpStream>::new(), None);
+    while links.len() + 1 < size {
+        if started.elapsed() > limit {
+            let absent =
+                list((1..size).filter(|rank| !links.contains_key(rank)).map(|rank| rank.to_string()));
+            let trouble =
+                last_error.map_or(String::new(), |cause| format!(" Accepting a connection failed: {cause}."));
+            bail!(
+                "of {size} ranks, these did not join within {limit:?}: {absent}.{trouble} Check that they started, and \
+                 that they can reach {}",
+                listener.local_addr()?
+            );
+        }
+        for _ in 0..MAX_UNKNOWN / 2 {
+            match listener.accept() {
+                Ok((mut link, _)) => {
+                    if link.set_nonblocking(true).and_then(|()| link.write_all(&greeting)).is_ok() {
+                        unknown.push_back(link);
+                    }
+                }
+                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => break,
+                Err(cause) => last_error = Some(cause),
+            }
+        }
+        unknown.drain(..unknown.len().saturating_sub(MAX_UNKNOWN));
+        for mut link in std::mem::take(&mut unknown) {
+            let mut reply = [[0; 4]; REPLY_BYTES / 4];
+            match link.peek(reply.as_flattened_mut()) {
+                Ok(REPLY_BYTES) if reply.as_flattened().starts_with(&greeting) => {}
+                Ok(1..REPLY_BYTES) => {
+                    unknown.push_back(link);
+                    continue;
+                }
+                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {
+                    unknown.push_back(link);
+                    continue;
+                }
+                _ => continue,
+            }
+            link.read_exact(reply.as_flattened_mut())?;
+            let [.., rank, its_size] = reply.map(|word| u32::from_le_bytes(word) as usize);
+            let clash = its_size != size || rank == 0 || rank >= size || links.contains_key(&rank);
+            links.insert(if clash { size } else { rank }, link);
+            if clash {
+                bail!(
+                    "a process joined as rank {rank} of {its_size}, but that rank is taken or this job has {size}; give \
+                     each process a rank of its own, and each job a MASTER_PORT of its own"
+                );
+            }
+        }
+        std::thread::sleep(PAUSE);
+    }
+    Ok(())
+}
+
+fn visit(launch: &Launch, limit: Duration) -> Result<TcpStream> {
+    let (started, addresses) = (Instant::now(), addresses(launch)?);
+    let left = || limit.saturating_sub(started.elapsed()).max(PAUSE);
+    let mut tried = addresses.iter().cycle();
+    while let Some(address) = tried.next().filter(|_| started.elapsed() < limit) {
+        // Rank 0's own limit has begun by now, and its verdict says who is missing.
+        match knock(address, launch, left().min(PROBE), limit + PROBE) {
+            Ok((link, error)) if error.is_empty() => return Ok(link),
+            Ok((_, error)) => bail!("rank 0 gave up: {}", String::from_utf8_lossy(&error)),
+            Err(_) => std::thread::sleep(PAUSE),
+        }
+    }
+    bail!(
+        "rank {} did not find rank 0 within {limit:?} at {:?}, on any of the ports {:?}. Check that it started, that \
+         all ranks have the same MASTER_ADDR and MASTER_PORT, and that the address is not loopback on its machine",
+        launch.rank,
+        launch.host,
+        launch.ports
+    )
+}
+
+/// Joins, if this job's rank 0 is at the address. Returns the connection and the verdict.
+fn knock(
+    address: &SocketAddr,
+    launch: &Launch,
+    probe: Duration,
+    limit: Duration,
+) -> io::Result<(TcpStream, Vec<u8>)> {
+    let (mut link, mut heard) = (TcpStream::connect_timeout(address, probe)?, [0; GREETING_BYTES]);
+    link.set_read_timeout(Some(probe))?;
+    link.read_exact(&mut heard)?;
+    if heard[..] != greeting(launch) {
+        return Err(io::ErrorKind::InvalidData.into());
+    }
+    let place = [launch.rank, launch.size].map(|number| (number as u32).to_le_bytes());
+    link.write_all(&[&heard, place.as_flattened()].concat())?;
+    link.set_read_timeout(Some(limit))?;
+    let mut len = [0; 2];
+    link.read_exact(&mut len)?;
+    let mut error = vec![0; u16::from_le_bytes(len).into()];
+    link.read_exact(&mut error)?;
+    Ok((link, error))
+}

@@ -1,0 +1,52 @@
+//! The one way that tensors go between ranks.
+
+use crate::kernels::clock::Mark;
+use candle_core::{Result, Tensor};
+
+/// Work on a contiguous tensor, in place. Ranks are counted within the transport's team.
+#[derive(Clone)]
+pub enum Op {
+    /// Of floats. Every member ends with the same bits.
+    Sum(Tensor),
+    Broadcast {
+        tensor: Tensor,
+        from: usize,
+    },
+    Send {
+        tensor: Tensor,
+        to: usize,
+    },
+    Receive {
+        tensor: Tensor,
+        from: usize,
+    },
+}
+
+pub trait Transport: Send + Sync {
+    /// Starts `ops` behind the work that is queued on the device, and beside what is queued later. It may
+    /// wait for the other members, which start their sides in the same order.
+    fn start(&self, ops: Vec<Op>, timed: bool) -> Result<Pending>;
+}
+
+/// Ops under way. It keeps their tensors, and once it is finished or dropped the device's later work
+/// comes after them.
+#[derive(Default)]
+#[must_use]
+pub struct Pending {
+    pub(super) join: Option<Box<dyn FnOnce() -> Result<()> + Send>>,
+    /// When they began and ended, if they were timed.
+    pub span: Option<(Mark, Mark)>,
+}
+
+impl Pending {
+    pub fn finish(mut self) -> Result<()> {
+        self.join.take().map_or(Ok(()), |join| join())
+    }
+}
+
+impl Drop for Pending {
+    fn drop(&mut self) {
+        // Only a step that has failed drops it unfinished, and that has an error already.
+        self.join.take().map(|join| join());
+    }
+}

@@ -1,0 +1,111 @@
+//! Which gradients are averaged together, and in what order. All ranks work it out alike.
+
+use super::ParallelConfig;
+use super::members::Members;
+use crate::amp::Parameter;
+use crate::comm::{Team, World};
+use candle_core::{DType, Result, bail};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+/// What a rank says of a weight before a round of averaging. From `FIRST` on it has a gradient, and the
+/// number says how late in the pass.
+const FROZEN: u32 = 0;
+const NO_GRADIENT: u32 = 1;
+const FIRST: u32 = 2;
+
+/// Each gradient starts at a multiple of this many elements, which aligns it for the kernels.
+const GRAIN: usize = 8;
+
+pub struct Bucket {
+    pub team: Team,
+    pub dtype: DType,
+    /// Each with the index of its first element.
+    pub parameters: Vec<(Arc<Parameter>, usize)>,
+    pub len: usize,
+    /// When its first and last gradient come.
+    turns: (u32, u32),
+}
+
+/// Buckets for the weights that have a gradient on any rank, in the order in which to average them.
+/// `turn` gives this rank's part: when a weight's gradient comes, if it does.
+pub fn agree(
+    world: &World,
+    call: &str,
+    members: &[Members],
+    config: &ParallelConfig,
+    turn: Result<impl Fn(&Parameter) -> Option<usize>>,
+) -> Result<Vec<Bucket>> {
+    let own =
+        turn.map(|turn| {
+            let mark = |parameter: &Arc<Parameter>| match turn(parameter) {
+                _ if parameter.is_frozen() => FROZEN,
+                Some(turn) if parameter.var.elem_count() != 0 => FIRST + turn as u32,
+                _ => NO_GRADIENT,
+            };
+            Vec::from_iter(members.iter().map(|Members { team, parameters }| {
+                (team.ranks.clone(), parameters.iter().map(mark).collect())
+            }))
+        });
+    let agreed = world.meet(call, own, |all| merge(call, members, all))?;
+    let of_team = |members: &Members| {
+        let marks = agreed.iter().find(|(ranks, _)| *ranks == members.team.ranks);
+        fill(members, marks.map_or(&[], |(_, marks)| marks), config)
+    };
+    Ok(members.iter().flat_map(of_team).collect())
+}
+
+type Marks = Vec<(Vec<usize>, Vec<u32>)>;
+
+fn merge(call: &str, known: &[Members], all: Vec<Marks>) -> Result<Marks> {
+    let mut merged = BTreeMap::<Vec<usize>, Vec<u32>>::new();
+    for (rank, (team, marks)) in
+        all.into_iter().enumerate().flat_map(|(rank, own)| own.into_iter().map(move |one| (rank, one)))
+    {
+        let (first, members) = (team[0], known.iter().find(|members| members.team.ranks == team));
+        let so_far = merged.entry(team).or_insert_with(|| marks.clone());
+        if so_far.len() != marks.len() {
+            bail!(
+                "{call}: ranks {first} and {rank} called it for different models; make the same calls on all ranks"
+            );
+        }
+        for (index, (agreed, mark)) in so_far.iter_mut().zip(marks).enumerate() {
+            if (*agreed == FROZEN) != (mark == FROZEN) {
+                let name = members
+                    .map_or("a weight".into(), |members| format!("{:?}", members.parameters[index].name));
+                bail!(
+                    "{call}: {name} is frozen on only one of ranks {first} and {rank}; freeze it on all ranks or none"
+                );
+            }
+            *agreed = mark.max(*agreed);
+        }
+    }
+    Ok(merged.into_iter().collect())
+}
+
+fn fill(Members { team, parameters }: &Members, marks: &[u32], config: &ParallelConfig) -> Vec<Bucket> {
+    // Neighbours by name may lie far apart in the model, and the later would hold up the earlier.
+    let reach = marks.iter().max().map_or(0, |last| last / 2).max(8);
+    let mut buckets = Vec::<Bucket>::new();
+    for (parameter, &turn) in parameters.iter().zip(marks).filter(|(_, mark)| **mark >= FIRST) {
+        let dtype = if config.reduce_in_f32 { DType::F32 } else { parameter.var.dtype() };
+        let len = parameter.var.elem_count().next_multiple_of(GRAIN);
+        let open = buckets.iter_mut().rfind(|bucket| bucket.dtype == dtype).filter(|bucket| {
+            let spread = bucket.turns.1.max(turn) - bucket.turns.0.min(turn);
+            (bucket.len + len) * dtype.size_in_bytes() <= config.bucket_bytes && spread <= reach
+        });
+        match open {
+            Some(bucket) => {
+                bucket.parameters.push((parameter.clone(), bucket.len));
+                (bucket.len, bucket.turns) =
+                    (bucket.len + len, (bucket.turns.0.min(turn), bucket.turns.1.max(turn)));
+            }
+            None => {
+                let parameters = vec![(parameter.clone(), 0)];
+                buckets.push(Bucket { team: team.clone(), dtype, parameters, len, turns: (turn, turn) });
+            }
+        }
+    }
+    buckets.sort_by_key(|bucket| bucket.turns.1);
+    buckets
+}

@@ -1,0 +1,106 @@
+//! Finds out which ranks have which weights, and checks that they agree on them.
+
+use crate::amp::Parameter;
+use crate::check;
+use crate::comm::{Op, Team, World};
+use crate::error::list;
+use crate::state::Layout;
+use candle_core::{Result, bail};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+const CALL: &str = "DataParallel::new";
+
+/// The weights that the same ranks have, in the order of their names.
+pub struct Members {
+    pub team: Team,
+    pub parameters: Vec<Arc<Parameter>>,
+}
+
+/// A rank's settings, and each of its weights in words.
+type Manifest = (String, BTreeMap<String, String>);
+
+/// In one order on all ranks. Every weight then has the value that it had on the first rank of its team.
+pub fn gather(world: &World, mut parameters: Vec<Arc<Parameter>>, settings: String) -> Result<Vec<Members>> {
+    let own = describe(world, &parameters)
+        .map(|weights| (format!("{} workers and {settings}", world.workers()), weights));
+    let workers_of: BTreeMap<String, Vec<usize>> =
+        world.meet(CALL, own, |all| compare(&all, world.replicas()))?;
+
+    parameters.sort_by_cached_key(|parameter| natural_order(&parameter.name));
+    let mut by_workers = BTreeMap::<_, Vec<_>>::new();
+    for parameter in parameters {
+        by_workers
+            .entry(workers_of.get(&parameter.name).cloned().unwrap_or_default())
+            .or_default()
+            .push(parameter);
+    }
+    let connect = |(workers, parameters): (Vec<usize>, Vec<Arc<Parameter>>)| {
+        let ranks =
+            workers.iter().flat_map(|worker| worker * world.replicas()..(worker + 1) * world.replicas());
+        let team = world.team(ranks.collect())?;
+        let tensors =
+            parameters.iter().flat_map(|parameter| [Some(parameter.var.detach()), parameter.master().tensor]);
+        team.run(tensors.flatten().map(|tensor| Op::Broadcast { tensor, from: 0 }).collect())?;
+        Ok(Members { team, parameters })
+    };
+    world.or_fail(CALL, || by_workers.into_iter().map(connect).collect())
+}
+
+fn describe(world: &World, parameters: &[Arc<Parameter>]) -> Result<BTreeMap<String, String>> {
+    if parameters.is_empty() {
+        bail!("{CALL}: the MixedVarMap is empty; build the model first");
+    }
+    let describe = |parameter: &Arc<Parameter>| {
+        let (name, master) = (&parameter.name, parameter.master());
+        if parameter.placement.get().is_some() {
+            bail!("{CALL}: {name:?} is in a DataParallel already; make one for a model");
+        }
+        check::same_device(
+            CALL,
+            (format_args!("{name:?}"), parameter.var.device()),
+            ("the world", world.device()),
+        )?;
+        let frozen = if parameter.is_frozen() { ", frozen" } else { "" };
+        let master = master
+            .tensor
+            .map_or(String::new(), |tensor| format!(", with a master in {}", tensor.dtype().as_str()));
+        Ok((name.clone(), format!("{}{frozen}{master}", Layout::of(&parameter.var))))
+    };
+    parameters.iter().map(describe).collect()
+}
+
+/// The workers that have each name.
+fn compare(all: &[Manifest], replicas: usize) -> Result<BTreeMap<String, Vec<usize>>> {
+    if let Some(rank) = all.iter().position(|(settings, _)| *settings != all[0].0) {
+        bail!("{CALL}: rank 0 has {}, and rank {rank} has {}; they must be the same", all[0].0, all[rank].0);
+    }
+    let (mut first_seen, mut workers_of) = (BTreeMap::new(), BTreeMap::<_, BTreeSet<_>>::new());
+    for (rank, (_, weights)) in all.iter().enumerate() {
+        let first = rank - rank % replicas;
+        for (has, lacks) in [(first, rank), (rank, first)] {
+            let names = list(all[has].1.keys().filter(|name| !all[lacks].1.contains_key(*name)));
+            if !names.is_empty() {
+                bail!(
+                    "{CALL}: rank {has} has weights that rank {lacks} lacks: {names}. Build the same model on both"
+                );
+            }
+        }
+        for (name, here) in weights {
+            let (other, there) = *first_seen.entry(name).or_insert((rank, here));
+            if here != there {
+                bail!(
+                    "{CALL}: {name:?} is {there} on rank {other}, but {here} on rank {rank}; build it alike on both"
+                );
+            }
+            workers_of.entry(name.clone()).or_default().insert(rank / replicas);
+        }
+    }
+    Ok(workers_of.into_iter().map(|(name, workers)| (name, workers.into_iter().collect())).collect())
+}
+
+/// Puts `h.2` before `h.10`, so that a bucket holds neighbouring layers.
+fn natural_order(name: &str) -> Vec<(usize, Vec<u8>)> {
+    let runs = name.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit());
+    runs.map(|run| (if run[0].is_ascii_digit() { run.len() } else { 0 }, run.into())).collect()
+}

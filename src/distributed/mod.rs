@@ -1,0 +1,33 @@
+//! Training across processes and machines, one process for each GPU.
+//!
+//! ```
+//! use candle_apex::amp::{LossScaler, MixedVarMap, Precision};
+//! use candle_apex::distributed::{DataParallel, ParallelConfig, World, WorldConfig};
+//! use candle_apex::optim::{AdamConfig, FusedAdam};
+//! # use candle_core::{Module, Tensor};
+//!
+//! let world = World::from_env(WorldConfig::default())?;
+//! let vars = MixedVarMap::new(Precision::F32);
+//! let model = candle_apex::linear(8, 4, vars.var_builder(world.device()))?;
+//! let mut parallel = DataParallel::new(&world, &vars, ParallelConfig::default())?;
+//! let mut optimizer = FusedAdam::for_vars(&vars, AdamConfig::new(1e-3).shard_state(true))?;
+//! let mut scaler = LossScaler::for_vars(&vars)?;
+//!
+//! // Each rank takes its own part of the data, by `world.replica()`.
+//! # let (xs, ys) = (Tensor::new(&[[1f32; 8]; 16], world.device())?, Tensor::new(&[1u32; 16], world.device())?);
+//! let loss = candle_apex::loss::cross_entropy(&model.forward(&xs)?, &ys)?;
+//! let grads = parallel.backward(&scaler.scale(&loss)?)?;
+//! scaler.step(&mut optimizer, &grads)?;
+//! # Ok::<(), candle_core::Error>(())
+//! ```
+//!
+//! [`Pipeline::across`](crate::pipeline::Pipeline::across) splits the model over ranks too. Checkpoints
+//! are saved and loaded as in one process, but by all ranks together.
+
+mod buckets;
+mod members;
+mod parallel;
+mod reduction;
+
+pub use crate::comm::{RankFailed, World, WorldConfig};
+pub use parallel::{DataParallel, ParallelConfig};

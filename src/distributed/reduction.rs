@@ -1,0 +1,103 @@
+//! One round of averaging: each bucket goes to the transport as soon as its gradients have come.
+
+use super::buckets::Bucket;
+use crate::check::Pair;
+use crate::comm::{Op, Pending};
+use crate::kernels::axpby::{self, Factors, Term};
+use crate::kernels::clock::Mark;
+use crate::kernels::dense;
+use crate::kernels::device::empty;
+use candle_core::backprop::GradStore;
+use candle_core::{Result, Tensor, TensorId};
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::sync::atomic::Ordering::Relaxed;
+
+/// A bucket's bytes, and when the transport began and ended it.
+pub type Timing = (usize, Mark, Mark);
+
+#[derive(Default)]
+pub struct Reduction {
+    waiting: VecDeque<Bucket>,
+    /// The variables whose gradients are still to come on this rank.
+    awaited: HashSet<TensorId>,
+    /// The one or two terms of each gradient that has.
+    come: HashMap<TensorId, Vec<Tensor>>,
+    started: Vec<(Bucket, Vec<Tensor>, Pending)>,
+    timed: bool,
+}
+
+impl Reduction {
+    pub fn new(buckets: Vec<Bucket>, awaited: HashSet<TensorId>, timed: bool) -> Self {
+        Self { waiting: buckets.into(), awaited, timed, ..Self::default() }
+    }
+
+    pub fn take(&mut self, variable: &Tensor, terms: impl IntoIterator<Item = Tensor>) -> Result<()> {
+        let checked = |term: Tensor| {
+            let pair =
+                Pair { op: "DataParallel", given: ("a gradient", &term), like: ("its weight", variable) };
+            pair.same_shape()?.same_dtype_or_f32()?.same_device()?;
+            dense(&term)
+        };
+        self.come.insert(variable.id(), terms.into_iter().map(checked).collect::<Result<_>>()?);
+        self.awaited.remove(&variable.id());
+        self.start_ready()
+    }
+
+    fn start_ready(&mut self) -> Result<()> {
+        while let Some(bucket) = self.waiting.front()
+            && bucket.parameters.iter().all(|(parameter, _)| !self.awaited.contains(&parameter.var.id()))
+            && let Some(bucket) = self.waiting.pop_front()
+        {
+            self.start(bucket)?;
+        }
+        Ok(())
+    }
+
+    fn start(&mut self, bucket: Bucket) -> Result<()> {
+        let (world, Bucket { len, dtype, .. }) = (&bucket.team.world, &bucket);
+        let terms = Vec::from_iter(
+            bucket
+                .parameters
+                .iter()
+                .map(|(parameter, _)| self.come.remove(&parameter.var.id()).unwrap_or_default()),
+        );
+        // On a GPU, the gaps between gradients are summed like the rest and never read.
+        let flat = match world.device().is_cpu() || terms.iter().any(Vec::is_empty) {
+            true => Tensor::zeros(*len, *dtype, world.device()),
+            false => empty(*len, *dtype, world.device()),
+        }?;
+        let view = |(parameter, start): &(std::sync::Arc<crate::amp::Parameter>, usize)| {
+            flat.narrow(0, *start, parameter.var.elem_count())?.reshape(parameter.var.shape())
+        };
+        let views = bucket.parameters.iter().map(view).collect::<Result<Vec<_>>>()?;
+        let rows = Vec::from_iter(
+            terms.iter().zip(&views).map(|(terms, view)| [terms.first(), terms.get(1), Some(view)]),
+        );
+        // Divided before the sum, which might overflow f16 where the mean does not.
+        axpby::pack(world.device(), &rows, 1.0 / world.replicas() as f64)?;
+        let pending = bucket.team.start(vec![Op::Sum(flat)], self.timed)?;
+        self.started.push((bucket, views, pending));
+        Ok(())
+    }
+
+    /// Adds the averages to `grads`. What has not come by now counts as zero.
+    pub fn finish(mut self, grads: &mut GradStore) -> Result<Vec<Timing>> {
+        self.awaited.clear();
+        self.start_ready()?;
+        let mut timings = Vec::new();
+        for (Bucket { parameters, len, dtype, .. }, views, mut pending) in self.started {
+            timings.extend(pending.span.take().map(|(start, end)| (len * dtype.size_in_bytes(), start, end)));
+            pending.finish()?;
+            for ((parameter, _), mut grad) in parameters.into_iter().zip(views) {
+                if let Some(earlier) = grads.remove(&parameter.var) {
+                    let term = Term { x: earlier, y: Some(grad), dtype };
+                    grad =
+                        axpby::combine(parameter.var.device(), &[term], Factors::new(1.0, 1.0))?.0.remove(0);
+                }
+                grads.insert(&parameter.var, grad);
+                parameter.placement.get().inspect(|placement| placement.averaged.store(true, Relaxed));
+            }
+        }
+        Ok(timings)
+    }
+}

@@ -1,0 +1,18 @@
+use super::elementwise::update_elements;
+use crate::kernels::step::Update;
+use candle_core::Result;
+
+pub fn adagrad(update: Update, lr_decay: f32, initial: f32) -> Result<()> {
+    let Some(mut coefficients) = super::step::prepare(&update)? else { return Ok(()) };
+    coefficients.iter_mut().for_each(|c| c.lr /= 1.0 + (c.step - 1.0) * lr_decay);
+    update_elements::<1>(
+        update.rows,
+        &coefficients,
+        #[inline(always)]
+        move |c, g, p, [sum]| {
+            let g = g + c.weight_decay * *p;
+            *sum = *sum + if c.step == 1.0 { initial } else { 0.0 } + g * g;
+            *p -= c.lr * (g / (sum.sqrt() + c.eps));
+        },
+    )
+}

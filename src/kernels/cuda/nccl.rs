@@ -1,0 +1,163 @@
+//! An NCCL communicator whose calls never block, so that it can be aborted when a peer is lost.
+
+use super::Gpu;
+use candle_core::cuda::WrapErr;
+use candle_core::{CudaDevice, DType, Error, Result, Tensor};
+use cudarc::driver::{CudaContext, CudaStream};
+use cudarc::nccl::sys::{self, ncclDataType_t, ncclRedOp_t, ncclResult_t};
+use std::ffi::{CStr, c_int};
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+/// The first release with calls that do not block.
+pub const OLDEST_VERSION: i32 = 21400;
+
+pub enum Call<'a> {
+    Sum(&'a Tensor),
+    Broadcast(&'a Tensor, usize),
+    Send(&'a Tensor, usize),
+    Receive(&'a Tensor, usize),
+}
+
+pub struct Comm {
+    handle: sys::ncclComm_t,
+    stream: Arc<CudaStream>,
+}
+
+// SAFETY: NCCL lets any thread use a communicator, one at a time, which `&mut self` sees to.
+unsafe impl Send for Comm {}
+
+/// As 22809 for 2.28.9.
+pub fn version() -> Result<i32> {
+    let mut version = 0;
+    // SAFETY: it writes one int.
+    checked(unsafe { sys::ncclGetVersion(&raw mut version) }).map(|_| version)
+}
+
+/// What the members of a new communicator find each other by.
+pub fn new_id() -> Result<Vec<u8>> {
+    let mut id = sys::ncclUniqueId { internal: [0; 128] };
+    // SAFETY: it fills the struct.
+    checked(unsafe { sys::ncclGetUniqueId(&raw mut id) })?;
+    Ok(id.internal.map(|byte| byte.to_ne_bytes()[0]).into())
+}
+
+/// A stream whose kernels go ahead of waiting compute blocks, since other ranks wait for them.
+pub fn urgent_stream(device: &CudaDevice) -> Result<Arc<CudaStream>> {
+    let context = CudaContext::new(Gpu::new(device).ordinal()).w()?;
+    // SAFETY: all work on this stream is ordered by explicit events.
+    unsafe { context.disable_event_tracking() };
+    context.new_stream_with_priority(-1).w()
+}
+
+impl Comm {
+    /// Begins to connect. Wait for [`is_ready`](Self::is_ready) before any other call.
+    pub fn new(stream: Arc<CudaStream>, id: &[u8], rank: usize, size: usize) -> Result<Self> {
+        /// The oldest layout of `ncclConfig_t`. Every later release takes it, and fills in the rest.
+        #[repr(C)]
+        struct Config {
+            size: usize,
+            magic: u32,
+            version: i32,
+            blocking: c_int,
+            unset: c_int,
+        }
+        let Ok(id) = <[u8; 128]>::try_from(id) else {
+            candle_core::bail!("an NCCL id has {} bytes, not 128", id.len())
+        };
+        let id = sys::ncclUniqueId { internal: id.map(|byte| std::ffi::c_char::from_ne_bytes([byte])) };
+        let mut config = Config {
+            size: size_of::<Config>(),
+            magic: 0xcafe_beef,
+            version: OLDEST_VERSION,
+            blocking: 0,
+            unset: c_int::MIN,
+        };
+        stream.context().bind_to_thread().w()?;
+        let (mut comm, size, rank) =
+            (Self { handle: null_mut(), stream }, size.try_into()?, rank.try_into()?);
+        // SAFETY: NCCL reads `config.size` bytes of the config, and writes the handle before it returns.
+        checked(unsafe {
+            sys::ncclCommInitRankConfig(&raw mut comm.handle, size, id, rank, (&raw mut config).cast())
+        })?;
+        Ok(comm)
+    }
+
+    /// Whether all that was asked of it is on the stream. An error is one that arose in the background.
+    pub fn is_ready(&mut self) -> Result<bool> {
+        let mut state = ncclResult_t::ncclSuccess;
+        // SAFETY: the communicator is alive.
+        checked(unsafe { sys::ncclCommGetAsyncError(self.handle, &raw mut state) })?;
+        checked(state)
+    }
+
+    /// Queues the calls as one group. Their tensors are contiguous and on `device`, and the caller keeps
+    /// them until the stream has passed them or the communicator is dropped.
+    pub fn queue(&mut self, device: &CudaDevice, calls: &[Call]) -> Result<()> {
+        self.stream.context().bind_to_thread().w()?;
+        // SAFETY: it takes no arguments, and the group is ended below whatever happens.
+        checked(unsafe { sys::ncclGroupStart() })?;
+        let queued = calls.iter().try_for_each(|call| self.add(&Gpu::new(device), call));
+        // SAFETY: this thread began the group.
+        queued.and(checked(unsafe { sys::ncclGroupEnd() })).map(drop)
+    }
+
+    fn add(&self, gpu: &Gpu, call: &Call) -> Result<()> {
+        let (Call::Sum(tensor)
+        | Call::Broadcast(tensor, _)
+        | Call::Send(tensor, _)
+        | Call::Receive(tensor, _)) = *call;
+        if tensor.elem_count() == 0 {
+            return Ok(());
+        }
+        let at = std::ptr::without_provenance_mut(gpu.address(tensor)? as usize);
+        let (len, comm, stream) = (tensor.elem_count(), self.handle, self.stream.cu_stream().cast());
+        let (bytes, byte) = (len * tensor.dtype().size_in_bytes(), ncclDataType_t::ncclUint8);
+        let float = || match tensor.dtype() {
+            DType::F16 => Ok(ncclDataType_t::ncclFloat16),
+            DType::BF16 => Ok(ncclDataType_t::ncclBfloat16),
+            DType::F32 => Ok(ncclDataType_t::ncclFloat32),
+            DType::F64 => Ok(ncclDataType_t::ncclFloat64),
+            other => Err(Error::msg(format!("tensors of {} cannot be summed over ranks", other.as_str()))),
+        };
+        // SAFETY: the address has that many elements, and stays valid as `queue` requires.
+        let result = unsafe {
+            match *call {
+                Call::Sum(_) => sys::ncclAllReduce(at, at, len, float()?, ncclRedOp_t::ncclSum, comm, stream),
+                Call::Broadcast(_, from) => {
+                    sys::ncclBroadcast(at, at, bytes, byte, from.try_into()?, comm, stream)
+                }
+                Call::Send(_, to) => sys::ncclSend(at, bytes, byte, to.try_into()?, comm, stream),
+                Call::Receive(_, from) => sys::ncclRecv(at, bytes, byte, from.try_into()?, comm, stream),
+            }
+        };
+        checked(result).map(drop)
+    }
+}
+
+/// Ends its kernels wherever they are. Unlike `ncclCommDestroy`, that needs no other rank.
+impl Drop for Comm {
+    fn drop(&mut self) {
+        if !self.handle.is_null() {
+            self.stream.context().bind_to_thread().ok();
+            // SAFETY: the communicator is alive, and is not used again.
+            unsafe { sys::ncclCommAbort(self.handle) };
+        }
+    }
+}
+
+/// Whether the call has ended.
+fn checked(result: ncclResult_t) -> Result<bool> {
+    match result {
+        ncclResult_t::ncclSuccess => Ok(true),
+        ncclResult_t::ncclInProgress => Ok(false),
+        _ => {
+            // SAFETY: both return strings that NCCL owns, and the second ignores its argument.
+            let [kind, last] = unsafe {
+                [sys::ncclGetErrorString(result), sys::ncclGetLastError(null_mut())]
+                    .map(|text| CStr::from_ptr(text))
+            };
+            candle_core::bail!("NCCL failed: {} ({})", kind.to_string_lossy(), last.to_string_lossy().trim())
+        }
+    }
+}

@@ -1,0 +1,77 @@
+use super::core::Core;
+use super::group::CommonConfig;
+use super::rule::{Rule, rule_name};
+use crate::amp::Parameter;
+use crate::check;
+use crate::kernels::{self, step::Update};
+use candle_core::Result;
+
+/// Adagrad, as in PyTorch. The weight decay is added to the gradient.
+#[derive(Debug)]
+pub struct FusedAdagrad(Core);
+
+optimizer!(FusedAdagrad, AdagradConfig, eps);
+
+/// The settings of [`FusedAdagrad`]. The defaults are PyTorch's: learning rate 1e-2, eps 1e-10, and no
+/// weight decay or clipping.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct AdagradConfig {
+    common: CommonConfig,
+    lr_decay: f64,
+    initial_accumulator: f64,
+}
+
+impl Default for AdagradConfig {
+    fn default() -> Self {
+        Self {
+            common: CommonConfig::new(1e-2, (0.0, 0.0), 1e-10, 0.0),
+            lr_decay: 0.0,
+            initial_accumulator: 0.0,
+        }
+    }
+}
+
+impl AdagradConfig {
+    setters! {
+        /// Divides the learning rate of a parameter's step `t` by `1 + (t − 1)·lr_decay`.
+        lr_decay: f64,
+        /// What the sum of squares starts from, at a parameter's first step.
+        initial_accumulator: f64,
+    }
+
+    fn rule(&self) -> Box<dyn Rule> {
+        Box::new(Adagrad { lr_decay: self.lr_decay, initial: self.initial_accumulator })
+    }
+}
+
+#[derive(Debug)]
+struct Adagrad {
+    lr_decay: f64,
+    initial: f64,
+}
+
+impl Rule for Adagrad {
+    fn name(&self) -> String {
+        let (decay, initial) =
+            (format!("lr_decay={}", self.lr_decay), format!("initial_accumulator={}", self.initial));
+        rule_name("adagrad", &[(&decay, self.lr_decay != 0.0), (&initial, self.initial != 0.0)])
+    }
+
+    fn settings(&self) -> &'static [&'static str] {
+        &["eps"]
+    }
+
+    fn check(&self, _: &[std::sync::Arc<Parameter>]) -> Result<()> {
+        check::non_negative("lr_decay", self.lr_decay)?;
+        check::non_negative("initial_accumulator", self.initial)
+    }
+
+    fn moments(&self) -> &'static [&'static str] {
+        &["sum"]
+    }
+
+    fn apply(&self, update: Update) -> Result<()> {
+        kernels::adagrad::adagrad(update, self.lr_decay as f32, self.initial as f32)
+    }
+}

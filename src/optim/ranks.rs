@@ -1,0 +1,159 @@
+//! An optimizer's step in a job of several ranks: who keeps which state, and what they exchange.
+
+use super::core::Core;
+use super::shard::Grads;
+use super::slot::{Owners, Slot};
+use crate::amp::Parameter;
+use crate::comm::{Op, Team, World};
+use crate::kernels::share;
+use candle_core::{Result, Tensor, bail};
+use std::collections::BTreeMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+const CALL: &str = "an optimizer's step";
+
+/// Shares start at a multiple of this many elements, which keeps them aligned for the kernels.
+const GRAIN: usize = 8;
+
+/// Each parameter's owners. Frozen parameters are dealt out apart, since they have no state yet.
+pub fn deal(parameters: &[Arc<Parameter>], elementwise: bool) -> Result<Vec<Owners>> {
+    let mut piles = BTreeMap::<_, Vec<_>>::new();
+    for (index, parameter) in parameters.iter().enumerate() {
+        let Some(placement) = parameter.placement.get() else {
+            bail!(
+                "shard_state: {:?} belongs to no DataParallel; make that before the optimizer, and use `for_vars`",
+                parameter.name
+            );
+        };
+        piles
+            .entry((&placement.team.ranks, parameter.is_frozen()))
+            .or_default()
+            .push((index, parameter.var.elem_count()));
+    }
+    let mut owners = vec![Owners::new(); parameters.len()];
+    for ((ranks, _), mut pile) in piles.into_iter().filter(|((ranks, _), _)| ranks.len() > 1) {
+        pile.retain(|(_, len)| *len != 0);
+        if elementwise {
+            // End to end, and cut into equal parts.
+            let grains: usize = pile.iter().map(|(_, len)| len.div_ceil(GRAIN)).sum();
+            let (part, mut start) = (grains.div_ceil(ranks.len()) * GRAIN, 0);
+            for (index, len) in pile {
+                let within = |at: usize| at.clamp(start, start + len) - start;
+                let places = start / part..(start + len).div_ceil(part);
+                owners[index] =
+                    places.map(|place| (place, within(place * part)..within((place + 1) * part))).collect();
+                start += len.next_multiple_of(GRAIN);
+            }
+        } else {
+            // The largest first, each to the rank that has least.
+            pile.sort_by_key(|(_, len)| std::cmp::Reverse(*len));
+            let mut loads = vec![0; ranks.len()];
+            for (index, len) in pile {
+                let place = (0..loads.len()).min_by_key(|&place| loads[place]).unwrap_or(0);
+                loads[place] += len;
+                owners[index] = vec![(place, 0..len)];
+            }
+        }
+    }
+    Ok(owners)
+}
+
+/// Each slot with its team, and whether it takes part in the step.
+fn members<'a>(core: &'a Core, grads: &'a [Grads]) -> impl Iterator<Item = (&'a Slot, &'a Team, bool)> {
+    let slots = core.slots().zip(grads.iter().flatten());
+    slots.filter_map(|(slot, grad)| Some((slot, &slot.parameter.placement.get()?.team, grad.is_some())))
+}
+
+/// Passes on the gradients if every rank has gathered its own, and is about to make the same step.
+pub fn agree(
+    world: &World,
+    cores: &[&mut Core],
+    gathered: Result<Vec<Vec<Grads>>>,
+) -> Result<Vec<Vec<Grads>>> {
+    let mut kept = Vec::new();
+    let plans = gathered.and_then(|gathered| {
+        kept = gathered;
+        cores.iter().zip(&kept).map(|(core, grads)| plan(world, core, grads)).collect::<Result<Vec<_>>>()
+    });
+    world.meet(CALL, plans, |all| {
+        let (settings, mut known) = (|rank: usize| Vec::from_iter(all[rank].iter().map(|plan| &plan.0)), BTreeMap::new());
+        for (rank, plans) in all.iter().enumerate() {
+            if settings(rank) != settings(0) {
+                bail!("rank 0 steps {:?}, and rank {rank} {:?}; they must be the same", settings(0), settings(rank));
+            }
+            for (index, (team, digest)) in plans.iter().enumerate().flat_map(|(i, plan)| plan.1.iter().map(move |team| (i, team))) {
+                let (first, expected) = *known.entry((index, team)).or_insert((rank, digest));
+                if digest != expected {
+                    bail!(
+                        "the optimizers of ranks {first} and {rank} differ in their parameters, gradients, groups or \
+                         sharding; make them alike on all ranks"
+                    );
+                }
+            }
+        }
+        Ok(())
+    })?;
+    Ok(kept)
+}
+
+/// An optimizer's settings in words, and for each team a digest of what it does to that team's parameters.
+type Plan = (String, Vec<(Vec<usize>, u64)>);
+
+fn plan(world: &World, core: &Core, grads: &[Grads]) -> Result<Plan> {
+    for (Slot { parameter, .. }, grad) in core.slots().zip(grads.iter().flatten()) {
+        let Some(placement) = parameter.placement.get().filter(|placement| placement.team.world.is(world))
+        else {
+            bail!(
+                "step: {:?} is not in the DataParallel of the other parameters; give that the whole map",
+                parameter.name
+            );
+        };
+        if grad.as_ref().is_some_and(|grad| grad.elem_count() != 0) && !placement.averaged.load(Relaxed) {
+            bail!(
+                "step: the gradient of {:?} was not averaged over the ranks, so their weights would drift apart; get \
+                 it from DataParallel's `backward` or `average`",
+                parameter.name
+            );
+        }
+    }
+    let mut digests = BTreeMap::<_, DefaultHasher>::new();
+    for (slot, team, takes_part) in members(core, grads) {
+        let digest = digests.entry(&team.ranks).or_default();
+        (&slot.key, takes_part, &slot.owners, slot.hyper.to_numbers().map(f64::to_bits)).hash(digest);
+    }
+    let Core { rule, lr, clip_norm, schedule, .. } = core;
+    let settings = format!("{} at lr {lr}, clip_norm {clip_norm:?}, schedule {schedule:?}", rule.name());
+    Ok((settings, digests.into_iter().map(|(team, digest)| (team.clone(), digest.finish())).collect()))
+}
+
+/// Adds up each optimizer's sum of squares over the workers of a pipeline.
+pub fn add_squares(world: &World, squares: Vec<Tensor>) -> Result<Vec<Tensor>> {
+    if world.workers() == 1 {
+        return Ok(squares);
+    }
+    world.sum(CALL, &Tensor::cat(&squares, 0)?)?.chunk(squares.len(), 0)
+}
+
+/// Has each owner send the weights that it has updated.
+pub fn finish(core: &Core, grads: &[Grads]) -> Result<()> {
+    // Teams in one order on all ranks, or they would wait for each other.
+    let mut batches = BTreeMap::<_, (&Team, Vec<Op>)>::new();
+    for (slot, team, _) in members(core, grads).filter(|(.., takes_part)| *takes_part) {
+        slot.parameter.placement.get().inspect(|placement| placement.averaged.store(false, Relaxed));
+        for (owner, elements) in &slot.owners {
+            let op = Op::Broadcast { tensor: share(&slot.parameter.var, elements)?, from: *owner };
+            batches.entry(&team.ranks).or_insert((team, Vec::new())).1.push(op);
+        }
+    }
+    batches.into_values().try_for_each(|(team, ops)| team.run(ops))
+}
+
+/// Runs the part of a step that the other ranks count on.
+pub fn or_fail<R>(world: Option<&World>, work: impl FnOnce() -> Result<R>) -> Result<R> {
+    match world {
+        Some(world) => world.or_fail(CALL, work),
+        None => work(),
+    }
+}

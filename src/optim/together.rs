@@ -1,0 +1,87 @@
+//! One step of one or several optimizers: the norm, clipping, the decision to skip, and the update.
+
+use super::core::Core;
+use super::shard::{Grads, Shard};
+use super::{FusedOptimizer, ranks};
+use crate::comm::World;
+use crate::device;
+use crate::kernels::step::{Clip, judge, new_verdict};
+use crate::kernels::{self, storage_key};
+use crate::multi_tensor::add_up;
+use candle_core::backprop::GradStore;
+use candle_core::{Result, Tensor};
+
+/// `scaler` is the state of the scaler that scaled the gradients. Returns a verdict, on the scaler's
+/// device, if any check was made.
+pub fn step_together(
+    optimizers: &mut [&mut dyn FusedOptimizer],
+    grads: &GradStore,
+    scaler: Option<&Tensor>,
+) -> Result<Option<Tensor>> {
+    let mut cores: Vec<&mut Core> = optimizers.iter_mut().map(|optimizer| optimizer.core_mut()).collect();
+    let world = cores.iter().find_map(|core| core.world()).cloned();
+    let gathered = cores.iter_mut().map(|core| core.gather(grads)).collect();
+    let mut gathered = match &world {
+        Some(world) => ranks::agree(world, &cores, gathered),
+        None => gathered,
+    }?;
+    ranks::or_fail(world.as_ref(), || {
+        // A gradient that is a view of a weight would change while it is being read.
+        for grad in gathered.iter_mut().flatten().flatten().flatten() {
+            let key = storage_key(grad);
+            if cores.iter().any(|core| core.storages.binary_search(&key).is_ok()) {
+                *grad = grad.force_contiguous()?;
+            }
+        }
+        let mut verdicts = match scaler.is_some() || cores.iter().any(|core| core.clip_norm.is_some()) {
+            true => decide(&mut cores, &gathered, scaler, world.as_ref())?.into_iter().map(Some).collect(),
+            false => vec![None; cores.len()],
+        };
+        for ((core, grads), verdict) in cores.iter_mut().zip(&gathered).zip(&verdicts) {
+            // Every device gets its copy first, since a copy waits for the work that is queued before it.
+            let copies = core
+                .shards
+                .iter()
+                .map(|shard| shard.receive(verdict.as_ref()))
+                .collect::<Result<Vec<_>>>()?;
+            for ((shard, grads), verdict) in core.shards.iter_mut().zip(grads).zip(copies) {
+                shard.update(grads, verdict.as_ref(), core.schedule, &*core.rule)?;
+            }
+            core.last_verdict.clone_from(verdict);
+            if world.is_some() {
+                ranks::finish(core, grads)?;
+            }
+        }
+        Ok(verdicts.pop().flatten())
+    })
+}
+
+/// A verdict for each optimizer. They clip apart, and skip together.
+fn decide(
+    cores: &mut [&mut Core],
+    gathered: &[Vec<Grads>],
+    scaler: Option<&Tensor>,
+    world: Option<&World>,
+) -> Result<Vec<Tensor>> {
+    let devices = cores.iter().flat_map(|core| &core.shards).map(Shard::device);
+    let home = scaler.map_or_else(|| device::home(devices), |scaler| scaler.device().clone());
+    let mut squares = Vec::new();
+    for (core, grads) in cores.iter_mut().zip(gathered) {
+        let sums = core.shards.iter_mut().zip(grads).map(|(shard, grads)| shard.sum_squares(grads));
+        squares.push(add_up(&sums.collect::<Result<Vec<_>>>()?, world.map_or(&home, World::device))?);
+    }
+    if let Some(world) = world {
+        let totals = ranks::add_squares(world, squares)?;
+        squares = totals.iter().map(|total| kernels::device::copy_to(total, &home)).collect::<Result<_>>()?;
+    }
+    let all_squares = add_up(&squares, &home)?;
+    let verdict = |(core, own): (&&mut Core, &Tensor)| {
+        let clip = core.clip_norm.map_or(Clip::NONE, |max_norm| core.rule.clip(max_norm));
+        // The last one's memory again, since a captured step can neither free nor keep any.
+        let reused =
+            core.last_verdict.clone().filter(|last| kernels::device::same_queue(last.device(), &home));
+        let verdict = reused.map_or_else(|| new_verdict(&home), Ok)?;
+        judge(own, &all_squares, scaler, clip, &verdict).map(|()| verdict)
+    };
+    cores.iter().zip(&squares).map(verdict).collect()
+}

@@ -1,0 +1,105 @@
+//! Carries results between workers that are ranks.
+//!
+//! An NCCL send may hold its rank until the receive is posted. So all ranks post their sides in one
+//! order, that in which the results are ready in a simulation. The first that is not done then never
+//! waits for a later one, and nothing deadlocks.
+
+use super::post::Letter;
+use super::{Action, Schedule};
+use crate::comm::{Op, Pending, Team};
+use crate::kernels::device::empty;
+use crate::kernels::{Output, dense};
+use candle_core::{Error, Result, Tensor, bail};
+use std::collections::{HashMap, VecDeque};
+
+pub const CALL: &str = "a pipeline's step";
+
+/// For each tensor of a letter: its dtype, its shape, and whether it wants a gradient.
+type Header = Vec<Option<(String, Vec<usize>, bool)>>;
+
+/// A letter that this rank sends or receives.
+struct Leg {
+    /// The action that takes it.
+    to: Action,
+    other_rank: usize,
+    incoming: bool,
+}
+
+pub struct Remote {
+    everyone: Team,
+    legs: VecDeque<Leg>,
+    /// In the transport's order, each with the action that its letter is for.
+    under_way: VecDeque<(Action, Pending)>,
+    arrived: HashMap<Action, Vec<Option<(Tensor, bool)>>>,
+}
+
+impl Remote {
+    /// `runs` says which of the schedule's actions this step has.
+    pub fn new(everyone: Team, schedule: &Schedule, runs: impl Fn(Action) -> bool) -> Result<Self> {
+        let (world, mut spans) = (&everyone.world, schedule.simulate(1.0, 2.0)?.spans().to_vec());
+        spans.sort_by(|a, b| a.end.total_cmp(&b.end).then(a.worker.cmp(&b.worker)));
+        let legs = spans.into_iter().filter(|span| runs(span.action)).filter_map(|span| {
+            let to = span.action.feeds(schedule.stages())?;
+            let ends = [span.worker, schedule.worker_of(to.stage)?];
+            let incoming = ends[1] == world.worker();
+            let other_rank = ends[usize::from(!incoming)] * world.replicas() + world.replica();
+            (incoming != (ends[0] == world.worker())).then_some(Leg { to, other_rank, incoming })
+        });
+        Ok(Self { legs: legs.collect(), everyone, under_way: VecDeque::new(), arrived: HashMap::new() })
+    }
+
+    pub fn send(&mut self, to: Action, letter: &[Option<Tensor>]) -> Result<()> {
+        let rank = loop {
+            match self.legs.pop_front() {
+                Some(leg) if leg.incoming => self.post_receive(&leg)?,
+                Some(leg) if leg.to == to => break leg.other_rank,
+                _ => bail!("the input of {to} is sent out of order"),
+            }
+        };
+        let describe = |tensor: &Tensor| {
+            (
+                tensor.dtype().as_str().into(),
+                tensor.dims().into(),
+                tensor.track_op() && tensor.dtype().is_float(),
+            )
+        };
+        let header: Header = letter.iter().map(|tensor| tensor.as_ref().map(describe)).collect();
+        let ops = letter.iter().flatten().map(|tensor| Ok(Op::Send { tensor: dense(tensor)?, to: rank }));
+        let ops = ops.collect::<Result<_>>()?;
+        self.everyone.world.tell(rank, &header)?;
+        self.under_way.push_back((to, self.everyone.start(ops, false)?));
+        Ok(())
+    }
+
+    pub fn receive(&mut self, action: Action) -> Result<Letter> {
+        let tensors = loop {
+            if let Some(tensors) = self.arrived.remove(&action) {
+                break tensors;
+            }
+            match self.legs.pop_front() {
+                Some(leg) if leg.incoming => self.post_receive(&leg)?,
+                _ => bail!("the input of {action} is awaited out of order"),
+            }
+        };
+        // What the transport had before it is over by then too, and its tensors can go.
+        let over = self.under_way.iter().position(|(to, _)| *to == action).map_or(0, |place| place + 1);
+        self.under_way.drain(..over).try_for_each(|(_, pending)| pending.finish())?;
+        let unpack = |(tensor, wants_grad)| {
+            if wants_grad { Output::take(tensor).map(Output::into_variable) } else { Ok(tensor) }
+        };
+        tensors.into_iter().map(|tensor| tensor.map(unpack).transpose()).collect()
+    }
+
+    fn post_receive(&mut self, leg: &Leg) -> Result<()> {
+        let (world, from) = (&self.everyone.world, leg.other_rank);
+        let allocate = |(dtype, dims, wants_grad): (String, Vec<usize>, bool)| {
+            Ok((empty(dims, dtype.parse().map_err(Error::wrap)?, world.device())?, wants_grad))
+        };
+        let header = world.hear::<Header>(from, CALL)?.into_iter();
+        let tensors = header.map(|entry| entry.map(allocate).transpose()).collect::<Result<Vec<_>>>()?;
+        let ops = tensors.iter().flatten().map(|(tensor, _)| Op::Receive { tensor: tensor.clone(), from });
+        self.under_way.push_back((leg.to, self.everyone.start(ops.collect(), false)?));
+        self.arrived.insert(leg.to, tensors);
+        Ok(())
+    }
+}

@@ -25,8 +25,10 @@ fn compile_kernels() -> Result<(), String> {
         println!("cargo::rerun-if-env-changed={variable}");
     }
     let out_dir = PathBuf::from(env::var_os("OUT_DIR").ok_or("cargo did not set OUT_DIR")?);
-    let nvcc = find_nvcc()?;
+    let (nvcc, toolkit) = find_nvcc()?;
     let capabilities = compute_capabilities()?;
+    println!("cargo::rustc-env=CANDLE_APEX_TOOLKIT={toolkit}");
+    println!("cargo::rustc-env=CANDLE_APEX_OLDEST_GPU={}", capabilities.first().unwrap_or(&OLDEST_GPU));
 
     let sources = std::fs::read_dir("cuda").map_err(|e| format!("cannot list cuda/: {e}"))?;
     let mut jobs = Vec::new();
@@ -65,7 +67,15 @@ fn targets(sm: u32, uses_wgmma: bool) -> Vec<String> {
     vec![format!("-gencode=arch=compute_{sm},code=[sm_{sm},compute_{sm}]")]
 }
 
-fn find_nvcc() -> Result<PathBuf, String> {
+/// As the driver counts them: 13000 for 13.0.
+fn toolkit_version(nvcc: &Path) -> Option<u32> {
+    let text = String::from_utf8(Command::new(nvcc).arg("--version").output().ok()?.stdout).ok()?;
+    let (major, minor) = text.split_once("release ")?.1.split(',').next()?.split_once('.')?;
+    Some(1000 * major.parse::<u32>().ok()? + 10 * minor.parse::<u32>().ok()?)
+}
+
+/// With its toolkit's version.
+fn find_nvcc() -> Result<(PathBuf, u32), String> {
     let in_toolkits = TOOLKIT_VARIABLES
         .iter()
         .filter_map(env::var_os)
@@ -76,10 +86,10 @@ fn find_nvcc() -> Result<PathBuf, String> {
         .into_iter()
         .chain(["nvcc".into()])
         .chain(in_toolkits)
-        .find(|nvcc| Command::new(nvcc).arg("--version").output().is_ok())
+        .find_map(|nvcc| toolkit_version(&nvcc).map(|version| (nvcc, version)))
         .ok_or_else(|| {
             "the `cuda` feature needs nvcc, which is neither on PATH nor under CUDA_HOME: \
-             install the CUDA toolkit, or set NVCC to the compiler's path"
+             install the CUDA toolkit and put its bin folder on PATH, or build without the feature"
                 .into()
         })
 }

@@ -6,7 +6,7 @@ mod support;
 use anyhow::Result;
 use candle_apex::amp::{LossScaler, ScalerConfig};
 use candle_apex::multi_tensor::{l2norm, scale};
-use candle_apex::optim::{AdamConfig, FusedAdam, FusedLamb, LambConfig};
+use candle_apex::optim::*;
 use candle_apex::{autograd, ops};
 use candle_core::DType::{BF16, F16, F32};
 use candle_core::backend::{BackendDevice, BackendStorage};
@@ -66,11 +66,59 @@ fn optimizers(bench: &Bench) -> Result<()> {
         anyhow::ensure!(scaler.status()?.skipped_steps == 0, "skipped steps were timed");
     }
 
-    let name = "LAMB, GPT-2, bf16 with masters";
-    if bench.wants(name) {
-        let Problem { vars, grads, elements } = Problem::new(bench, &gpt2_sizes(), BF16)?;
-        let mut ours = FusedLamb::new(vars, LambConfig::default())?;
-        bench.report(name, 42 * elements, None, |run| ours.step(&grads[run % 2]))?;
+    Ok(())
+}
+
+fn other_optimizers(bench: &Bench) -> Result<()> {
+    fn row<O: Optimizer>(
+        bench: &Bench,
+        name: &str,
+        dtype: DType,
+        bytes: usize,
+        config: O::Config,
+    ) -> Result<()> {
+        let name = format!("{name}, GPT-2, {}", dtype.as_str());
+        if !bench.wants(&name) {
+            return Ok(());
+        }
+        let Problem { vars, grads, elements } = Problem::new(bench, &gpt2_sizes(), dtype)?;
+        let mut ours = O::new(vars, config)?;
+        bench.report(&name, bytes * elements, None, |run| ours.step(&grads[run % 2]))
+    }
+    let adam = |state| AdamConfig::default().state(state);
+    row::<FusedAdam>(bench, "AdamW with remainders", BF16, 26, adam(AdamState::Remainder))?;
+    row::<FusedAdam>(bench, "AdamW with stochastic rounding", BF16, 14, adam(AdamState::Stochastic))?;
+    row::<FusedLamb>(bench, "LAMB", BF16, 42, LambConfig::default())?;
+    for dtype in [F32, BF16] {
+        row::<FusedSgd>(bench, "SGD", dtype, 12, SgdConfig::default())?;
+        row::<FusedSgd>(
+            bench,
+            "SGD with momentum",
+            dtype,
+            20,
+            SgdConfig::default().momentum(0.9).nesterov(true),
+        )?;
+        row::<FusedAdagrad>(bench, "Adagrad", dtype, 20, AdagradConfig::default())?;
+        // It reads the gradients twice, first for their norms.
+        row::<FusedNovoGrad>(
+            bench,
+            "NovoGrad",
+            dtype,
+            20 + dtype.size_in_bytes(),
+            NovoGradConfig::default(),
+        )?;
+    }
+
+    let name = "Muon, GPT-2's 48 hidden matrices, bf16";
+    if bench.wants(name) && bench.device.is_cuda() {
+        let (mut vars, mut grads) = (Vec::new(), GradStore::default());
+        for shape in [[2304, 768], [768, 768], [3072, 768], [768, 3072]].repeat(12) {
+            let var = Var::from_tensor(&bench.random(&shape, BF16)?)?;
+            grads.insert(&var, bench.random(&shape, BF16)?);
+            vars.push(var);
+        }
+        let mut ours = FusedMuon::new(vars, MuonConfig::default())?;
+        println!("{name:<52} {:>8.3}", bench.wall(|_| ours.step(&grads))?);
     }
     Ok(())
 }
@@ -157,6 +205,7 @@ fn main() -> Result<()> {
     let bench = Bench::from_args()?;
     bench.start_table();
     optimizers(&bench)?;
+    other_optimizers(&bench)?;
     multi_tensor(&bench)?;
     norms(&bench)
 }

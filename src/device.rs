@@ -9,14 +9,14 @@ pub(crate) const DEFAULT: &str = if cfg!(feature = "cuda") { "cuda" } else { "cp
 
 /// Opens `"cpu"`, `"cuda"` (the same as `"cuda:0"`) or `"cuda:N"`.
 ///
-/// Devices from candle's own constructors work too. A GPU opened here is faster to train on: it has
-/// a stream of its own, so any thread may use it, and the GPU's memory pool is told to keep freed
-/// memory for the next step. The pool is shared by the whole process.
+/// Devices from candle's own constructors work too. One that is opened here is faster to train on, since
+/// freed memory is kept for the next step: by the GPU's pool, or for the CPU by glibc's allocator. Both
+/// serve the whole process. A GPU also gets a stream of its own, so any thread may use it.
 ///
 /// Each call makes a new stream. Open a GPU once and clone the [`Device`], unless you want two.
 pub fn open(name: &str) -> Result<Device> {
     let ordinal = match name.trim().to_ascii_lowercase().as_str() {
-        "cpu" => return Ok(Device::Cpu),
+        "cpu" => return Ok(kernels::device::open_cpu()),
         "cuda" => Some(0),
         other => other.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse::<usize>().ok()),
     };

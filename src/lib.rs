@@ -30,6 +30,8 @@ pub mod multi_tensor;
 pub mod ops;
 pub mod rotary_emb;
 
+mod diagnosis;
+
 pub mod amp;
 pub mod checkpoint;
 pub mod optim;
@@ -39,6 +41,7 @@ pub mod graph;
 pub mod pipeline;
 
 pub use candle_nn::LayerNormConfig;
+pub use diagnosis::{Diagnosis, diagnose};
 pub use layers::dropout::Dropout;
 pub use layers::embedding::{Embedding, embedding};
 pub use layers::linear::{Linear, linear, linear_b, linear_no_bias};

@@ -39,7 +39,8 @@ impl Bench {
     pub fn from_args() -> Result<Self> {
         let mut filters: Vec<String> = std::env::args().skip(1).filter(|arg| !arg.starts_with('-')).collect();
         let cpu = filters.extract_if(.., |word| word == "cpu").count() > 0;
-        let device = if cpu { Device::Cpu } else { candle_apex::device::open_default()? };
+        let device =
+            if cpu { candle_apex::device::open("cpu")? } else { candle_apex::device::open_default()? };
         let ballast = Tensor::ones(1 << 28, DType::F32, &device)?;
         let mut bench = Self {
             device,

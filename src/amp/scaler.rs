@@ -2,8 +2,8 @@ use super::{MixedVarMap, Precision, ScalerConfig};
 use crate::autograd::Pass;
 use crate::kernels::device::{copy_to, write_values};
 use crate::kernels::scaler::{self, Policy, StallSignal, state};
-use crate::optim::{FusedOptimizer, step_together};
-use crate::state::{Part, Restorer, Saver};
+use crate::optim::{FusedOptimizer, Scaling, step_together};
+use crate::state::{History, Part, Restorer, Saver};
 use crate::{check, device, error, kernels};
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Device, Error, Result, Tensor, bail};
@@ -17,6 +17,9 @@ pub struct LossScaler {
     policy: Policy,
     config: ScalerConfig,
     stall: StallSignal,
+    /// In a job of several ranks, whether any had that signal at the last step: all must report it at once.
+    stall_on_any_rank: Option<bool>,
+    history: History,
     /// Whether a loss was scaled since the last step, and so with the present scale.
     scaled: AtomicBool,
 }
@@ -49,6 +52,8 @@ impl LossScaler {
             policy,
             config,
             stall: StallSignal::new(device)?,
+            stall_on_any_rank: None,
+            history: History::default(),
             scaled: false.into(),
         })
     }
@@ -118,11 +123,18 @@ impl LossScaler {
                  optimizers that share a backward pass to `step_all` together"
             );
         }
-        let Some(verdict) = step_together(optimizers, grads, Some(&self.state))? else {
+        self.stall_on_any_rank = Some(self.stall.is_raised());
+        let scaling = Scaling {
+            state: &self.state,
+            description: &(&self.config, &self.history),
+            stalled: &mut self.stall_on_any_rank,
+        };
+        let Some(verdict) = step_together(optimizers, grads, Some(scaling))? else {
             bail!("LossScaler::step_all: the list of optimizers is empty; give at least one");
         };
         scaler::update(&self.state, &verdict, &self.policy, &mut self.stall)?;
         self.scaled.store(false, Relaxed);
+        self.history.steps += 1;
         Ok(())
     }
 
@@ -131,7 +143,7 @@ impl LossScaler {
     }
 
     pub(crate) fn has_stalled(&self) -> bool {
-        self.stall.is_raised()
+        self.stall_on_any_rank.unwrap_or_else(|| self.stall.is_raised())
     }
 
     /// After the step that was given `grads`.
@@ -180,9 +192,20 @@ impl Part for LossScaler {
         let scale = values[state::SCALE];
         let in_range = (policy.floor..=policy.ceiling).contains(&scale);
         input.checked("state", check::number("the scale", scale, "between its floor and ceiling", in_range));
+        let [steps, counts @ ..] =
+            [state::STEPS, state::SKIPPED, state::CLEAN_RUN, state::OVERFLOW_RUN, state::FLOOR_RUN]
+                .map(|field| values[field]);
+        for count in [steps].into_iter().chain(counts) {
+            let valid = count.fract() == 0.0 && (0.0..=steps).contains(&count);
+            input.checked(
+                "state",
+                check::number("a count", count, "whole, and from 0 to the number of steps", valid),
+            );
+        }
+        let loaded = Some(input.identity.clone());
         // In place, since a captured step holds the state's address.
         input.then(move || {
-            (self.config, self.policy) = (config, policy);
+            (self.config, self.policy, self.history) = (config, policy, History { loaded, steps: 0 });
             self.scaled.store(false, Relaxed);
             write_values(&self.state, &values)?;
             self.state.device().synchronize()?;

@@ -1,5 +1,6 @@
 //! What is said of a file that cannot be loaded, or that fits only in part.
 
+use crate::comm::World;
 use crate::error;
 use candle_core::{Error, Result};
 use std::path::{Path, PathBuf};
@@ -37,6 +38,21 @@ impl BadFile {
     /// The bad file that `error` reports, if it reports one.
     pub fn find(error: &Error) -> Option<&Self> {
         error::find(error)
+    }
+
+    /// Gives all ranks an error if any has one. A bad file stays one, so that they all react alike.
+    pub(super) fn share(world: &World, call: &str, own: Result<()>) -> Result<()> {
+        const FAULTS: [Fault; 4] = [Fault::Truncated, Fault::Corrupt, Fault::NewerVersion, Fault::Mismatch];
+        let own = own.map(|()| None).or_else(|error| match Self::find(&error) {
+            Some(Self { path, fault, detail }) => {
+                Ok(Some((path.display().to_string(), *fault as usize, detail.clone())))
+            }
+            None => Err(error),
+        });
+        let first = world.meet(call, own, |all| Ok(all.into_iter().flatten().next()))?;
+        first.map_or(Ok(()), |(path, fault, detail)| {
+            Err(FAULTS[fault % FAULTS.len()].in_file(path.as_ref(), detail))
+        })
     }
 
     /// The file.

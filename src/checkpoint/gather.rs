@@ -68,7 +68,7 @@ fn list(saver: &Saver) -> Listing {
 /// Where several ranks have a tensor, the lowest one's counts.
 fn merge(world: &World, all: Vec<Listing>) -> Result<(BTreeMap<String, String>, Scattered)> {
     let (mut values, mut tensors) = (BTreeMap::new(), BTreeMap::<String, (Layout, Sources)>::new());
-    let fix = "give what differs between ranks a name for each, such as \"random-1\"";
+    let fix = "give what differs between ranks a name for each, and make a Generator with `for_replica`";
     for (rank, (own_values, own_tensors)) in all.into_iter().enumerate() {
         for (name, value) in own_values {
             let (first, known) = values.entry(name.clone()).or_insert((rank, value.clone()));

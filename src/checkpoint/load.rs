@@ -1,4 +1,4 @@
-use super::error::{Fault, Report};
+use super::error::{BadFile, Fault, Report};
 use super::file::TensorFile;
 use super::{Stateful, format, workers};
 use crate::comm::World;
@@ -47,7 +47,7 @@ fn restore(path: &Path, parts: &mut [(&str, &mut dyn Stateful)], partial: bool) 
         false => Err(Fault::Corrupt.in_file(path, format!("tensor {name:?} {problem}"))),
     };
     let on_all_ranks = |own: Result<()>| match &world {
-        Some(world) => world.meet(CALL, own, |_| Ok(())),
+        Some(world) => BadFile::share(world, CALL, own),
         None => own,
     };
     let checked = workers::for_each(workers::count(), fills(), |name, _| {
@@ -66,7 +66,11 @@ fn restore(path: &Path, parts: &mut [(&str, &mut dyn Stateful)], partial: bool) 
 fn plan<'a>(path: &Path, parts: &'a mut [(&str, &mut dyn Stateful)]) -> Result<(TensorFile, Restorer<'a>)> {
     format::check_part_names(parts.iter().map(|(name, _)| *name))?;
     let file = format::open(path)?;
-    let mut plan = Restorer { values: format::values(&file), ..Restorer::default() };
+    let mut plan = Restorer {
+        values: format::values(&file),
+        identity: format::identity(&file).into(),
+        ..Restorer::default()
+    };
     for (name, info) in &file.tensors {
         // candle reads several of safetensors' dtypes as one of its own; `save` writes only that one.
         let Some(dtype) = DType::try_from(info.dtype).ok().filter(|dtype| info.dtype == (*dtype).into())
@@ -87,6 +91,9 @@ fn plan_together<'a>(
     world: &World,
     own: Result<(TensorFile, Restorer<'a>)>,
 ) -> Result<(TensorFile, Restorer<'a>)> {
+    let mut kept = None;
+    BadFile::share(world, CALL, own.map(|own| kept = Some(own)))?;
+    let own = kept.map_or_else(|| bail!("a rank's error was passed over"), Ok);
     let (file, mut plan) =
         world.agree(CALL, own, |(file, _)| format!("a file with the checksum {}", format::identity(file)))?;
     let unclaimed = BTreeSet::from_iter(plan.tensors.keys().chain(plan.values.keys()).cloned());

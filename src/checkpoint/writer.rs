@@ -18,7 +18,8 @@ pub type Infos = BTreeMap<String, TensorInfo>;
 /// Places tensors end to end, widest dtype first, so that each is aligned for readers that map the file.
 pub fn arrange(layouts: impl Iterator<Item = (String, Layout)>) -> Result<Infos> {
     let mut layouts: Vec<_> = layouts.collect();
-    layouts.sort_by_key(|(_, layout)| std::cmp::Reverse(layout.dtype.size_in_bytes()));
+    layouts
+        .sort_by_cached_key(|(name, layout)| (std::cmp::Reverse(layout.dtype.size_in_bytes()), name.clone()));
     let (mut infos, mut end) = (Infos::new(), 0);
     for (name, Layout { dtype, shape }) in layouts {
         let start = end;

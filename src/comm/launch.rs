@@ -19,6 +19,8 @@ struct Launcher {
     local_rank: &'static str,
     /// How many ranks run on this machine.
     local_size: &'static str,
+    /// What all ranks of one job share, and other jobs do not.
+    job: &'static [&'static str],
 }
 
 /// The innermost first, since torchrun and mpirun may themselves be started by srun.
@@ -29,6 +31,8 @@ const LAUNCHERS: [Launcher; 4] = [
         size: "WORLD_SIZE",
         local_rank: "LOCAL_RANK",
         local_size: "LOCAL_WORLD_SIZE",
+        // Not the count of restarts, which each machine keeps for itself.
+        job: &["TORCHELASTIC_RUN_ID"],
     },
     Launcher {
         mark: "OMPI_COMM_WORLD_SIZE",
@@ -36,6 +40,7 @@ const LAUNCHERS: [Launcher; 4] = [
         size: "OMPI_COMM_WORLD_SIZE",
         local_rank: "OMPI_COMM_WORLD_LOCAL_RANK",
         local_size: "OMPI_COMM_WORLD_LOCAL_SIZE",
+        job: &["PMIX_NAMESPACE"],
     },
     Launcher {
         mark: "MPI_LOCALNRANKS",
@@ -43,6 +48,7 @@ const LAUNCHERS: [Launcher; 4] = [
         size: "PMI_SIZE",
         local_rank: "MPI_LOCALRANKID",
         local_size: "MPI_LOCALNRANKS",
+        job: &[],
     },
     // Not SLURM_NTASKS, which a batch script has too though it is one process.
     Launcher {
@@ -51,12 +57,9 @@ const LAUNCHERS: [Launcher; 4] = [
         size: "SLURM_STEP_NUM_TASKS",
         local_rank: "SLURM_LOCALID",
         local_size: "SLURM_STEP_TASKS_PER_NODE",
+        job: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
     },
 ];
-
-/// What all ranks of one run share, and other runs do not.
-const JOB_VARIABLES: [&str; 5] =
-    ["MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "SLURM_JOB_ID", "PMIX_NAMESPACE"];
 
 pub struct Launch {
     pub rank: usize,
@@ -105,14 +108,9 @@ impl Launch {
             }
         };
 
-        let mut names = JOB_VARIABLES.to_vec();
-        // Under torchrun, each machine may have a step of its own.
-        names.extend((launcher.rank == "SLURM_PROCID").then_some("SLURM_STEP_ID"));
-        let job = Stream::new(
-            0,
-            &Vec::from_iter(names.iter().map(|name| text(name).unwrap_or_default())).join("\n"),
-        )
-        .0;
+        let names = launcher.job.iter().chain(&["MASTER_PORT"]);
+        let job =
+            Stream::new(0, &Vec::from_iter(names.map(|name| text(name).unwrap_or_default())).join("\n")).0;
         let first = match number::<std::num::NonZeroU16>("MASTER_PORT", text("MASTER_PORT"))? {
             // torchrun's own store has that port.
             Some(port) => u32::from(port.get()) + u32::from(text("TORCHELASTIC_RUN_ID").is_some()),

@@ -12,7 +12,7 @@ use candle_core::{CudaDevice, Result, bail};
 use cudarc::driver::{CudaEvent, CudaStream};
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -45,6 +45,9 @@ impl Nccl {
         if version < nccl::OLDEST_VERSION {
             bail!("libnccl has the version code {version}; install NCCL 2.14 or newer");
         }
+        if std::env::var("NCCL_COMM_BLOCKING").is_ok_and(|value| value.trim() == "1") {
+            bail!("NCCL_COMM_BLOCKING is 1, under which a lost rank would hang the others; unset it");
+        }
         let nccl = Arc::new(Self {
             mail,
             device: device.clone(),
@@ -53,8 +56,10 @@ impl Nccl {
             closed: false.into(),
             watchers: Mutex::default(),
         });
-        let watched = nccl.clone();
-        nccl.spawn(move || watched.watch_progress())?;
+        for watch in [Self::retire_finished, Self::keep_time] {
+            let watched = nccl.clone();
+            nccl.spawn(move || watch(&watched))?;
+        }
         Ok(nccl)
     }
 
@@ -88,20 +93,32 @@ impl Nccl {
         self.closed.load(Relaxed) || self.mail.check().is_err()
     }
 
-    fn watch_progress(&self) {
-        let mut progressed = Instant::now();
+    fn retire_finished(&self) {
         while !self.is_over() {
             let oldest = lock(&self.unfinished).front().cloned();
-            match oldest {
-                Some(event) if event.is_complete() => drop(lock(&self.unfinished).pop_front()),
-                Some(_) if progressed.elapsed() > self.mail.limit => drop(self.mail.fail(self.timed_out())),
-                Some(_) => {
-                    thread::sleep(WATCH_INTERVAL);
-                    continue;
+            match oldest.as_ref().map_or(Ok(false), |event| event.try_is_complete()) {
+                Ok(true) => drop(lock(&self.unfinished).pop_front()),
+                Ok(false) => thread::sleep(WATCH_INTERVAL),
+                Err(cause) => {
+                    let rank = self.mail.rank;
+                    self.mail.fail(RankFailed::new(rank, format!("the GPU of rank {rank} failed: {cause}")));
                 }
-                None => thread::sleep(WATCH_INTERVAL),
             }
-            progressed = Instant::now();
+        }
+    }
+
+    /// On a thread that never calls CUDA, which a waiting kernel can block.
+    fn keep_time(&self) {
+        let (mut progressed, mut last) = (Instant::now(), Weak::new());
+        while !self.is_over() {
+            thread::sleep(WATCH_INTERVAL);
+            match lock(&self.unfinished).front().map(Arc::downgrade) {
+                Some(oldest) if oldest.ptr_eq(&last) => {}
+                oldest => (progressed, last) = (Instant::now(), oldest.unwrap_or_default()),
+            }
+            if progressed.elapsed() > self.mail.limit {
+                self.mail.fail(self.timed_out());
+            }
         }
     }
 

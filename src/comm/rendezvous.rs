@@ -63,7 +63,16 @@ fn host(launch: &Launch, limit: Duration) -> Result<BTreeMap<usize, TcpStream>> 
             launch.ports
         )
     })?;
-    let mut links = BTreeMap::new();
+    let (own, mut links) = (listener.local_addr()?, BTreeMap::new());
+    // Ranks would join whichever of the two they found first.
+    let mut passed_over = launch.ports.iter().take_while(|&&port| port != own.port());
+    if let Some(port) =
+        passed_over.find(|&&port| hail(&SocketAddr::new(own.ip(), port), launch, PROBE).is_ok())
+    {
+        bail!(
+            "another rank 0 with the same variables is waiting on port {port}; give each job a MASTER_PORT of its own"
+        );
+    }
     let outcome = admit(&listener, launch, limit, &mut links);
     let error = outcome.as_ref().err().map(ToString::to_string).unwrap_or_default();
     let error = &error.as_bytes()[..error.len().min(1024)];
@@ -89,10 +98,15 @@ fn admit(
                 list((1..size).filter(|rank| !links.contains_key(rank)).map(|rank| rank.to_string()));
             let trouble =
                 last_error.map_or(String::new(), |cause| format!(" Accepting a connection failed: {cause}."));
+            let own = listener.local_addr()?;
+            let hint = if own.ip().is_loopback() {
+                "; from other machines they need a MASTER_ADDR that is not loopback here"
+            } else {
+                ""
+            };
             bail!(
                 "of {size} ranks, these did not join within {limit:?}: {absent}.{trouble} Check that they started, and \
-                 that they can reach {}",
-                listener.local_addr()?
+                 that they can reach {own}{hint}"
             );
         }
         for _ in 0..MAX_UNKNOWN / 2 {
@@ -138,17 +152,26 @@ fn admit(
 }
 
 fn visit(launch: &Launch, limit: Duration) -> Result<TcpStream> {
-    let (started, addresses) = (Instant::now(), addresses(launch)?);
-    let left = || limit.saturating_sub(started.elapsed()).max(PAUSE);
-    let mut tried = addresses.iter().cycle();
-    while let Some(address) = tried.next().filter(|_| started.elapsed() < limit) {
-        // Rank 0's own limit has begun by now, and its verdict says who is missing.
-        match knock(address, launch, left().min(PROBE), limit + PROBE) {
-            Ok((link, error)) if error.is_empty() => return Ok(link),
-            Ok((_, error)) => bail!("rank 0 gave up: {}", String::from_utf8_lossy(&error)),
-            Err(_) => std::thread::sleep(PAUSE),
+    let (started, mut found) = (Instant::now(), addresses(launch));
+    let left = || limit.saturating_sub(started.elapsed());
+    while !left().is_zero() {
+        for address in found.iter().flatten().take_while(|_| !left().is_zero()) {
+            // Rank 0's own limit has begun by now, and its verdict says who is missing.
+            match hail(address, launch, left().clamp(PAUSE, PROBE))
+                .and_then(|link| join(link, launch, limit + PROBE))
+            {
+                Ok((link, error)) if error.is_empty() => return Ok(link),
+                Ok((_, error)) => bail!("rank 0 gave up: {}", String::from_utf8_lossy(&error)),
+                Err(_) => std::thread::sleep(PAUSE),
+            }
+        }
+        // A scheduler may publish the name only after it has started the ranks.
+        if found.is_err() {
+            std::thread::sleep(left().min(PROBE));
+            found = addresses(launch);
         }
     }
+    found?;
     bail!(
         "rank {} did not find rank 0 within {limit:?} at {:?}, on any of the ports {:?}. Check that it started, that \
          all ranks have the same MASTER_ADDR and MASTER_PORT, and that the address is not loopback on its machine",
@@ -158,21 +181,18 @@ fn visit(launch: &Launch, limit: Duration) -> Result<TcpStream> {
     )
 }
 
-/// Joins, if this job's rank 0 is at the address. Returns the connection and the verdict.
-fn knock(
-    address: &SocketAddr,
-    launch: &Launch,
-    probe: Duration,
-    limit: Duration,
-) -> io::Result<(TcpStream, Vec<u8>)> {
+/// A connection, if this job's rank 0 is at the address. Nothing is sent.
+fn hail(address: &SocketAddr, launch: &Launch, probe: Duration) -> io::Result<TcpStream> {
     let (mut link, mut heard) = (TcpStream::connect_timeout(address, probe)?, [0; GREETING_BYTES]);
     link.set_read_timeout(Some(probe))?;
     link.read_exact(&mut heard)?;
-    if heard[..] != greeting(launch) {
-        return Err(io::ErrorKind::InvalidData.into());
-    }
+    if heard[..] == greeting(launch) { Ok(link) } else { Err(io::ErrorKind::InvalidData.into()) }
+}
+
+/// Returns the connection and rank 0's verdict.
+fn join(mut link: TcpStream, launch: &Launch, limit: Duration) -> io::Result<(TcpStream, Vec<u8>)> {
     let place = [launch.rank, launch.size].map(|number| (number as u32).to_le_bytes());
-    link.write_all(&[&heard, place.as_flattened()].concat())?;
+    link.write_all(&[&greeting(launch), place.as_flattened()].concat())?;
     link.set_read_timeout(Some(limit))?;
     let mut len = [0; 2];
     link.read_exact(&mut len)?;

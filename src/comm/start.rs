@@ -36,7 +36,7 @@ impl WorldConfig {
 
     setters! {
         /// The longest that a rank waits for another, at the start and at each call that needs it: 10
-        /// minutes by default, a week at most. A rank that dies is noticed at once.
+        /// minutes by default, a week at most. A process that dies is noticed at once, and a lost machine only by this.
         timeout: Duration,
     }
 

@@ -84,12 +84,23 @@ pub fn out_of_memory(error: &candle_core::Error, device: &Device) -> Option<crat
     }
 }
 
+pub use super::cpu::device::open_cpu;
+
 /// 0 where CUDA is not usable.
 pub fn gpu_count() -> usize {
     #[cfg(feature = "cuda")]
-    return cudarc::driver::CudaContext::device_count().map_or(0, |count| count as usize);
+    return super::setup::count_gpus().unwrap_or(0);
     #[cfg(not(feature = "cuda"))]
     0
+}
+
+/// The model of a GPU.
+pub fn kind(device: &Device) -> Result<String> {
+    match device {
+        #[cfg(feature = "cuda")]
+        Device::Cuda(gpu) => candle_core::cuda::WrapErr::w(gpu.cuda_stream().context().name()),
+        _ => Ok("the CPU".into()),
+    }
 }
 
 /// A name for the GPU that no other has, on any machine. `None` for the CPU.

@@ -57,6 +57,8 @@ use candle_core::{DType, Device, Error, Result, Tensor};
 
 #[cfg(feature = "nccl")]
 pub use cuda::nccl;
+#[cfg(feature = "cuda")]
+pub use cuda::setup;
 pub use storage::{Output, dense, share, storage_key};
 
 /// A line of a multi-tensor kernel's table: tensors of one length, of which the first sets it.

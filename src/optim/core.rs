@@ -10,6 +10,7 @@ use crate::amp::{MixedVarMap, Parameter};
 use crate::comm::World;
 use crate::kernels::step::verdict;
 use crate::kernels::{self, storage_key};
+use crate::state::History;
 use crate::{autograd, check, device, multi_tensor};
 use candle_core::backprop::GradStore;
 use candle_core::{Device, Result, Tensor, Var, bail};
@@ -35,6 +36,7 @@ pub struct Core {
     /// The map that the parameters came from, and its size at the time.
     pub(super) source: Option<(MixedVarMap, usize)>,
     pub(super) last_verdict: Option<Tensor>,
+    pub(super) history: History,
 }
 
 impl Core {
@@ -112,6 +114,7 @@ impl Core {
             missing: if named { MissingGrads::Refuse } else { MissingGrads::Warn },
             source,
             last_verdict: None,
+            history: History::default(),
             rule,
         })
     }

@@ -143,7 +143,7 @@ impl Hyper {
     }
 
     fn check(&self) -> Result<()> {
-        for (name, beta) in [("beta1 (the momentum)", self.betas.0), ("beta2", self.betas.1)] {
+        for (name, beta) in [("the momentum or beta1", self.betas.0), ("beta2", self.betas.1)] {
             check::number(name, beta, "at least 0 and below 1", (0.0..1.0).contains(&beta))?;
         }
         check::non_negative("lr_scale", self.lr_scale)?;

@@ -191,7 +191,7 @@ pub use novograd::{FusedNovoGrad, NovoGradConfig};
 pub use schedule::LrSchedule;
 pub use sgd::{FusedSgd, SgdConfig};
 
-pub(crate) use together::step_together;
+pub(crate) use together::{Scaling, step_together};
 
 use candle_core::{Result, Tensor, Var};
 use std::collections::BTreeMap;

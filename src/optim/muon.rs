@@ -104,6 +104,10 @@ impl Rule for Muon {
         false
     }
 
+    fn multiplies_matrices(&self) -> bool {
+        true
+    }
+
     fn update_scale(&self, dims: &[usize]) -> f64 {
         let (rows, columns) = (dims[0] as f64, dims[1].max(1) as f64);
         if self.match_rms_adamw { 0.2 * rows.max(columns).sqrt() } else { (rows / columns).max(1.0).sqrt() }

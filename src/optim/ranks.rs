@@ -1,5 +1,6 @@
 //! An optimizer's step in a job of several ranks: who keeps which state, and what they exchange.
 
+use super::Scaling;
 use super::core::Core;
 use super::shard::Grads;
 use super::slot::{Owners, Slot};
@@ -71,19 +72,28 @@ pub fn agree(
     world: &World,
     cores: &[&mut Core],
     gathered: Result<Vec<Vec<Grads>>>,
+    scaling: Option<Scaling>,
 ) -> Result<Vec<Vec<Grads>>> {
     let mut kept = Vec::new();
-    let plans = gathered.and_then(|gathered| {
+    let own = gathered.and_then(|gathered| {
         kept = gathered;
-        cores.iter().zip(&kept).map(|(core, grads)| plan(world, core, grads)).collect::<Result<Vec<_>>>()
+        let plans = cores.iter().zip(&kept).map(|(core, grads)| plan(world, core, grads));
+        let (mut settings, digests): (Vec<_>, Vec<_>) =
+            plans.collect::<Result<Vec<_>>>()?.into_iter().unzip();
+        settings.extend(scaling.as_ref().map(|scaling| format!("a scaler of {:?}", scaling.description)));
+        Ok((
+            settings.join(" and "),
+            digests,
+            scaling.as_ref().is_some_and(|scaling| *scaling.stalled == Some(true)),
+        ))
     });
-    world.meet(CALL, plans, |all| {
-        let (settings, mut known) = (|rank: usize| Vec::from_iter(all[rank].iter().map(|plan| &plan.0)), BTreeMap::new());
-        for (rank, plans) in all.iter().enumerate() {
-            if settings(rank) != settings(0) {
-                bail!("rank 0 steps {:?}, and rank {rank} {:?}; they must be the same", settings(0), settings(rank));
+    let stalled = world.meet(CALL, own, |all| {
+        let mut known = BTreeMap::new();
+        for (rank, (settings, digests, _)) in all.iter().enumerate() {
+            if *settings != all[0].0 {
+                bail!("rank 0 steps {}, but rank {rank} steps {settings}; they must be the same", all[0].0);
             }
-            for (index, (team, digest)) in plans.iter().enumerate().flat_map(|(i, plan)| plan.1.iter().map(move |team| (i, team))) {
+            for (index, (team, digest)) in digests.iter().enumerate().flat_map(|(i, teams)| teams.iter().map(move |team| (i, team))) {
                 let (first, expected) = *known.entry((index, team)).or_insert((rank, digest));
                 if digest != expected {
                     bail!(
@@ -93,8 +103,9 @@ pub fn agree(
                 }
             }
         }
-        Ok(())
+        Ok(all.iter().any(|(.., stalled)| *stalled))
     })?;
+    scaling.into_iter().for_each(|scaling| *scaling.stalled = Some(stalled));
     Ok(kept)
 }
 
@@ -123,8 +134,13 @@ fn plan(world: &World, core: &Core, grads: &[Grads]) -> Result<Plan> {
         let digest = digests.entry(&team.ranks).or_default();
         (&slot.key, takes_part, &slot.owners, slot.hyper.to_numbers().map(f64::to_bits)).hash(digest);
     }
-    let Core { rule, lr, clip_norm, schedule, .. } = core;
-    let settings = format!("{} at lr {lr}, clip_norm {clip_norm:?}, schedule {schedule:?}", rule.name());
+    let Core { rule, lr, clip_norm, schedule, history, .. } = core;
+    let mut settings =
+        format!("{} at lr {lr}, clip_norm {clip_norm:?}, schedule {schedule:?}, {history:?}", rule.name());
+    if rule.multiplies_matrices() && core.slots().all(|slot| slot.owners.is_empty()) && world.replicas() > 1 {
+        let kind = crate::kernels::device::kind(world.device())?;
+        settings += &format!(", on {kind} (other GPUs round differently, and need shard_state)");
+    }
     Ok((settings, digests.into_iter().map(|(team, digest)| (team.clone(), digest.finish())).collect()))
 }
 

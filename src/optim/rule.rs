@@ -34,6 +34,11 @@ pub trait Rule: std::fmt::Debug + Send + Sync {
         true
     }
 
+    /// Whether its bits depend on the kind of GPU.
+    fn multiplies_matrices(&self) -> bool {
+        false
+    }
+
     /// The weight with which a gradient enters the first moment.
     fn grad_weight(&self, beta1: f64) -> f64 {
         1.0 - beta1

@@ -46,7 +46,8 @@ impl Part for Core {
     }
 
     fn restore<'a>(&'a mut self, input: &mut Restorer<'a>) -> Result<()> {
-        let Self { lr, clip_norm, schedule, rule, shards, source, .. } = self;
+        let Self { lr, clip_norm, schedule, rule, shards, source, history, .. } = self;
+        input.note_in(history);
         if let Some(saved) = schedule.and_then(|_| input.value::<u64>("scheduled_steps")) {
             for target in shards.iter().map(|shard| shard.scheduled_steps.clone()) {
                 input.then(move || write_values(&target, &[saved as f64]));

@@ -11,19 +11,31 @@ use crate::multi_tensor::add_up;
 use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor};
 
-/// `scaler` is the state of the scaler that scaled the gradients. Returns a verdict, on the scaler's
-/// device, if any check was made.
+/// What a step needs of the scaler that scaled its gradients.
+pub struct Scaling<'a> {
+    pub state: &'a Tensor,
+    /// Equal on all ranks if their scales are.
+    pub description: &'a dyn std::fmt::Debug,
+    /// Whether this rank has heard of a stall; after the step, whether any had. `None` in one process.
+    pub stalled: &'a mut Option<bool>,
+}
+
+/// Returns a verdict, on the scaler's device, if any check was made.
 pub fn step_together(
     optimizers: &mut [&mut dyn FusedOptimizer],
     grads: &GradStore,
-    scaler: Option<&Tensor>,
+    scaling: Option<Scaling>,
 ) -> Result<Option<Tensor>> {
+    let scaler = scaling.as_ref().map(|scaling| scaling.state);
     let mut cores: Vec<&mut Core> = optimizers.iter_mut().map(|optimizer| optimizer.core_mut()).collect();
     let world = cores.iter().find_map(|core| core.world()).cloned();
     let gathered = cores.iter_mut().map(|core| core.gather(grads)).collect();
     let mut gathered = match &world {
-        Some(world) => ranks::agree(world, &cores, gathered),
-        None => gathered,
+        Some(world) => ranks::agree(world, &cores, gathered, scaling),
+        None => {
+            scaling.into_iter().for_each(|scaling| *scaling.stalled = None);
+            gathered
+        }
     }?;
     ranks::or_fail(world.as_ref(), || {
         // A gradient that is a view of a weight would change while it is being read.
@@ -48,6 +60,7 @@ pub fn step_together(
                 shard.update(grads, verdict.as_ref(), core.schedule, &*core.rule)?;
             }
             core.last_verdict.clone_from(verdict);
+            core.history.steps += 1;
             if world.is_some() {
                 ranks::finish(core, grads)?;
             }

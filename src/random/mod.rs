@@ -20,12 +20,20 @@ pub struct Generator(Arc<Mutex<Position>>);
 struct Position {
     seed: u64,
     draws: u64,
+    /// Not saved, so that the replicas can share one saved position.
+    replica: usize,
 }
 
 impl Generator {
     /// A generator that has made no draw yet.
     pub fn new(seed: u64) -> Self {
-        Self(Arc::new(Mutex::new(Position { seed, draws: 0 })))
+        Self::for_replica(seed, 0)
+    }
+
+    /// One that draws other numbers for each replica of a distributed job. A checkpoint holds one seed and
+    /// position for them all, and so loads into any number of replicas.
+    pub fn for_replica(seed: u64, replica: usize) -> Self {
+        Self(Arc::new(Mutex::new(Position { seed, draws: 0, replica })))
     }
 
     /// 64 random bits: enough to seed any other generator for one batch.
@@ -61,7 +69,9 @@ impl Generator {
     /// Moves on by `draws`, and returns the first of them.
     fn skip(&self, draws: u64) -> Key {
         let mut position = self.lock();
-        let key = Key { stream: Stream::new(position.seed, ""), draw: position.draws, live: None };
+        let name =
+            if position.replica == 0 { String::new() } else { format!("replica {}", position.replica) };
+        let key = Key { stream: Stream::new(position.seed, &name), draw: position.draws, live: None };
         position.draws = position.draws.wrapping_add(draws);
         key
     }
@@ -77,7 +87,7 @@ impl Generator {
 
 impl Part for Generator {
     fn save(&self, out: &mut Saver) -> Result<()> {
-        let Position { seed, draws } = *self.lock();
+        let Position { seed, draws, .. } = *self.lock();
         out.value("seed", seed);
         out.value("draws", draws);
         Ok(())
@@ -85,7 +95,10 @@ impl Part for Generator {
 
     fn restore<'a>(&'a mut self, input: &mut Restorer<'a>) -> Result<()> {
         if let (Some(seed), Some(draws)) = (input.value("seed"), input.value("draws")) {
-            input.assign(move || *self.lock() = Position { seed, draws });
+            input.assign(move || {
+                let mut position = self.lock();
+                (position.seed, position.draws) = (seed, draws);
+            });
         }
         Ok(())
     }

@@ -37,6 +37,15 @@ pub trait Part {
     fn restore<'a>(&'a mut self, input: &mut Restorer<'a>) -> Result<()>;
 }
 
+/// Where a part's state came from, by which ranks tell that theirs are alike without reading it.
+#[derive(Debug, Default)]
+pub struct History {
+    /// The checksum of the checkpoint that it was last loaded from.
+    pub loaded: Option<String>,
+    /// Those since.
+    pub steps: u64,
+}
+
 /// The name in the file of a part's `key`. A part that is one thing has the empty key.
 fn full_name(part: &str, key: &str) -> String {
     if key.is_empty() { part.into() } else { format!("{part}/{key}") }

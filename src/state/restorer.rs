@@ -1,6 +1,6 @@
 //! The plan of a load, drawn up and checked before anything changes.
 
-use super::full_name;
+use super::{History, full_name};
 use candle_core::{DType, Result, Tensor};
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -29,6 +29,8 @@ impl std::fmt::Display for Layout {
 pub struct Restorer<'a> {
     /// The part that is being restored.
     pub part: String,
+    /// The file's checksum.
+    pub identity: String,
     /// What the file has that no part has asked for yet.
     pub tensors: BTreeMap<String, Layout>,
     pub values: BTreeMap<String, String>,
@@ -120,6 +122,11 @@ impl<'a> Restorer<'a> {
     /// `problem` follows the name, as in "is 3 there but 4 here".
     pub fn conflict(&mut self, key: &str, problem: impl std::fmt::Display) {
         self.conflicts.push(format!("{:?} {problem}", full_name(&self.part, key)));
+    }
+
+    pub fn note_in(&mut self, history: &'a mut History) {
+        let loaded = Some(self.identity.clone());
+        self.assign(move || *history = History { loaded, steps: 0 });
     }
 
     pub fn then(&mut self, commit: impl FnOnce() -> Result<()> + 'a) {

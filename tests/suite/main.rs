@@ -19,9 +19,29 @@ macro_rules! on_each_device {
     };
 }
 
+/// Likewise for a job of processes, which on the GPU needs the `nccl` feature.
+macro_rules! in_processes_on_each_device {
+    ($($test:ident),* $(,)?) => {
+        mod tcp {$(
+            #[test]
+            fn $test() -> anyhow::Result<()> {
+                super::$test(&candle_core::Device::Cpu)
+            }
+        )*}
+        #[cfg(feature = "nccl")]
+        mod nccl {$(
+            #[test]
+            fn $test() -> anyhow::Result<()> {
+                super::$test(&candle_apex::device::open("cuda")?)
+            }
+        )*}
+    };
+}
+
 #[path = "../../examples/common/gpt2.rs"]
 #[allow(dead_code)]
 mod gpt2;
+mod jobs;
 #[path = "../../examples/common/model.rs"]
 #[allow(dead_code)]
 mod model;
@@ -37,13 +57,19 @@ mod captured;
 mod checkpoint_faults;
 mod checkpoint_manager;
 mod checkpoint_resume;
+mod distributed;
+mod distributed_faults;
+mod endurance;
+mod fuzz;
 mod layers;
 mod multi_tensor;
 mod norms;
 mod optim_cases;
+mod optim_family;
 mod optim_input;
 mod optim_trajectories;
 mod pipeline;
+mod rendezvous;
 mod scaler;
 mod schedules;
 mod training;

@@ -4,12 +4,13 @@ use crate::support::*;
 use anyhow::{Context, Result, bail};
 use candle_apex::amp::{LossScaler, MixedVarMap, Precision, ScalerConfig};
 use candle_apex::checkpoint::Stateful;
-use candle_apex::optim::{AdamConfig, FusedAdam, FusedLamb, FusedOptimizer, LambConfig, ParamGroup};
+use candle_apex::optim::*;
 use candle_apex::{Generator, LayerNorm, Linear};
 use candle_core::{DType, Device, Module};
 use std::process::Command;
 
-pub const ALGORITHMS: [&str; 3] = ["adam", "amsgrad", "lamb"];
+pub const ALGORITHMS: [&str; 9] =
+    ["adam", "amsgrad", "lamb", "sgd", "adagrad", "novograd", "muon", "remainder", "stochastic"];
 pub const PRECISIONS: [Precision; 3] = [Precision::F32, Precision::Bf16, Precision::F16];
 
 pub struct Run {
@@ -47,6 +48,27 @@ impl Run {
                 &vars,
                 LambConfig::new(0.01 * x).clip_norm(0.3 * x).group(group),
             )?),
+            // The leaner states are for bf16.
+            "remainder" | "stochastic" if precision == Precision::F16 => {
+                Box::new(FusedAdam::for_vars(&vars, adam)?)
+            }
+            "remainder" => Box::new(FusedAdam::for_vars(&vars, adam.state(AdamState::Remainder))?),
+            "stochastic" => Box::new(FusedAdam::for_vars(&vars, adam.state(AdamState::Stochastic))?),
+            "sgd" => Box::new(FusedSgd::for_vars(
+                &vars,
+                SgdConfig::new(0.01 * x).momentum(0.9 / x).schedule(LrSchedule::cosine(9).warm_up(2)),
+            )?),
+            "adagrad" => Box::new(FusedAdagrad::for_vars(
+                &vars,
+                AdagradConfig::new(0.01 * x).eps(1e-4 * x).lr_decay(0.1),
+            )?),
+            "novograd" => {
+                Box::new(FusedNovoGrad::for_vars(&vars, NovoGradConfig::new(0.1 * x).group(group))?)
+            }
+            "muon" => {
+                let matrices = vars.subset(|name| vars.var(name).is_ok_and(|var| var.rank() == 2));
+                Box::new(FusedMuon::for_vars(&matrices, MuonConfig::new(0.01 * x).momentum(0.9 / x))?)
+            }
             _ => bail!("no algorithm {algorithm}"),
         };
         let config =
@@ -95,7 +117,11 @@ impl Run {
     pub fn numbers(&self) -> Result<Vec<f64>> {
         let status = self.scaler.status()?;
         let counts = [status.steps, status.skipped_steps, status.last_step_skipped.into(), self.step];
-        let state = self.vars.all_vars().into_iter().flat_map(|var| whole_state(&*self.optimizer, &var));
+        let state = self.vars.all_vars().into_iter().flat_map(|var| match self.optimizer.param_state(&var) {
+            Ok(_) => whole_state(&*self.optimizer, &var),
+            // Muon has only the matrices.
+            Err(_) => values(&var),
+        });
         Ok(state.chain(counts.map(|count| count as f64)).chain([status.scale]).collect())
     }
 }

@@ -4,6 +4,17 @@ use candle_core::backend::BackendDevice;
 use candle_core::cpu_backend::CpuDevice;
 use candle_core::{CpuStorage, DType, Result, Storage, Tensor};
 
+/// glibc gives each large block back to the system when it is freed, and the next step faults it in again.
+pub fn open_cpu() -> candle_core::Device {
+    // SAFETY: these only change when the allocator asks the system for memory and returns it.
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    unsafe {
+        libc::mallopt(libc::M_MMAP_MAX, 0);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, -1);
+    }
+    candle_core::Device::Cpu
+}
+
 pub fn allocate(dtype: DType, len: usize) -> Result<Storage> {
     // SAFETY: the storage goes only to kernels, which write every element before any is read.
     let mut storage = unsafe { CpuDevice.alloc_uninit(&len.into(), dtype) }?;

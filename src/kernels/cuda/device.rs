@@ -69,14 +69,18 @@ pub(super) fn explain<'a>(gpu: &'a Gpu, bytes: usize) -> impl Fn(Error) -> Error
 
 /// Opens a GPU with a stream of its own, and a memory pool that keeps what it has been given.
 pub fn open_gpu(ordinal: usize) -> Result<Device> {
-    let count = CudaContext::device_count().map_err(|cause| {
-        let code = cause.0;
-        Error::msg(format!("CUDA is not usable ({code:?}): check that `nvidia-smi` sees a GPU"))
-    })?;
-    if ordinal >= count as usize {
+    let count = super::setup::count_gpus()?;
+    if ordinal >= count {
         candle_core::bail!("there is no cuda:{ordinal}: {count} GPUs are visible, numbered from 0");
     }
-    let device = CudaDevice::new_with_stream(ordinal)?;
+    let mismatch = super::setup::mismatch(&*CudaContext::new(ordinal).w()?);
+    let explain = |cause: Error| match &mismatch {
+        Some(mismatch) => {
+            Error::msg(format!("the kernels do not run on cuda:{ordinal}: {mismatch} ({cause})"))
+        }
+        None => cause,
+    };
+    let device = CudaDevice::new_with_stream(ordinal).map_err(explain)?;
     // SAFETY: this leaves the device as candle's default one is, where cudarc tracks nothing either:
     // its tensors are made, used and freed on its one stream.
     unsafe { device.disable_event_tracking() };
@@ -84,7 +88,12 @@ pub fn open_gpu(ordinal: usize) -> Result<Device> {
         // By default the pool returns its free memory at every sync, and each step maps it anew.
         set_pool_attribute(&device, CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, u64::MAX)?;
     }
-    Ok(Device::Cuda(device))
+    let device = Device::Cuda(device);
+    // Else the first of candle's ops would fail, with nothing but the driver's code.
+    if mismatch.is_some() {
+        Tensor::zeros(1, DType::F32, &device).and_then(|zero| zero + 1.0).map_err(explain)?;
+    }
+    Ok(device)
 }
 
 pub(super) fn pool(device: &CudaDevice) -> Result<sys::CUmemoryPool> {

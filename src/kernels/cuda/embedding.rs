@@ -15,7 +15,7 @@ struct EmbeddingArgs {
     rows_dtype: u32,
 }
 
-fn run(gpu: &Gpu, kernel: &str, ids_a_block: usize, [table, ids, rows]: [&Tensor; 3]) -> Result<()> {
+fn run(gpu: &Gpu, kernel: &str, [table, ids, rows]: [&Tensor; 3]) -> Result<()> {
     let args = EmbeddingArgs {
         count: ids.elem_count(),
         width: table.dims2()?.1,
@@ -26,13 +26,15 @@ fn run(gpu: &Gpu, kernel: &str, ids_a_block: usize, [table, ids, rows]: [&Tensor
         rows_dtype: dtype_code(rows.dtype()),
     };
     // SAFETY: each id is within the table or marked as not, and has a row of the table's width.
-    unsafe { gpu.launch(&MODULE, kernel, Launch::linear(args.count.div_ceil(ids_a_block), THREADS), &args) }
+    unsafe {
+        gpu.launch(&MODULE, kernel, Launch::linear(args.count.div_ceil(THREADS / WARP), THREADS), &args)
+    }
 }
 
 pub fn gather(gpu: &Gpu, table: &Tensor, ids: &Tensor, rows: &Tensor) -> Result<()> {
-    run(gpu, "gather", THREADS / WARP, [table, ids, rows])
+    run(gpu, "gather", [table, ids, rows])
 }
 
 pub fn scatter_add(gpu: &Gpu, total: &Tensor, ids: &Tensor, dy: &Tensor) -> Result<()> {
-    run(gpu, "scatter_add", 1, [total, ids, dy])
+    run(gpu, "scatter_add", [total, ids, dy])
 }

@@ -182,10 +182,10 @@ impl<'a> Gpu<'a> {
 
     fn load_error(&self, cause: cudarc::driver::DriverError) -> Error {
         let context = self.stream.context();
-        let (major, minor) = context.compute_capability().unwrap_or_default();
+        let fix =
+            super::setup::mismatch(context).unwrap_or_else(|| "`candle_apex::diagnose` may say why".into());
         Error::msg(format!(
-            "cannot load candle-apex's kernels on cuda:{}: {cause}. If they were built for another \
-             GPU, rebuild with CUDA_COMPUTE_CAP={major}{minor}",
+            "cannot load candle-apex's kernels on cuda:{}: {fix} ({cause})",
             context.ordinal()
         ))
     }

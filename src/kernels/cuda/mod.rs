@@ -33,6 +33,7 @@ pub mod novograd;
 pub mod pointwise;
 pub mod rope;
 pub mod scaler;
+pub mod setup;
 pub mod sgd;
 pub mod softmax;
 pub mod step;

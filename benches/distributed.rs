@@ -1,0 +1,102 @@
+//! What data parallelism costs and saves, on GPT-2. Start it under a launcher, with one rank or more.
+//!
+//! With `TRACES=FOLDER` it writes each rank's trace of a backward pass.
+
+#[path = "../examples/common/mod.rs"]
+mod common;
+mod support;
+
+use anyhow::{Context, Result};
+use candle_apex::amp::{LossScaler, MixedVarMap, Precision};
+use candle_apex::device;
+use candle_apex::distributed::{DataParallel, ParallelConfig, World, WorldConfig};
+use candle_apex::optim::{AdamConfig, FusedAdam, FusedOptimizer};
+use candle_core::Tensor;
+use common::gpt2::{Config, Gpt2};
+use common::model::LanguageModel;
+use std::time::Instant;
+use support::median;
+
+fn replica(world: &World) -> Result<(MixedVarMap, Gpt2, DataParallel, Tensor)> {
+    let (vars, device) = (MixedVarMap::new(Precision::Bf16), world.device());
+    let model = Gpt2::new(Config::GPT2_124M, vars.var_builder(device))?;
+    let parallel = DataParallel::new(world, &vars, ParallelConfig::default())?;
+    let (rows, time) = if device.is_cpu() { (1, 64) } else { (8, 1024) };
+    let tokens = Tensor::from_iter((0..rows * time).map(|i| i * 7919 % 50257u32), device)?;
+    Ok((vars, model, parallel, tokens.reshape((rows as usize, time as usize))?))
+}
+
+/// The two kinds of step take turns, so that both see the same clocks.
+fn bucketing(world: &World) -> Result<()> {
+    let (vars, model, mut parallel, tokens) = replica(world)?;
+    let mut optimizer = FusedAdam::for_vars(&vars, AdamConfig::new(1e-4).clip_norm(1.0))?;
+    let (mut scaler, mut times) = (LossScaler::for_vars(&vars)?, [Vec::new(), Vec::new()]);
+    for run in 0..if world.device().is_cpu() { 6 } else { 200 } {
+        let (start, loss) = (Instant::now(), model.loss(&tokens, &tokens)?);
+        let grads =
+            if run % 2 == 0 { scaler.backward(&loss) } else { parallel.backward(&scaler.scale(&loss)?) }?;
+        scaler.step(&mut optimizer, &grads)?;
+        drop((loss, grads));
+        world.device().synchronize()?;
+        times[run % 2].push(start.elapsed().as_secs_f64() * 1e3);
+    }
+    let [plain, bucketed] = times.map(median);
+    println!(
+        "a step: {plain:.2} ms plain, {bucketed:.2} through buckets, {:+.1}%",
+        100.0 * (bucketed / plain - 1.0)
+    );
+    Ok(())
+}
+
+fn overlap(world: &World) -> Result<()> {
+    let ((_, model, mut parallel, tokens), mut trace) = (replica(world)?, String::new());
+    for _ in 0..3 {
+        trace = parallel.trace(&model.loss(&tokens, &tokens)?)?.1;
+    }
+    if let Some(folder) = std::env::var_os("TRACES") {
+        std::fs::write(
+            std::path::Path::new(&folder).join(format!("rank {} of {}.json", world.rank(), world.size())),
+            &trace,
+        )?;
+    }
+    let trace: serde_json::Value = serde_json::from_str(&trace)?;
+    let (pass, buckets) =
+        trace["traceEvents"].as_array().and_then(|events| events.split_first()).context("an empty trace")?;
+    let ms = |number: &serde_json::Value| number.as_f64().unwrap_or(f64::NAN) / 1e3;
+    let (end, first) = (ms(&pass["dur"]), buckets.first().map_or(f64::NAN, |bucket| ms(&bucket["ts"])));
+    let early = buckets.iter().filter(|bucket| ms(&bucket["ts"]) < end).count();
+    say!(
+        world,
+        "backward ends at {end:.1} ms; {early} of {} buckets begin before that, the first at {first:.1}",
+        buckets.len()
+    );
+    Ok(())
+}
+
+fn sharding(world: &World) -> Result<()> {
+    let held = || anyhow::Ok(device::memory(world.device())?.map_or(f64::NAN, |memory| memory.in_use as f64));
+    let state = |shard: bool| {
+        let (before, (vars, _model, _parallel, _)) = (held()?, replica(world)?);
+        let optimizer = FusedAdam::for_vars(&vars, AdamConfig::default().shard_state(shard))?;
+        let weights: usize =
+            vars.all_vars().iter().map(|var| var.elem_count() * var.dtype().size_in_bytes()).sum();
+        anyhow::Ok(
+            [optimizer.state_bytes() as f64, held()? - before - weights as f64].map(|bytes| bytes / 1e6),
+        )
+    };
+    let ([whole, whole_held], [own, own_held]) = (state(false)?, state(true)?);
+    println!(
+        "rank {}: masters and moments take {own:.0} of {whole:.0} MB, {:.1}%; by the GPU's memory pool {:.1}%",
+        world.rank(),
+        100.0 * own / whole,
+        100.0 * own_held / whole_held
+    );
+    Ok(())
+}
+
+fn main() -> Result<()> {
+    let world = World::from_env(WorldConfig::default())?;
+    say!(world, "{} ranks on {}", world.size(), device::name(world.device()));
+    if world.size() == 1 { bucketing(&world) } else { sharding(&world) }?;
+    overlap(&world)
+}

@@ -1,0 +1,81 @@
+//! Says what this machine has, and whether this build runs on it.
+
+use crate::{device, loss, multi_tensor, ops};
+use candle_core::{Result, Tensor, bail};
+
+/// What [`diagnose`] found. It prints as a report to read, or to send with a bug.
+#[derive(Clone, Debug)]
+pub struct Diagnosis {
+    facts: Vec<String>,
+    problems: Vec<String>,
+}
+
+impl Diagnosis {
+    /// Each with its cause and what to do about it. Empty if training can run on every device.
+    pub fn problems(&self) -> &[String] {
+        &self.problems
+    }
+
+    fn examine(&mut self, name: &str, description: Result<String>) {
+        let outcome = description
+            .as_ref()
+            .map_err(ToString::to_string)
+            .and_then(|_| exercise(name).map_err(|error| error.to_string()));
+        let verdict = if outcome.is_ok() { "kernels run" } else { "FAILED" };
+        self.facts.push(format!("{name}: {}; {verdict}", description.as_deref().unwrap_or("unknown")));
+        self.problems.extend(outcome.err().map(|problem| format!("{name}: {problem}")));
+    }
+}
+
+/// Lists the toolkit, the driver, NCCL, and the GPUs with their peer access, and runs kernels on each device.
+pub fn diagnose() -> Diagnosis {
+    let version = format!(
+        "candle-apex {} on {} {}",
+        env!("CARGO_PKG_VERSION"),
+        std::env::consts::ARCH,
+        std::env::consts::OS
+    );
+    let mut found = Diagnosis { facts: vec![version], problems: Vec::new() };
+    if cfg!(debug_assertions) {
+        found.facts.push("build: not optimised, and so many times slower on the CPU; use `--release`".into());
+    }
+    found.examine("cpu", Ok(format!("{} threads", rayon::current_num_threads())));
+    #[cfg(feature = "cuda")]
+    {
+        use crate::kernels::setup;
+        found.facts.push(setup::describe_software());
+        match setup::count_gpus() {
+            Ok(count) => (0..count)
+                .for_each(|ordinal| found.examine(&format!("cuda:{ordinal}"), setup::describe_gpu(ordinal))),
+            Err(problem) => found.problems.push(problem.to_string()),
+        }
+    }
+    #[cfg(not(feature = "cuda"))]
+    found.facts.push("toolkit, driver, GPUs and NCCL: not in this build; use `--features cuda`, or `nccl` for several GPUs".into());
+    found
+}
+
+/// A kernel of candle's, a matrix product and two of this crate's, with known results.
+fn exercise(name: &str) -> Result<()> {
+    let device = device::open(name)?;
+    let xs = Tensor::new(&[[1.5f32, 2.0]], &device)?.affine(2.0, 0.0)?;
+    let norm = multi_tensor::l2norm([&xs])?.total()?;
+    let logits = ops::linear::linear(&xs, &Tensor::new(&[[4f32, 0.0], [0.0, 3.0]], &device)?, None, None)?;
+    let loss = loss::cross_entropy(&logits, &Tensor::new(&[1u32], &device)?)?;
+    for (found, expected) in [(norm.to_scalar::<f32>()?, 5.0), (loss.to_scalar()?, std::f32::consts::LN_2)] {
+        if found.is_nan() || (found - expected).abs() > 1e-5 {
+            bail!("a kernel gave {found} where {expected} is right; do not train on this device");
+        }
+    }
+    Ok(())
+}
+
+impl std::fmt::Display for Diagnosis {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.facts.iter().try_for_each(|fact| writeln!(f, "{fact}"))?;
+        match &self.problems[..] {
+            [] => write!(f, "\nno problem found"),
+            problems => problems.iter().try_for_each(|problem| write!(f, "\nproblem: {problem}")),
+        }
+    }
+}

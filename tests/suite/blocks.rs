@@ -217,12 +217,16 @@ fn linear_cross_entropy_in_several_parts(device: &Device) -> Result<()> {
 }
 
 fn embedding_sums_over_several_segments(device: &Device) -> Result<()> {
-    for (dtype, (count, width)) in
-        DTYPES.into_iter().flat_map(|dtype| [(300, 1000), (17_000, 3)].map(|sizes| (dtype, sizes)))
-    {
-        let ids = Tensor::from_iter((0..count).map(|i: u32| i * i % 11), &Device::Cpu)?;
+    for (dtype, (count, width)) in DTYPES.into_iter().flat_map(|dtype| {
+        [(300, 1000), (17_000, 3), (1001, 768), (67, 1601), (16_390, 8)].map(|sizes| (dtype, sizes))
+    }) {
+        let ids = Tensor::from_iter(
+            // Frequent ids, and some that come once or twice.
+            (0..count).map(|i: u32| if i % 3 == 2 && i < 900 { 11 + i / 3 % 200 } else { i * i % 11 }),
+            &Device::Cpu,
+        )?;
         let ours = |x: &[Tensor]| Embedding::new(x[0].clone(), width).forward(&ids.to_device(device)?);
-        compare("embedding", &inputs(&[&[12, width]], 1.0, dtype, device)?, ours, |x: &[Tensor]| {
+        compare("embedding", &inputs(&[&[212, width]], 1.0, dtype, device)?, ours, |x: &[Tensor]| {
             x[0].index_select(&ids, 0)
         })?;
     }

@@ -9,7 +9,7 @@ mod support;
 use anyhow::{Context, Result};
 use candle_apex::amp::{LossScaler, MixedVarMap, Precision};
 use candle_apex::device;
-use candle_apex::distributed::{DataParallel, ParallelConfig, World, WorldConfig};
+use candle_apex::distributed::{DataParallel, DataParallelConfig, World, WorldConfig};
 use candle_apex::optim::{AdamConfig, FusedAdam, FusedOptimizer};
 use candle_core::Tensor;
 use common::gpt2::{Config, Gpt2};
@@ -20,7 +20,7 @@ use support::median;
 fn replica(world: &World) -> Result<(MixedVarMap, Gpt2, DataParallel, Tensor)> {
     let (vars, device) = (MixedVarMap::new(Precision::Bf16), world.device());
     let model = Gpt2::new(Config::GPT2_124M, vars.var_builder(device))?;
-    let parallel = DataParallel::new(world, &vars, ParallelConfig::default())?;
+    let parallel = DataParallel::new(world, &vars, DataParallelConfig::default())?;
     let (rows, time) = if device.is_cpu() { (1, 64) } else { (8, 1024) };
     let tokens = Tensor::from_iter((0..rows * time).map(|i| i * 7919 % 50257u32), device)?;
     Ok((vars, model, parallel, tokens.reshape((rows as usize, time as usize))?))

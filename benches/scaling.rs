@@ -6,7 +6,7 @@ mod support;
 
 use anyhow::Result;
 use candle_apex::amp::{LossScaler, MixedVarMap, Precision};
-use candle_apex::distributed::{DataParallel, ParallelConfig, World, WorldConfig};
+use candle_apex::distributed::{DataParallel, DataParallelConfig, World, WorldConfig};
 use candle_apex::optim::{AdamConfig, FusedAdam};
 use candle_apex::{checkpoint, device};
 use candle_core::Tensor;
@@ -31,7 +31,7 @@ fn main() -> Result<()> {
         device::reset_peak_memory(device)?;
         let (start, mut vars) = (Instant::now(), MixedVarMap::new(Precision::Bf16));
         let model = Gpt2::new(Config { layers, ..Config::TINY }, vars.var_builder(device))?;
-        let mut parallel = DataParallel::new(&world, &vars, ParallelConfig::default())?;
+        let mut parallel = DataParallel::new(&world, &vars, DataParallelConfig::default())?;
         let mut optimizer = FusedAdam::for_vars(&vars, AdamConfig::new(1e-4).clip_norm(1.0))?;
         let (mut scaler, build) = (LossScaler::for_vars(&vars)?, start.elapsed().as_secs_f64() * 1e3);
         let step = bench.wall(|_| {

@@ -1,7 +1,7 @@
 // Adagrad. The options are the decay of the learning rate, and what the sum starts from.
 #include "elementwise.cuh"
 
-KERNEL(adagrad, UpdateArgs, TABLE_THREADS, 5) {
+KERNEL(adagrad, UpdateArgs, TABLE_THREADS, 4) {
   const Chunk chunk(args.table);
   const Coefficients c = args.coefficients[chunk.row];
   const float rate = c.lr / (1 + (c.step - 1) * args.options[0]), start = c.step == 1 ? args.options[1] : 0;

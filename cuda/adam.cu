@@ -15,7 +15,7 @@ __device__ __forceinline__ void update(const UpdateArgs& args) {
 
 KERNEL(adam_master, UpdateArgs, TABLE_THREADS, 3) { update<2, Keeping::MASTER>(args); }
 KERNEL(adam_remainder, UpdateArgs, TABLE_THREADS, 3) { update<2, Keeping::REMAINDER>(args); }
-KERNEL(adam_stochastic, UpdateArgs, TABLE_THREADS, 4) { update<2, Keeping::STOCHASTIC>(args); }
+KERNEL(adam_stochastic, UpdateArgs, TABLE_THREADS, 3) { update<2, Keeping::STOCHASTIC>(args); }
 KERNEL(amsgrad_master, UpdateArgs, TABLE_THREADS, 3) { update<3, Keeping::MASTER>(args); }
 KERNEL(amsgrad_remainder, UpdateArgs, TABLE_THREADS, 3) { update<3, Keeping::REMAINDER>(args); }
 KERNEL(amsgrad_stochastic, UpdateArgs, TABLE_THREADS, 3) { update<3, Keeping::STOCHASTIC>(args); }

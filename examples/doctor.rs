@@ -9,7 +9,7 @@ struct Args {}
 
 fn main() -> ExitCode {
     Args::parse();
-    let diagnosis = candle_apex::diagnose();
+    let diagnosis = candle_apex::device::diagnose();
     println!("{diagnosis}");
     if diagnosis.problems().is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }

@@ -5,7 +5,7 @@ mod common;
 use anyhow::{Context, Result, ensure};
 use candle_apex::amp::LossScaler;
 use candle_apex::device;
-use candle_apex::distributed::{DataParallel, ParallelConfig, World};
+use candle_apex::distributed::{DataParallel, DataParallelConfig, World};
 use candle_apex::pipeline::{Pipeline, Route, Schedule};
 use candle_core::{DType, Tensor};
 use clap::{Parser, ValueEnum};
@@ -106,7 +106,7 @@ fn train(args: &Args, world: &World) -> Result<ExitCode> {
     let model = Gpt2::split(config, &Vec::from_iter(builders.cycle().take(schedule.stages())))?;
     let loss = |outputs: &[Tensor], targets: &[Tensor]| model.head_loss(&outputs[0], &targets[0]);
     let parallel = (world.size() > 1)
-        .then(|| DataParallel::new(world, &run.vars, ParallelConfig::default()))
+        .then(|| DataParallel::new(world, &run.vars, DataParallelConfig::default()))
         .transpose()?;
     let pipeline = match &parallel {
         Some(parallel) => Pipeline::across(parallel, model.stages(), schedule, loss),

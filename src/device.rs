@@ -1,8 +1,9 @@
-//! Opening devices, and their memory figures.
+//! Opening and diagnosing devices, and their memory figures.
 
 use crate::{error, kernels};
 use candle_core::{Device, DeviceLocation, Error, Result, bail};
 
+pub use crate::diagnosis::{Diagnosis, diagnose};
 pub use crate::error::OutOfMemory;
 
 pub(crate) const DEFAULT: &str = if cfg!(feature = "cuda") { "cuda" } else { "cpu" };

@@ -41,7 +41,6 @@ pub mod graph;
 pub mod pipeline;
 
 pub use candle_nn::LayerNormConfig;
-pub use diagnosis::{Diagnosis, diagnose};
 pub use layers::dropout::Dropout;
 pub use layers::embedding::{Embedding, embedding};
 pub use layers::linear::{Linear, linear, linear_b, linear_no_bias};

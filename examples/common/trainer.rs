@@ -10,7 +10,7 @@ use crate::say;
 use anyhow::{Result, ensure};
 use candle_apex::amp::{LossScaler, MixedVarMap};
 use candle_apex::device;
-use candle_apex::distributed::{DataParallel, ParallelConfig, World};
+use candle_apex::distributed::{DataParallel, DataParallelConfig, World};
 use candle_core::Tensor;
 use candle_core::backprop::GradStore;
 use std::ops::ControlFlow;
@@ -37,7 +37,7 @@ pub struct Run<'a> {
 impl Run<'_> {
     /// The pass of a model that each rank has whole.
     pub fn plain_pass(&self, model: &dyn LanguageModel) -> Result<impl Pass> {
-        let mut parallel = DataParallel::new(&self.world, &self.vars, ParallelConfig::default())?;
+        let mut parallel = DataParallel::new(&self.world, &self.vars, DataParallelConfig::default())?;
         Ok(move |batch: &Batch, scaler: &LossScaler| {
             let loss = model.loss(&batch.inputs, &batch.targets)?;
             let grads = parallel.backward(&scaler.scale(&loss)?)?;

@@ -92,14 +92,14 @@ pub(super) fn cannot<'a>(action: &'a str, path: &'a Path) -> impl Fn(std::io::Er
 /// What a partial load left out. Both lists are sorted.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Report {
+pub struct LoadReport {
     /// Wanted, but not in the file. These are as they were.
     pub missing: Vec<String>,
     /// In the file, but not wanted.
     pub unexpected: Vec<String>,
 }
 
-impl Report {
+impl LoadReport {
     /// Refuses conflicts, and any missing or unexpected name unless `partial`. `option` says how to allow those.
     pub(super) fn judge(
         mut self,

@@ -1,4 +1,4 @@
-use super::error::{Fault, Report};
+use super::error::{Fault, LoadReport};
 use super::export::{Rename, Test, narrowed};
 use super::file::TensorFile;
 use super::{format, shards};
@@ -63,14 +63,14 @@ impl<'a> Import<'a> {
     }
 
     /// Loads from a file, a `*.index.json` with its shards, or a folder with one of these.
-    pub fn load(&self, path: impl AsRef<Path>, vars: &MixedVarMap) -> Result<Report> {
+    pub fn load(&self, path: impl AsRef<Path>, vars: &MixedVarMap) -> Result<LoadReport> {
         let (path, names) = (path.as_ref(), vars.names());
         if names.is_empty() {
             bail!("Import::load: the MixedVarMap is empty; build the model first");
         }
         let files = shards::open(path)?;
         let sources = self.sources(&files)?;
-        let (mut report, mut conflicts) = (Report::default(), Vec::new());
+        let (mut report, mut conflicts) = (LoadReport::default(), Vec::new());
         let (mut plan, mut used) = (Vec::new(), BTreeSet::new());
         for name in &names {
             let Some((root, [source, twins @ ..])) =

@@ -1,4 +1,4 @@
-use super::error::{BadFile, Fault, Report};
+use super::error::{BadFile, Fault, LoadReport};
 use super::file::TensorFile;
 use super::{Stateful, format, workers};
 use crate::comm::World;
@@ -26,18 +26,18 @@ pub fn load(path: impl AsRef<Path>, parts: &mut [(&str, &mut dyn Stateful)]) -> 
 
 /// [`load`] that passes over names which only one side has, and reports them. A shape or dtype that
 /// differs is still an error.
-pub fn load_partial(path: impl AsRef<Path>, parts: &mut [(&str, &mut dyn Stateful)]) -> Result<Report> {
+pub fn load_partial(path: impl AsRef<Path>, parts: &mut [(&str, &mut dyn Stateful)]) -> Result<LoadReport> {
     restore(path.as_ref(), parts, true)
 }
 
-fn restore(path: &Path, parts: &mut [(&str, &mut dyn Stateful)], partial: bool) -> Result<Report> {
+fn restore(path: &Path, parts: &mut [(&str, &mut dyn Stateful)], partial: bool) -> Result<LoadReport> {
     let world = parts.iter().find_map(|(_, part)| part.world());
     let (file, plan) = match &world {
         Some(world) => plan_together(world, plan(path, parts)),
         None => plan(path, parts),
     }?;
     let unexpected = plan.tensors.into_keys().chain(plan.values.into_keys()).collect();
-    let report = Report { missing: plan.missing, unexpected };
+    let report = LoadReport { missing: plan.missing, unexpected };
     let report = report.judge(path, &plan.conflicts, partial, "`load_partial`")?;
 
     // Two passes, since holding the tensors until all are known to be sound would double the memory.

@@ -34,7 +34,7 @@ mod workers;
 mod writer;
 
 pub use crate::state::Stateful;
-pub use error::{BadFile, Fault, Report};
+pub use error::{BadFile, Fault, LoadReport};
 pub use export::Export;
 pub use import::Import;
 pub use load::{load, load_partial};

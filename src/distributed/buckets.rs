@@ -1,6 +1,6 @@
 //! Which gradients are averaged together, and in what order. All ranks work it out alike.
 
-use super::ParallelConfig;
+use super::DataParallelConfig;
 use super::members::Members;
 use crate::amp::Parameter;
 use crate::comm::{Team, World};
@@ -33,7 +33,7 @@ pub fn agree(
     world: &World,
     call: &str,
     members: &[Members],
-    config: &ParallelConfig,
+    config: &DataParallelConfig,
     turn: Result<impl Fn(&Parameter) -> Option<usize>>,
 ) -> Result<Vec<Bucket>> {
     let own =
@@ -83,7 +83,7 @@ fn merge(call: &str, known: &[Members], all: Vec<Marks>) -> Result<Marks> {
     Ok(merged.into_iter().collect())
 }
 
-fn fill(Members { team, parameters }: &Members, marks: &[u32], config: &ParallelConfig) -> Vec<Bucket> {
+fn fill(Members { team, parameters }: &Members, marks: &[u32], config: &DataParallelConfig) -> Vec<Bucket> {
     // Neighbours by name may lie far apart in the model, and the later would hold up the earlier.
     let reach = marks.iter().max().map_or(0, |last| last / 2).max(8);
     let mut buckets = Vec::<Bucket>::new();

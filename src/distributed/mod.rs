@@ -2,14 +2,14 @@
 //!
 //! ```
 //! use candle_apex::amp::{LossScaler, MixedVarMap, Precision};
-//! use candle_apex::distributed::{DataParallel, ParallelConfig, World, WorldConfig};
+//! use candle_apex::distributed::{DataParallel, DataParallelConfig, World, WorldConfig};
 //! use candle_apex::optim::{AdamConfig, FusedAdam};
 //! # use candle_core::{Module, Tensor};
 //!
 //! let world = World::from_env(WorldConfig::default())?;
 //! let vars = MixedVarMap::new(Precision::F32);
 //! let model = candle_apex::linear(8, 4, vars.var_builder(world.device()))?;
-//! let mut parallel = DataParallel::new(&world, &vars, ParallelConfig::default())?;
+//! let mut parallel = DataParallel::new(&world, &vars, DataParallelConfig::default())?;
 //! let mut optimizer = FusedAdam::for_vars(&vars, AdamConfig::new(1e-3).shard_state(true))?;
 //! let mut scaler = LossScaler::for_vars(&vars)?;
 //!
@@ -30,4 +30,4 @@ mod parallel;
 mod reduction;
 
 pub use crate::comm::{RankFailed, World, WorldConfig};
-pub use parallel::{DataParallel, ParallelConfig};
+pub use parallel::{DataParallel, DataParallelConfig};

@@ -15,18 +15,18 @@ use std::rc::Rc;
 /// The settings of a [`DataParallel`], which are the same on all ranks.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub struct ParallelConfig {
+pub struct DataParallelConfig {
     pub(super) bucket_bytes: usize,
     pub(super) reduce_in_f32: bool,
 }
 
-impl Default for ParallelConfig {
+impl Default for DataParallelConfig {
     fn default() -> Self {
         Self { bucket_bytes: 25 << 20, reduce_in_f32: false }
     }
 }
 
-impl ParallelConfig {
+impl DataParallelConfig {
     setters! {
         /// The most that is averaged at once, unless one gradient is larger; 25 MiB by default.
         bucket_bytes: usize,
@@ -47,13 +47,13 @@ pub struct DataParallel {
     vars: MixedVarMap,
     members: Vec<Members>,
     ids: HashSet<TensorId>,
-    config: ParallelConfig,
+    config: DataParallelConfig,
     sums: Sums,
 }
 
 impl DataParallel {
     /// Checks that the ranks have built the same model on the world's device, and gives all rank 0's weights.
-    pub fn new(world: &World, vars: &MixedVarMap, config: ParallelConfig) -> Result<Self> {
+    pub fn new(world: &World, vars: &MixedVarMap, config: DataParallelConfig) -> Result<Self> {
         let members = members::gather(world, vars.parameters(), format!("{config:?}"))?;
         let mut ids = HashSet::new();
         for Members { team, parameters } in &members {

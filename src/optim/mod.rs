@@ -239,7 +239,7 @@ pub struct StepReport {
 #[non_exhaustive]
 pub struct ParamState {
     /// The number of steps that updated the parameter.
-    pub step: u64,
+    pub steps: u64,
     /// The parameter's full f32 value.
     pub master: Tensor,
     /// f32 tensors under PyTorch's names: `exp_avg`, `exp_avg_sq`, `max_exp_avg_sq`, `momentum_buffer` or

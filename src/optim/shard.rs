@@ -163,7 +163,7 @@ impl Shard {
             Ok((*name, crate::kernels::axpby::cast(moment, DType::F32)?))
         };
         Ok(Some(ParamState {
-            step: self.steps.get(index)?.to_scalar::<f64>()? as u64,
+            steps: self.steps.get(index)?.to_scalar::<f64>()? as u64,
             master: slot.parameter.exact_value()?,
             moments: rule.moments().iter().zip(&slot.moments).map(copy).collect::<Result<_>>()?,
         }))

@@ -15,7 +15,7 @@ pub fn agree(
     own: Result<Vec<MicroBatch>>,
 ) -> Result<(Vec<MicroBatch>, f64)> {
     let (mut kept, mut digest) = (Vec::new(), DefaultHasher::new());
-    schedule.workers().hash(&mut digest);
+    schedule.actions().hash(&mut digest);
     let summary = own.map(|own| {
         kept = own;
         let rows: usize = kept.iter().map(|batch| batch.inputs[0].dims()[0]).sum();

@@ -63,7 +63,7 @@ impl<'a> Pipeline<'a> {
         schedule: Schedule,
         loss: impl Fn(&[Tensor], &[Tensor]) -> Result<Tensor> + Send + Sync + 'a,
     ) -> Result<Self> {
-        let (world, workers) = (parallel.world(), schedule.workers().len());
+        let (world, workers) = (parallel.world(), schedule.workers());
         if workers != world.workers() {
             bail!(
                 "the schedule has {workers} workers and the world {}; make the DataParallel from `world.with_workers({workers})`",
@@ -272,7 +272,7 @@ impl<'a> Pipeline<'a> {
             };
             let own = self
                 .schedule
-                .workers()
+                .actions()
                 .iter()
                 .enumerate()
                 .filter(|(_, actions)| self.stages.contains_key(&actions[0].stage));

@@ -151,8 +151,13 @@ impl Schedule {
     }
 
     /// Each worker's actions, in order.
-    pub fn workers(&self) -> &[Vec<Action>] {
+    pub fn actions(&self) -> &[Vec<Action>] {
         &self.workers
+    }
+
+    /// The number of workers.
+    pub fn workers(&self) -> usize {
+        self.workers.len()
     }
 
     /// The number of stages.

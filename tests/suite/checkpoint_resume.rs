@@ -81,7 +81,7 @@ fn version_1_still_loads_and_continues(device: &Device) -> Result<()> {
         assert_eq!(values(moment), values(&saved[&format!("optimizer/{name}/in.weight")]));
     }
     let status = run.scaler.status()?;
-    assert_eq!((run.step, state.step, status.scale, status.last_step_skipped), (5, 4, 128.0, true));
+    assert_eq!((run.step, state.steps, status.scale, status.last_step_skipped), (5, 4, 128.0, true));
 
     let mut straight = Run::new("amsgrad", Precision::Bf16, 0, device)?;
     straight.train(7, &[5])?;
@@ -150,7 +150,7 @@ fn frozen_parameters_may_differ_between_the_sides(device: &Device) -> Result<()>
         for var in vars.all_vars() {
             optimizer.step(&grad_of(&var, &[0.5])?)?;
         }
-        assert_eq!(optimizer.param_state(&vars.var("b")?)?.step, 2);
+        assert_eq!(optimizer.param_state(&vars.var("b")?)?.steps, 2);
         Ok(Vec::from_iter(vars.all_vars().iter().map(|var| whole_state(optimizer, var))))
     });
     assert_eq!(loaded?, saved?);

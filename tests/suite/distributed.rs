@@ -7,7 +7,7 @@ use crate::support::*;
 use anyhow::{Context, Result};
 use candle_apex::amp::{LossScaler, MixedVarMap, Precision, ScalerConfig};
 use candle_apex::checkpoint::{self, Manager};
-use candle_apex::distributed::{DataParallel, ParallelConfig, World};
+use candle_apex::distributed::{DataParallel, DataParallelConfig, World};
 use candle_apex::optim::*;
 use candle_apex::pipeline::{Pipeline, Schedule, Stage};
 use candle_core::{DType, Device, Module, Tensor};
@@ -30,8 +30,8 @@ const ROWS: usize = 12;
 const STEPS: u32 = 4;
 
 /// Small enough for several, and for some of several gradients.
-fn small_buckets() -> ParallelConfig {
-    ParallelConfig::default().bucket_bytes(3000)
+fn small_buckets() -> DataParallelConfig {
+    DataParallelConfig::default().bucket_bytes(3000)
 }
 
 /// This replica's inputs and targets.
@@ -87,7 +87,7 @@ impl Job {
         shard: bool,
         schedule: Option<Schedule>,
     ) -> Result<Self> {
-        let world = world.with_workers(schedule.as_ref().map_or(1, |schedule| schedule.workers().len()))?;
+        let world = world.with_workers(schedule.as_ref().map_or(1, |schedule| schedule.workers()))?;
         let vars = MixedVarMap::new(precision)
             .seed(world.replica() as u64)
             .keep_f32(|name| name.starts_with("ln_f"));
@@ -296,7 +296,7 @@ fn a_weight_may_be_unused_or_used_by_stock_ops(device: &Device) -> Result<()> {
         let [both, fused, mixed, never, stock] = names.map(|name| {
             vars.var_builder(device).get_with_hints((1, 1), name, Init::Const(1.0)).expect("a weight")
         });
-        let mut parallel = DataParallel::new(&world, &vars, ParallelConfig::default().bucket_bytes(0))?;
+        let mut parallel = DataParallel::new(&world, &vars, DataParallelConfig::default().bucket_bytes(0))?;
         let x = Tensor::new(&[[2f32 + 4.0 * world.rank() as f32]], device)?;
         let layer = |weight: &Tensor| candle_apex::Linear::new(weight.clone(), None).forward(&x);
         let own = match world.rank() {
@@ -321,7 +321,7 @@ fn halves_and_overflow(world: &World) -> Result<()> {
         let (vars, device) = (MixedVarMap::new(Precision::F16), world.device());
         vars.var_builder(device).get_with_hints(20, "w", Init::Const(1.0))?;
         let (parallel, w) = (
-            DataParallel::new(world, &vars, ParallelConfig::default().reduce_in_f32(in_f32))?,
+            DataParallel::new(world, &vars, DataParallelConfig::default().reduce_in_f32(in_f32))?,
             vars.var("w")?,
         );
         let mean = parallel.average(&grad_of(&w, &[40000.0; 20])?)?;
@@ -349,7 +349,8 @@ fn accumulation_sends_nothing(device: &Device) -> Result<()> {
         let (vars, device) = (MixedVarMap::new(Precision::Bf16), world.device());
         let layer = candle_apex::linear(1, 1, vars.var_builder(device))?;
         let gain = vars.var_builder(device).get_with_hints((1, 1), "gain", Init::Const(1.0))?;
-        let mut parallel = DataParallel::new(&world, &vars, ParallelConfig::default().reduce_in_f32(true))?;
+        let mut parallel =
+            DataParallel::new(&world, &vars, DataParallelConfig::default().reduce_in_f32(true))?;
         let loss = || layer.forward(&Tensor::ones((1, 1), DType::BF16, device)?)? + &gain;
         // The ranks would wait for each other if these were sent. In bf16, the sums would stop at 256.
         for _ in 0..200 + 201 * world.rank() {
@@ -375,7 +376,7 @@ fn a_tied_weight_counts_once_and_replicas_weigh_by_rows(device: &Device) -> Resu
             "tied",
             Init::Const(1.0 + world.rank() as f64),
         )?;
-        let parallel = DataParallel::new(&world, &vars, ParallelConfig::default())?;
+        let parallel = DataParallel::new(&world, &vars, DataParallelConfig::default())?;
         let mut optimizer = FusedSgd::for_vars(&vars, SgdConfig::new(1.0))?;
         let mut scaler = LossScaler::new(ScalerConfig::dynamic(), world.device())?;
         let stage = Stage::new(world.device(), |xs| match world.worker() {

@@ -6,7 +6,7 @@ use crate::support::*;
 use anyhow::{Context, Result};
 use candle_apex::amp::{LossScaler, MixedVarMap, Precision, ScalerConfig, Stalled};
 use candle_apex::checkpoint::{self, BadFile, Manager};
-use candle_apex::distributed::{DataParallel, ParallelConfig, RankFailed, World};
+use candle_apex::distributed::{DataParallel, DataParallelConfig, RankFailed, World};
 use candle_apex::optim::{AdamConfig, FusedAdam};
 use candle_apex::pipeline::{Pipeline, Schedule, Stage};
 use candle_apex::{Linear, autograd};
@@ -21,7 +21,7 @@ const CPU: &Device = &Device::Cpu;
 fn replica(world: &World) -> Result<(MixedVarMap, Linear, DataParallel)> {
     let vars = MixedVarMap::new(Precision::F32);
     let layer = candle_apex::linear(4, 4, vars.var_builder(world.device()))?;
-    let parallel = DataParallel::new(world, &vars, ParallelConfig::default())?;
+    let parallel = DataParallel::new(world, &vars, DataParallelConfig::default())?;
     Ok((vars, layer, parallel))
 }
 
@@ -33,7 +33,7 @@ fn loss_of(layer: &Linear) -> candle_core::Result<Tensor> {
 fn ranks_that_build_different_models_are_told_where() -> Result<()> {
     in_threads(3, CPU, |world| {
         let odd = world.rank() == 2;
-        let build = |name: &str, len: usize, dtype: DType, frozen: bool, config: ParallelConfig| {
+        let build = |name: &str, len: usize, dtype: DType, frozen: bool, config: DataParallelConfig| {
             let vars = MixedVarMap::new(Precision::F32);
             vars.freeze(move |_| odd && frozen);
             let (name, len, dtype, config) =
@@ -41,7 +41,7 @@ fn ranks_that_build_different_models_are_told_where() -> Result<()> {
             vars.var_builder(CPU).to_dtype(dtype).get(len, name)?;
             DataParallel::new(&world, &vars, config)
         };
-        let plain = ParallelConfig::default;
+        let plain = DataParallelConfig::default;
         assert_error(build("v", 3, DType::F32, false, plain()), &["rank 0 has weights that rank 2 lacks: w"]);
         assert_error(
             build("w", 4, DType::F32, false, plain()),
@@ -72,7 +72,7 @@ fn ranks_that_would_drift_apart_are_stopped_and_can_go_on() -> Result<()> {
         let (mut optimizer, before) =
             (FusedAdam::for_vars(&vars, AdamConfig::new(0.1))?, values(layer.weight()));
         assert_error(optimizer.step(&loss_of(&layer)?.backward()?), &["not averaged", "DataParallel"]);
-        assert_error(DataParallel::new(&world, &vars, ParallelConfig::default()), &["already"]);
+        assert_error(DataParallel::new(&world, &vars, DataParallelConfig::default()), &["already"]);
         let loss = if odd { layer.weight().clone() } else { loss_of(&layer)? };
         assert_error(parallel.backward(&loss), &["must be one float"]);
         vars.freeze(move |name| odd && name == "bias");

@@ -39,7 +39,7 @@ fn a_model_of_200_layers_fits_a_threads_stack(device: &Device) -> Result<()> {
 
 #[test]
 fn the_diagnosis_covers_the_cpu_and_says_what_the_build_has() {
-    let diagnosis = candle_apex::diagnose();
+    let diagnosis = candle_apex::device::diagnose();
     let report = diagnosis.to_string();
     assert!(report.contains("threads; kernels run") && report.contains("NCCL"), "{report}");
     let has_gpu = candle_apex::device::open("cuda").is_ok();
@@ -54,7 +54,7 @@ mod alone {
     use candle_apex::amp::ScalerConfig;
     use candle_apex::checkpoint::Manager;
     use candle_apex::device::{self, OutOfMemory};
-    use candle_apex::distributed::{DataParallel, ParallelConfig, World, WorldConfig};
+    use candle_apex::distributed::{DataParallel, DataParallelConfig, World, WorldConfig};
     use candle_apex::optim::LrSchedule;
 
     #[test]
@@ -102,7 +102,7 @@ mod alone {
         let (world, mut vars) = (World::from_env(WorldConfig::default())?, MixedVarMap::new(Precision::F16));
         let (gpu, folder) = (world.device(), tempfile::tempdir()?);
         let model = Gpt2::new(Config::TINY, vars.var_builder(gpu))?;
-        let mut parallel = DataParallel::new(&world, &vars, ParallelConfig::default())?;
+        let mut parallel = DataParallel::new(&world, &vars, DataParallelConfig::default())?;
         let mut optimizer = FusedAdam::for_vars(
             &vars,
             AdamConfig::new(1e-3).clip_norm(1.0).schedule(LrSchedule::cosine(5000)),

@@ -162,7 +162,7 @@ mod alone {
             first.synchronize()?;
             second.synchronize()?;
         }
-        assert_eq!(optimizer.param_state(&weights[19_999])?.step, 2);
+        assert_eq!(optimizer.param_state(&weights[19_999])?.steps, 2);
         Ok(())
     }
 

@@ -60,6 +60,8 @@ mod checkpoint_resume;
 mod distributed;
 mod distributed_faults;
 mod endurance;
+#[cfg(not(feature = "cuda"))]
+mod examples;
 mod fuzz;
 mod layers;
 mod multi_tensor;

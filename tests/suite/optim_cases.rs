@@ -112,7 +112,7 @@ fn step_counts_belong_to_parameters(device: &Device) -> Result<()> {
     assert_eq!(values(&late), [1.0]);
     optimizer.step(&store([&early, &late].map(|var| (var, var.ones_like().expect("ones")))))?;
     assert_exact(&[values(&early)[0], values(&late)[0]], &[0.8, 0.9]);
-    assert_eq!((optimizer.param_state(&early)?.step, optimizer.param_state(&late)?.step), (2, 1));
+    assert_eq!((optimizer.param_state(&early)?.steps, optimizer.param_state(&late)?.steps), (2, 1));
     Ok(())
 }
 

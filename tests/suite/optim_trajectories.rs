@@ -85,7 +85,7 @@ fn every_config_follows_f64(device: &Device) -> Result<()> {
         }
         for (var, expected) in vars.iter().zip(&params) {
             let state = optimizer.param_state(var)?;
-            assert_eq!(state.step, expected.t as u64);
+            assert_eq!(state.steps, expected.t as u64);
             assert_within(&values(&state.master), &expected.p, (1.3e-6, 1e-6), name);
             assert_eq!(
                 values(var),

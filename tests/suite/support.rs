@@ -66,7 +66,7 @@ pub fn master(optimizer: &dyn FusedOptimizer, var: &Var) -> Vec<f64> {
 pub fn whole_state(optimizer: &dyn FusedOptimizer, var: &Var) -> Vec<f64> {
     let state = optimizer.param_state(var).expect("a parameter's state");
     let tensors = [var.as_tensor(), &state.master].into_iter().chain(state.moments.values());
-    tensors.flat_map(values).chain([state.step as f64]).collect()
+    tensors.flat_map(values).chain([state.steps as f64]).collect()
 }
 
 /// The relative and absolute error allowed in a result of `dtype`.

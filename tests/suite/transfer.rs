@@ -48,7 +48,7 @@ mod gpu {
     ) -> Result<usize> {
         const LEN: usize = 1 << 16;
         let ballast = [Tensor::ones(1 << 25, DType::F32, from)?, Tensor::ones(1 << 25, DType::F32, to)?];
-        let mut errors = Vec::new();
+        let (mut errors, first_seen) = (Vec::new(), Tensor::zeros(rounds, DType::F32, to)?);
         for round in 1..=rounds {
             // Each side in turn lags. In place, since the pool orders streams that reuse the same memory.
             for (side, ballast) in ballast.iter().enumerate() {
@@ -56,22 +56,23 @@ mod gpu {
             }
             let source = (ballast[0].narrow(0, 0, LEN)? * round as f64)?;
             let received = send(&source)?;
+            // Before the destination allocates anything, which might make it wait for the source.
+            first_seen.slice_set(&received.narrow(0, LEN - 1, 1)?, 0, round - 1)?;
             source.const_set((-1f32).into())?;
             drop(source);
             drop((ballast[0].narrow(0, 0, LEN)? * f64::NAN)?);
             errors.push((received - round as f64)?.abs()?.sum_all()?);
         }
-        Ok(errors.iter().filter(|error| values(error) != [0.0]).count())
+        let rounds = errors.iter().zip(values(&first_seen)).zip(1..);
+        Ok(rounds
+            .filter(|((error, seen), round)| values(error) != [0.0] || *seen != f64::from(*round))
+            .count())
     }
 
     fn stress_every_route(from: &Device, to: &Device, rounds: usize) -> Result<()> {
-        for route in [Route::Auto, Route::Peer, Route::Staged] {
-            assert_eq!(
-                stress(from, to, rounds, |x| transfer_via(x, to, route))?,
-                0,
-                "wrong of {rounds} by {route:?}"
-            );
-        }
+        let routes = [Route::Auto, Route::Peer, Route::Staged];
+        let wrong = routes.into_iter().map(|route| stress(from, to, rounds, |x| transfer_via(x, to, route)));
+        assert_eq!(wrong.collect::<Result<Vec<_>>>()?, [0; 3], "wrong of {rounds} by {routes:?}");
         Ok(())
     }
 

@@ -6,11 +6,12 @@ use candle_core::Result;
 const MODULE: Module = module!("adam");
 
 pub fn adam(gpu: &Gpu, update: Update, l2_decay: bool, amsgrad: bool, keeping: Keeping) -> Result<()> {
-    // Short, so that the blocks at work at any moment cover one narrow stretch of memory.
+    // Short, so that the blocks at work at any moment cover one narrow stretch of memory. The
+    // stochastic form moves half the bytes, and gains more from fewer blocks.
     let (state, chunk) = match keeping {
         Keeping::Master => ("master", 2048),
         Keeping::Remainder => ("remainder", 2048),
-        Keeping::Stochastic => ("stochastic", 8192),
+        Keeping::Stochastic => ("stochastic", 16384),
     };
     let kernel = format!("{}_{state}", if amsgrad { "amsgrad" } else { "adam" });
     // SAFETY: the rows have every column that this variant uses, in its dtypes.

@@ -182,8 +182,8 @@ impl<'a> Gpu<'a> {
 
     fn load_error(&self, cause: cudarc::driver::DriverError) -> Error {
         let context = self.stream.context();
-        let fix =
-            super::setup::mismatch(context).unwrap_or_else(|| "`candle_apex::diagnose` may say why".into());
+        let fix = super::setup::mismatch(context)
+            .unwrap_or_else(|| "`candle_apex::device::diagnose` may say why".into());
         Error::msg(format!(
             "cannot load candle-apex's kernels on cuda:{}: {fix} ({cause})",
             context.ordinal()

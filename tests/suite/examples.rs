@@ -1,0 +1,107 @@
+//! The example programs as users run them. `cargo test` builds them; `--test suite` alone does not.
+
+use crate::jobs::free_port;
+use crate::support::*;
+use anyhow::{Context, Result, ensure};
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+/// Runs `ranks` processes in `folder`, and returns what they printed.
+fn run(folder: &Path, ranks: usize, line: &str) -> Result<String> {
+    let (program, flags) = line.split_once(' ').unwrap_or((line, ""));
+    let (path, port) = (std::env::current_exe()?.with_file_name("../examples").join(program), free_port()?);
+    let spawn = |rank: usize| {
+        let mut command = Command::new(&path);
+        command
+            .args(flags.split_whitespace())
+            .current_dir(folder)
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
+        if ranks > 1 {
+            command.envs(
+                [
+                    ("RANK", rank),
+                    ("WORLD_SIZE", ranks),
+                    ("LOCAL_WORLD_SIZE", ranks),
+                    ("MASTER_PORT", port.into()),
+                ]
+                .map(|(name, n)| (name, n.to_string())),
+            );
+        }
+        command.spawn().with_context(|| format!("cannot run {}; build it with `--examples`", path.display()))
+    };
+    let (mut text, mut passed) = (String::new(), true);
+    for child in (0..ranks).map(spawn).collect::<Result<Vec<_>>>()? {
+        let output = child.wait_with_output()?;
+        text += &String::from_utf8_lossy(&[output.stdout, output.stderr].concat());
+        passed &= output.status.success();
+    }
+    ensure!(passed, "{text}");
+    Ok(text)
+}
+
+fn losses(path: &Path) -> Result<Vec<f64>> {
+    let loss =
+        |line: &str| serde_json::from_str::<serde_json::Value>(line)?["loss"].as_f64().context("no loss");
+    std::fs::read_to_string(path)?.lines().map(loss).collect()
+}
+
+#[test]
+fn a_run_is_the_same_however_it_is_spread_and_resumed() -> Result<()> {
+    let (folder, flags) = (tempfile::tempdir()?, "--precision f32 --steps 9 --batch-size 8 --context 8");
+    let whole = run(folder.path(), 1, &format!("train {flags} --metrics whole"))?;
+    let flags = format!("{flags} --metrics parts --plot curve.svg --checkpoint saved");
+    run(folder.path(), 2, &format!("train {flags} --shard-optimizer --stop-after 3"))?;
+    run(folder.path(), 1, &format!("pipeline {flags} --stop-after 6"))?;
+    let last = run(folder.path(), 4, &format!("pipeline {flags} --schedule interleaved --shard-optimizer"))?;
+    assert_within(
+        &losses(&folder.path().join("parts"))?,
+        &losses(&folder.path().join("whole"))?,
+        (1e-5, 0.0),
+        "losses",
+    );
+    let validation = |text: &str| {
+        Vec::from_iter(text.lines().filter_map(|line| line.strip_prefix("validation loss ")?.parse().ok()))
+    };
+    assert_within(&validation(&last), &validation(&whole), (1e-4, 0.0), "the validation loss, printed once");
+
+    let curve = std::fs::read_to_string(folder.path().join("curve.svg"))?;
+    let points =
+        curve.split("points=\"").nth(1).and_then(|rest| rest.split('"').next()).context("no curve")?;
+    assert_eq!(points.split(' ').count(), 9);
+    Ok(())
+}
+
+#[test]
+fn every_optimizer_learns() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    for choice in ["lamb", "sgd", "adagrad", "novograd", "muon", "adam --adam-state stochastic"] {
+        run(
+            folder.path(),
+            1,
+            &format!("train --steps 40 --batch-size 8 --context 8 --metrics log --optimizer {choice}"),
+        )?;
+        let losses = losses(&folder.path().join("log"))?;
+        assert!(losses[39] < losses[0] - 0.3, "{choice}: {losses:?}");
+    }
+    Ok(())
+}
+
+#[test]
+fn bad_flags_are_named_and_the_doctor_finds_nothing() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    std::fs::write(folder.path().join("text"), "some words ".repeat(100))?;
+    for (ranks, line, words) in [
+        (3, "train --batch-size 8", "8 rows cannot be shared out to 3 replicas"),
+        (3, "pipeline --devices cpu,cpu", "3 ranks cannot form pipelines of 2 workers"),
+        (2, "train --metrics no/such/file", "cannot write --metrics"),
+        (1, "train --text text --plot text", "--plot would overwrite the --text file"),
+        (1, "train --plot log --metrics ./log", "the same file"),
+        (1, "train --optimizer sgd --adam-state remainder", "--adam-state needs"),
+    ] {
+        let error = run(folder.path(), ranks, line).err().context("it ran")?.to_string();
+        assert!(error.contains(words), "{line}: {error}");
+    }
+    assert!(run(folder.path(), 1, "doctor")?.contains("no problem found"));
+    Ok(())
+}

@@ -46,3 +46,13 @@ pub use layers::embedding::{Embedding, embedding};
 pub use layers::linear::{Linear, linear, linear_b, linear_no_bias};
 pub use layers::norm::{LayerNorm, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm};
 pub use random::Generator;
+
+/// Compiles the manual's examples.
+#[cfg(doctest)]
+#[doc = include_str!("../docs/checkpoints.md")]
+#[doc = include_str!("../docs/distributed.md")]
+#[doc = include_str!("../docs/migrating.md")]
+#[doc = include_str!("../docs/optimizers.md")]
+#[doc = include_str!("../docs/pipelines.md")]
+#[doc = include_str!("../docs/transformers.md")]
+mod manual {}

@@ -224,14 +224,17 @@ __device__ __forceinline__ void backward_queries(const AttentionArgs& args) {
     multiply_transposed<T, PANELS>(scores, q_tile, block.k_tile(tile));
     multiply_transposed<T, PANELS>(dweights, dout_tile, block.v_tile(tile));
     block.load_keys(tile + 1);
-    await_products<0>();
-    pin(scores), pin(dweights);
+    // The exponentials are worked out while the second product runs.
+    await_products<1>();
+    pin(scores);
     mask<false>(scores, args, block.batch, block.first, tile * TILE);
 #pragma unroll
-    for (int i = 0; i < 32; ++i) {
-      const float2 slope = slopes[i % 4 / 2];
-      scores[i] = fast_exp2(fmaf(scores[i], scale, -slope.x)) * (dweights[i] - slope.y);
-    }
+    for (int i = 0; i < 32; ++i) scores[i] = fast_exp2(fmaf(scores[i], scale, -slopes[i % 4 / 2].x));
+    pin(scores);
+    await_products<0>();
+    pin(dweights);
+#pragma unroll
+    for (int i = 0; i < 32; ++i) scores[i] *= dweights[i] - slopes[i % 4 / 2].y;
     Halves<T> dscores(scores);
     multiply_add(dq, dscores, block.k_tile(tile));
     await_products<0>();
@@ -292,10 +295,17 @@ __device__ __forceinline__ void backward_keys(const AttentionArgs& args) {
   store_rows(dv, {1.0f, 1.0f}, v_tile, own(args.dv), args.dv.stride, args.keys - first, args.size);
 }
 
+// Hopper's products read their operands from shared memory, which leaves registers for one more block.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+constexpr int FORWARD_BLOCKS = 5;
+#else
+constexpr int FORWARD_BLOCKS = 4;
+#endif
+
 #define PASS(name, T, PANELS, BLOCKS) \
   KERNEL(name##_##T##_##PANELS, AttentionArgs, TILE_THREADS, BLOCKS) { name<T, PANELS>(args); }
 #define PASSES(T)                                                                                 \
-  PASS(forward, T, 1, 4) PASS(backward_queries, T, 1, 4) PASS(backward_keys, T, 1, 3) \
+  PASS(forward, T, 1, FORWARD_BLOCKS) PASS(backward_queries, T, 1, 4) PASS(backward_keys, T, 1, 3) \
   PASS(forward, T, 2, 2) PASS(backward_queries, T, 2, 2) PASS(backward_keys, T, 2, 2)
 PASSES(f16)
 PASSES(bf16)

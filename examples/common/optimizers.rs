@@ -19,10 +19,8 @@ impl Algorithm {
     pub fn lr_factor(self) -> f64 {
         match self {
             Self::Adam | Self::Muon => 1.0,
-            Self::Lamb => 5.0,
-            Self::Adagrad => 20.0,
-            Self::Sgd => 200.0,
-            Self::Novograd => 200.0,
+            Self::Lamb | Self::Adagrad => 20.0,
+            Self::Sgd | Self::Novograd => 200.0,
         }
     }
 }

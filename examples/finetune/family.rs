@@ -132,10 +132,15 @@ struct Settings<'a>(&'a Value);
 
 impl Settings<'_> {
     fn size(&self, key: &str, max: u64) -> Result<usize> {
-        let size = self.0[key].as_u64().filter(|size| (1..=max).contains(size));
-        Ok(size
-            .with_context(|| format!("config.json has {key} {}; it must be from 1 to {max}", self.0[key]))?
-            as usize)
+        let size =
+            self.0[key].as_f64().filter(|size| size.fract() == 0.0 && (1.0..=max as f64).contains(size));
+        let expected = || {
+            format!(
+                "config.json has {key} {}; it must be a whole number from 1 to {max}, without quotes",
+                self.0[key]
+            )
+        };
+        Ok(size.with_context(expected)? as usize)
     }
 
     fn number(&self, key: &str, default: f64) -> Result<f64> {

@@ -74,3 +74,12 @@ pub fn join_threads(device: &Device) -> Result<()> {
         _ => Ok(()),
     }
 }
+
+/// Waits for what this thread has queued on a GPU from `Device::new_cuda`, and does nothing on other devices.
+pub fn finish_thread(device: &Device) -> Result<()> {
+    match device {
+        #[cfg(feature = "cuda")]
+        Device::Cuda(gpu) if super::cuda::transfer::is_per_thread(&gpu.cuda_stream()) => device.synchronize(),
+        _ => Ok(()),
+    }
+}

@@ -32,6 +32,7 @@ mod remote;
 mod runner;
 mod schedule;
 mod stage;
+mod threads;
 mod timeline;
 mod transfer;
 mod worker;

@@ -4,7 +4,7 @@ use super::batch::{self, MicroBatch, Weigh};
 use super::post::Post;
 use super::remote::{CALL, Remote};
 use super::worker::{Step, Yield};
-use super::{Action, Route, Schedule, Span, Stage, Timeline, ranks};
+use super::{Action, Route, Schedule, Span, Stage, Timeline, ranks, threads};
 use crate::amp::LossScaler;
 use crate::autograd::Sums;
 use crate::comm::World;
@@ -248,8 +248,6 @@ impl<'a> Pipeline<'a> {
 
     /// Forward only, without a loss `scale`.
     fn run(&self, micro_batches: &[MicroBatch], scale: Option<&Tensor>, timed: bool) -> Result<Vec<Yield>> {
-        // As a main thread's, since candle's backward recurses through the graph.
-        const STACK_BYTES: usize = 8 << 20;
         let runs = |action: Action| {
             action.micro_batch < micro_batches.len() && (scale.is_some() || !action.backward)
         };
@@ -259,30 +257,23 @@ impl<'a> Pipeline<'a> {
         let post = Post::new(devices.collect(), remote, self.route);
         self.stages.values().try_for_each(|stage| join_threads(&stage.device))?;
         let step = Step { pipeline: self, micro_batches, post: &post, scale, timed };
-        let yields = std::thread::scope(|scope| {
-            let start = |(worker, actions): (usize, &Vec<Action>)| {
-                let actions: Vec<_> = actions.iter().copied().filter(|action| runs(*action)).collect();
-                let thread = std::thread::Builder::new()
-                    .name(format!("pipeline worker {worker}"))
-                    .stack_size(STACK_BYTES);
-                thread
-                    .spawn_scoped(scope, move || step.work(&actions))
-                    .map_err(|error| post.fail(error.into()))
-                    .ok()
-            };
-            let own = self
-                .schedule
-                .actions()
-                .iter()
-                .enumerate()
-                .filter(|(_, actions)| self.stages.contains_key(&actions[0].stage));
-            let threads: Vec<_> = own.filter_map(start).collect();
-            threads
-                .into_iter()
-                .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-                .collect()
-        });
-        post.take_failure().map_or(Ok(yields), Err)
+        let own = self
+            .schedule
+            .actions()
+            .iter()
+            .enumerate()
+            .filter(|(_, actions)| self.stages.contains_key(&actions[0].stage));
+        let work = |actions: &Vec<Action>| {
+            step.work(&Vec::from_iter(actions.iter().copied().filter(|action| runs(*action))))
+        };
+        // A worker also uses the devices of the inputs, and of the tensors that it is sent.
+        let tensors =
+            micro_batches.iter().take(1).flat_map(|batch| batch.inputs.iter().chain(&batch.targets));
+        let devices = Vec::from_iter(
+            self.stages.values().map(|stage| &stage.device).chain(tensors.map(Tensor::device)),
+        );
+        let yields = threads::run(own, &devices, work, |error| post.fail(error));
+        post.take_failure().map_or(yields, Err)
     }
 }
 

@@ -167,13 +167,17 @@ fn allow_access(guest: &Gpu, owner: &Gpu) -> Result<bool> {
     Ok(granted.result().is_ok())
 }
 
+pub fn is_per_thread(stream: &CudaStream) -> bool {
+    stream.cu_stream() == THREAD_STREAM
+}
+
 /// An event after all that is queued on the stream, or on any thread's if it is the per-thread one.
 pub fn after_all_threads(stream: &CudaStream) -> Result<CudaEvent> {
     // Whatever goes to the legacy stream waits for every per-thread stream, and they for it.
-    let legacy = (stream.cu_stream() == THREAD_STREAM).then(|| stream.context().default_stream());
+    let legacy = is_per_thread(stream).then(|| stream.context().default_stream());
     legacy.as_deref().unwrap_or(stream).record_event(None).w()
 }
 
 pub fn join_threads(gpu: &Gpu) -> Result<()> {
-    if gpu.stream.cu_stream() == THREAD_STREAM { after_all_threads(&gpu.stream).map(drop) } else { Ok(()) }
+    if is_per_thread(&gpu.stream) { after_all_threads(&gpu.stream).map(drop) } else { Ok(()) }
 }

@@ -1,0 +1,49 @@
+//! Runs a step's workers, each on a thread.
+
+use crate::kernels::transfer::finish_thread;
+use candle_core::{Device, Result};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::mpsc;
+
+/// As a main thread's, since candle's backward recurses through the graph.
+const STACK_BYTES: usize = 8 << 20;
+
+/// The results of `work` for each numbered job. `failed` hears at once of a thread that cannot be
+/// started, so that it can stop the others.
+///
+/// The CUDA driver deadlocks if threads end at once while their default streams still have work. So a
+/// thread waits for that work on all of `devices`, and they end one at a time, after all are done.
+pub fn run<J: Send, R: Send>(
+    jobs: impl Iterator<Item = (usize, J)>,
+    devices: &[&Device],
+    work: impl Fn(J) -> R + Sync,
+    failed: impl Fn(candle_core::Error),
+) -> Result<Vec<R>> {
+    std::thread::scope(|scope| {
+        let (work, mut started) = (&work, Vec::new());
+        for (number, job) in jobs {
+            let ((report, result), (release, released)) = (mpsc::channel(), mpsc::channel::<()>());
+            let thread =
+                std::thread::Builder::new().name(format!("pipeline worker {number}")).stack_size(STACK_BYTES);
+            let spawned = thread.spawn_scoped(scope, move || {
+                let done = catch_unwind(AssertUnwindSafe(|| work(job)));
+                report.send((done, devices.iter().try_for_each(|device| finish_thread(device)))).ok();
+                released.recv().ok();
+            });
+            match spawned {
+                Ok(thread) => started.push((result, release, thread)),
+                Err(error) => failed(error.into()),
+            }
+        }
+        let results = Vec::from_iter(started.iter().filter_map(|(result, ..)| result.recv().ok()));
+        for (_, release, thread) in started {
+            drop(release);
+            thread.join().unwrap_or_else(|panic| resume_unwind(panic));
+        }
+        let unpack = |(done, finished): (std::thread::Result<R>, Result<()>)| {
+            let done = done.unwrap_or_else(|panic| resume_unwind(panic));
+            finished.map(|()| done)
+        };
+        results.into_iter().map(unpack).collect()
+    })
+}

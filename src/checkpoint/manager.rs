@@ -3,6 +3,7 @@ use super::save::Contents;
 use super::{Stateful, aside, format, load, workers};
 use crate::error::panic_message;
 use crate::kernels::graph::drop_between_captures;
+use crate::kernels::transfer::finish_thread;
 use candle_core::{Result, bail};
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -104,9 +105,9 @@ impl Manager {
             let (contents, folder) = (contents.snapshot()?, self.folder.clone());
             let thread = std::thread::Builder::new().name("checkpoint".into());
             self.pending = Some(thread.spawn(move || {
-                let saved = folder.write(step, &contents, 1);
+                let (saved, devices) = (folder.write(step, &contents, 1), contents.devices());
                 drop_between_captures(contents);
-                saved
+                saved.and(devices.iter().try_for_each(finish_thread))
             })?);
             Ok(())
         })

@@ -44,6 +44,13 @@ impl Contents {
         }
     }
 
+    pub fn devices(&self) -> Vec<Device> {
+        device::group(self.0.tensors.values(), |tensor| tensor.device())
+            .into_iter()
+            .map(|(device, _)| device)
+            .collect()
+    }
+
     fn scattered(&self) -> impl Iterator<Item = (&String, &Layout, &Scattered)> {
         self.1.iter().flat_map(|all| all.layouts().map(move |(name, layout)| (name, layout, all)))
     }

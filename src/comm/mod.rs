@@ -8,6 +8,7 @@ mod failed;
 mod host;
 mod launch;
 mod mail;
+mod meeting;
 #[cfg(feature = "nccl")]
 mod nccl;
 mod rendezvous;

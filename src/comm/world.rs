@@ -1,17 +1,13 @@
 //! A rank's handle on its job.
 
-use super::host::{self, ByMail};
-use super::mail::{Kind, Mail};
+use super::host::ByMail;
+use super::mail::Mail;
 use super::{Op, Pending, RankFailed, Transport};
 use crate::kernels::device::{copy_of, copy_to};
 use crate::kernels::{self, dense};
-use candle_core::{DType, Device, Error, Result, Tensor, bail};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
-use serde_json::Value;
+use candle_core::{DType, Device, Result, Tensor, bail};
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, Instant};
 
 /// One process's place in a job of several, with its device and its connections to the others.
 ///
@@ -193,108 +189,6 @@ impl World {
             }
         }
     }
-
-    /// Every rank brings a value to `call`. Rank 0 `decide`s on them, and all get the result. An error that
-    /// one brings, or that `decide` gives, is an error on all, after which the job can go on.
-    pub(crate) fn meet<T: Serialize + DeserializeOwned, R: Serialize + DeserializeOwned>(
-        &self,
-        call: &str,
-        own: Result<T>,
-        decide: impl FnOnce(Vec<T>) -> Result<R>,
-    ) -> Result<R> {
-        let mail = &self.shared.mail;
-        self.check()?;
-        if self.size() == 1 {
-            return decide(vec![own?]);
-        }
-        let brought = encode(&(call, own.as_ref().map_err(ToString::to_string)))?;
-        let answer = self.or_fail(call, || {
-            if self.rank() != 0 {
-                mail.send(0, Kind::Meeting, brought)?;
-                // A little longer than rank 0 waits, since it knows who is missing.
-                let grace = (mail.limit / 4).min(Duration::from_secs(5));
-                return mail.receive(0, Kind::Meeting, call, mail.limit + grace);
-            }
-            let (started, mut all) = (Instant::now(), vec![brought]);
-            for rank in 1..self.size() {
-                all.push(mail.receive(
-                    rank,
-                    Kind::Meeting,
-                    call,
-                    mail.limit.saturating_sub(started.elapsed()),
-                )?);
-            }
-            let answer = encode(&values_of(call, &all).and_then(decide).map_err(|error| error.to_string()))?;
-            (1..self.size()).try_for_each(|rank| mail.send(rank, Kind::Meeting, answer.clone()))?;
-            Ok(answer)
-        })?;
-        own?;
-        decode::<std::result::Result<R, String>>(&answer)?.map_err(Error::Msg)
-    }
-
-    /// Passes on `own` if no rank has an error and all `describe` theirs alike.
-    pub(crate) fn agree<T>(&self, call: &str, own: Result<T>, describe: impl Fn(&T) -> String) -> Result<T> {
-        let (description, own) = match own {
-            Ok(own) => (Ok(describe(&own)), Some(own)),
-            Err(error) => (Err(error), None),
-        };
-        self.meet(call, description, |all| match all.iter().position(|other| *other != all[0]) {
-            Some(rank) => bail!(
-                "{call}: rank 0 has {}, and rank {rank} has {}; they must be the same",
-                all[0],
-                all[rank]
-            ),
-            None => Ok(()),
-        })?;
-        own.ok_or_else(|| Error::msg("a meeting passed over an error"))
-    }
-
-    /// Sends a value to one rank, without waiting for it.
-    pub(crate) fn tell(&self, to: usize, value: &impl Serialize) -> Result<()> {
-        self.shared.mail.send(to, Kind::Data, encode(value)?)
-    }
-
-    pub(crate) fn hear<T: DeserializeOwned>(&self, from: usize, call: &str) -> Result<T> {
-        decode(&self.shared.mail.receive(from, Kind::Data, call, self.shared.mail.limit)?)
-    }
-
-    /// Sends a contiguous tensor on any device, by way of the hosts.
-    pub(crate) fn tell_tensor(&self, to: usize, tensor: &Tensor) -> Result<()> {
-        host::send(&self.shared.mail, tensor, to)
-    }
-
-    pub(crate) fn hear_tensor(&self, from: usize, target: &Tensor) -> Result<()> {
-        host::receive(&self.shared.mail, target, from)
-    }
-}
-
-fn values_of<T: DeserializeOwned>(call: &str, brought: &[Vec<u8>]) -> Result<Vec<T>> {
-    let value = |(rank, bytes): (usize, &Vec<u8>)| match decode::<(String, std::result::Result<Value, String>)>(
-        bytes,
-    )? {
-        (other, _) if other != call => {
-            bail!(
-                "rank 0 called {call} while rank {rank} called {other}; all ranks must make the same calls, in the same order"
-            )
-        }
-        (_, Err(error)) => bail!("on rank {rank}: {error}"),
-        (_, Ok(value)) => serde_json::from_value(value).map_err(unreadable),
-    };
-    brought.iter().enumerate().map(value).collect()
-}
-
-fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
-    serde_json::to_vec(value).map_err(Error::wrap)
-}
-
-fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
-    serde_json::from_slice(bytes).map_err(unreadable)
-}
-
-fn unreadable(cause: serde_json::Error) -> Error {
-    Error::msg(format!(
-        "another rank's message cannot be read ({cause}); all ranks must run the same program"
-    ))
 }
 
 impl std::fmt::Debug for World {

@@ -75,7 +75,8 @@ pub fn join_threads(device: &Device) -> Result<()> {
     }
 }
 
-/// Waits for what this thread has queued on a GPU from `Device::new_cuda`, and does nothing on other devices.
+/// For a thread that is about to end: waits for what it has queued on a GPU from `Device::new_cuda`, or
+/// the driver may hang. It does nothing on other devices.
 pub fn finish_thread(device: &Device) -> Result<()> {
     match device {
         #[cfg(feature = "cuda")]

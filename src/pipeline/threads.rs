@@ -11,8 +11,7 @@ const STACK_BYTES: usize = 8 << 20;
 /// The results of `work` for each numbered job. `failed` hears at once of a thread that cannot be
 /// started, so that it can stop the others.
 ///
-/// The CUDA driver deadlocks if threads end at once while their default streams still have work. So a
-/// thread waits for that work on all of `devices`, and they end one at a time, after all are done.
+/// A thread finishes its work on all of `devices`, and none ends before all have.
 pub fn run<J: Send, R: Send>(
     jobs: impl Iterator<Item = (usize, J)>,
     devices: &[&Device],

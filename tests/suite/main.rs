@@ -69,6 +69,7 @@ mod norms;
 mod optim_cases;
 mod optim_family;
 mod optim_input;
+mod optim_lean;
 mod optim_trajectories;
 mod pipeline;
 mod rendezvous;

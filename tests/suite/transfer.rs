@@ -52,7 +52,8 @@ mod gpu {
         for round in 1..=rounds {
             // Each side in turn lags. In place, since the pool orders streams that reuse the same memory.
             for (side, ballast) in ballast.iter().enumerate() {
-                (0..1 + 3 * ((round / 8 + side) % 2)).try_for_each(|_| ballast.const_set(1f32.into()))?;
+                (0..[[16, 1], [1, 4]][round / 8 % 2][side])
+                    .try_for_each(|_| ballast.const_set(1f32.into()))?;
             }
             let source = (ballast[0].narrow(0, 0, LEN)? * round as f64)?;
             let received = send(&source)?;

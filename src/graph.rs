@@ -11,7 +11,7 @@ use candle_core::{DType, Device, Result, Tensor, bail};
 /// Each has the memory of a step's activations to itself.
 const MAX_GRAPHS: usize = 4;
 
-/// Another thread that opens a device or waits for the whole GPU spoils a capture, so it is tried again.
+/// Another thread that drops a device or waits for the whole GPU spoils a capture, so it is tried again.
 const MAX_ATTEMPTS: usize = 4;
 
 type LossFn<'a> = Box<dyn Fn(&[Tensor]) -> Result<Tensor> + 'a>;

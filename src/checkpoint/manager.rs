@@ -2,7 +2,7 @@ use super::error::cannot;
 use super::save::Contents;
 use super::{Stateful, aside, format, load, workers};
 use crate::error::panic_message;
-use crate::kernels::graph::drop_between_captures;
+use crate::kernels::graph::between_captures;
 use crate::kernels::transfer::finish_thread;
 use candle_core::{Result, bail};
 use std::fs;
@@ -106,7 +106,7 @@ impl Manager {
             let thread = std::thread::Builder::new().name("checkpoint".into());
             self.pending = Some(thread.spawn(move || {
                 let (saved, devices) = (folder.write(step, &contents, 1), contents.devices());
-                drop_between_captures(contents);
+                between_captures(|| drop(contents));
                 saved.and(devices.iter().try_for_each(finish_thread))
             })?);
             Ok(())

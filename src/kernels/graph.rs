@@ -6,10 +6,11 @@ use std::sync::{PoisonError, RwLock};
 /// Captures share it, and what must not fall within one takes it alone.
 static CAPTURES: RwLock<()> = RwLock::new(());
 
-/// For another thread's tensors, whose release a capture on their stream would swallow.
-pub fn drop_between_captures<T>(tensors: T) {
+/// For what a capture on another thread cannot bear: releasing tensors of its stream, which it would
+/// swallow, and waiting for the whole GPU, which fails and spoils it.
+pub fn between_captures<R>(work: impl FnOnce() -> R) -> R {
     let _alone = CAPTURES.write().unwrap_or_else(PoisonError::into_inner);
-    drop(tensors);
+    work()
 }
 
 #[cfg(feature = "cuda")]

@@ -2,7 +2,7 @@
 
 use crate::gpt2::{Config, Gpt2};
 use crate::model::LanguageModel;
-use crate::small_run::{child, child_task, run_to_success};
+use crate::small_run::undisturbed;
 use crate::support::*;
 use anyhow::Result;
 use candle_apex::amp::{LossScaler, MixedVarMap, Precision, ScalerConfig};
@@ -29,11 +29,6 @@ fn build(precision: Precision, device: &Device) -> Result<(MixedVarMap, Gpt2, Fu
     ))
 }
 
-/// Other tests open devices all the time, which spoils captures.
-fn needs_own_process(device: &Device) -> bool {
-    device.is_cuda() && child_task().is_none()
-}
-
 fn batch(step: usize, device: &Device) -> Result<[Tensor; 2]> {
     let rows = if step % 5 == 4 { 2 } else { 3 };
     let tokens = |shift| {
@@ -44,95 +39,113 @@ fn batch(step: usize, device: &Device) -> Result<[Tensor; 2]> {
 }
 
 fn replays_give_the_bits_of_the_plain_loop(device: &Device) -> Result<()> {
-    if needs_own_process(device) {
-        return run_to_success(child("", "")?);
-    }
-    for precision in [Precision::F32, Precision::Bf16, Precision::F16] {
-        let run = |captured: bool| -> Result<_> {
-            let ((vars, model, mut optimizer, mut scaler), generator) =
-                (build(precision, device)?, Generator::new(1));
-            let loss = |batch: &[Tensor]| {
-                cross_entropy(&ops::dropout(&model.logits(&batch[0])?, 0.1, &generator)?, &batch[1])?
-                    + model.loss(&batch[0], &batch[1])?
-            };
-            let prepare = |step: usize| {
-                vars.freeze(move |name| step == 12 && name.starts_with("h.0."));
-                batch(step, device).map(|batch| (batch, 1e-2 / (1 + step) as f64))
-            };
-            let mut losses = Vec::new();
-            if captured {
-                let mut step = CapturedStep::new(&mut optimizer, &mut scaler, loss)?;
-                for prepared in (0..26).map(prepare) {
-                    let (batch, lr) = prepared?;
-                    step.set_learning_rate(lr);
-                    losses.push(step.run(&batch)?);
+    undisturbed(device, || {
+        for precision in [Precision::F32, Precision::Bf16, Precision::F16] {
+            let run = |captured: bool| -> Result<_> {
+                let ((vars, model, mut optimizer, mut scaler), generator) =
+                    (build(precision, device)?, Generator::new(1));
+                let loss = |batch: &[Tensor]| {
+                    cross_entropy(&ops::dropout(&model.logits(&batch[0])?, 0.1, &generator)?, &batch[1])?
+                        + model.loss(&batch[0], &batch[1])?
+                };
+                let prepare = |step: usize| {
+                    vars.freeze(move |name| step == 12 && name.starts_with("h.0."));
+                    batch(step, device).map(|batch| (batch, 1e-2 / (1 + step) as f64))
+                };
+                let mut losses = Vec::new();
+                if captured {
+                    let mut step = CapturedStep::new(&mut optimizer, &mut scaler, loss)?;
+                    for prepared in (0..26).map(prepare) {
+                        let (batch, lr) = prepared?;
+                        step.set_learning_rate(lr);
+                        losses.push(step.run(&batch)?);
+                    }
+                    assert_eq!(step.graphs(), if device.is_cpu() { 0 } else { 2 });
+                } else {
+                    for prepared in (0..26).map(prepare) {
+                        let (batch, lr) = prepared?;
+                        optimizer.set_learning_rate(lr);
+                        let loss = loss(&batch)?;
+                        let grads = scaler.scale(&loss)?.backward()?;
+                        scaler.step(&mut optimizer, &grads)?;
+                        losses.push(loss.detach());
+                    }
                 }
-                assert_eq!(step.graphs(), if device.is_cpu() { 0 } else { 2 });
-            } else {
-                for prepared in (0..26).map(prepare) {
-                    let (batch, lr) = prepared?;
-                    optimizer.set_learning_rate(lr);
-                    let loss = loss(&batch)?;
-                    let grads = scaler.scale(&loss)?.backward()?;
-                    scaler.step(&mut optimizer, &grads)?;
-                    losses.push(loss.detach());
-                }
-            }
-            assert_eq!(scaler.status()?.skipped_steps > 0, precision == Precision::F16);
-            let state: Vec<_> = vars.all_vars().iter().map(|var| whole_state(&optimizer, var)).collect();
-            Ok((
-                losses.iter().flat_map(values).collect::<Vec<_>>(),
-                scaler.status()?,
-                generator.next_u64(),
-                state,
-            ))
-        };
-        let (captured, plain) = (run(true)?, run(false)?);
-        assert_eq!((&captured.0, captured.1, captured.2), (&plain.0, plain.1, plain.2), "{precision}");
-        assert!(captured.3 == plain.3, "{precision}: the weights differ");
-    }
-    Ok(())
+                assert_eq!(scaler.status()?.skipped_steps > 0, precision == Precision::F16);
+                let state: Vec<_> = vars.all_vars().iter().map(|var| whole_state(&optimizer, var)).collect();
+                Ok((
+                    losses.iter().flat_map(values).collect::<Vec<_>>(),
+                    scaler.status()?,
+                    generator.next_u64(),
+                    state,
+                ))
+            };
+            let (captured, plain) = (run(true)?, run(false)?);
+            assert_eq!((&captured.0, captured.1, captured.2), (&plain.0, plain.1, plain.2), "{precision}");
+            assert!(captured.3 == plain.3, "{precision}: the weights differ");
+        }
+        Ok(())
+    })
 }
 
 fn a_bad_token_is_reported_and_changes_no_weight(device: &Device) -> Result<()> {
-    if needs_own_process(device) {
-        return run_to_success(child("", "")?);
-    }
-    let (vars, model, mut optimizer, mut scaler) = build(Precision::Bf16, device)?;
-    let mut step = CapturedStep::new(&mut optimizer, &mut scaler, |batch| model.loss(&batch[0], &batch[1]))?;
-    for side in [0, 1] {
-        (0..3).try_for_each(|index| anyhow::Ok(step.run(&batch(index, &Device::Cpu)?).map(drop)?))?;
-        let (before, mut bad) = (values(&vars.master("wte.weight")?), batch(0, device)?);
-        bad[side] = Tensor::full(32u32, (3, 8), device)?;
-        assert_error(step.run(&bad).and_then(|_| step.wait()), &["position 0 is 32"]);
-        assert_eq!(values(&vars.master("wte.weight")?), before);
-    }
-    Ok(())
+    undisturbed(device, || {
+        let (vars, model, mut optimizer, mut scaler) = build(Precision::Bf16, device)?;
+        let mut step =
+            CapturedStep::new(&mut optimizer, &mut scaler, |batch| model.loss(&batch[0], &batch[1]))?;
+        for side in [0, 1] {
+            (0..3).try_for_each(|index| anyhow::Ok(step.run(&batch(index, &Device::Cpu)?).map(drop)?))?;
+            let (before, mut bad) = (values(&vars.master("wte.weight")?), batch(0, device)?);
+            bad[side] = Tensor::full(32u32, (3, 8), device)?;
+            assert_error(step.run(&bad).and_then(|_| step.wait()), &["position 0 is 32"]);
+            assert_eq!(values(&vars.master("wte.weight")?), before);
+        }
+        Ok(())
+    })
 }
 
 #[cfg(feature = "cuda")]
 #[test]
 fn gpu_a_step_that_cannot_be_replayed_is_refused() -> Result<()> {
-    let device = &candle_apex::device::open("cuda")?;
-    if needs_own_process(device) {
-        return run_to_success(child("", "")?);
-    }
-    let ((_vars, model, mut optimizer, mut scaler), generator) =
-        (build(Precision::Bf16, device)?, Generator::new(0));
-    for (index, word) in ["not permitted", "on the host", "CAPTURE"].into_iter().enumerate() {
-        let mut step = CapturedStep::new(&mut optimizer, &mut scaler, |batch| {
-            match index {
-                0 => batch[0].to_vec2::<u32>().map(drop),
-                1 => generator.uniform(1, &Device::Cpu).map(drop),
-                _ => device.synchronize(),
-            }?;
-            model.loss(&batch[0], &batch[1])
-        })?;
-        for _ in 0..4 {
-            assert!(values(&step.run(&batch(0, device)?)?)[0].is_finite());
+    undisturbed(&candle_apex::device::open("cuda")?, || {
+        let device = &candle_apex::device::open("cuda")?;
+        let ((_vars, model, mut optimizer, mut scaler), generator) =
+            (build(Precision::Bf16, device)?, Generator::new(0));
+        for (index, word) in ["not permitted", "on the host", "CAPTURE"].into_iter().enumerate() {
+            let mut step = CapturedStep::new(&mut optimizer, &mut scaler, |batch| {
+                match index {
+                    0 => batch[0].to_vec2::<u32>().map(drop),
+                    1 => generator.uniform(1, &Device::Cpu).map(drop),
+                    _ => device.synchronize(),
+                }?;
+                model.loss(&batch[0], &batch[1])
+            })?;
+            for _ in 0..4 {
+                assert!(values(&step.run(&batch(0, device)?)?)[0].is_finite());
+            }
+            assert_error(step.run(&batch(0, device)?), &["cannot be captured", word]);
         }
-        assert_error(step.run(&batch(0, device)?), &["cannot be captured", word]);
-    }
-    assert_eq!(scaler.status()?.steps, 12);
-    Ok(())
+        assert_eq!(scaler.status()?.steps, 12);
+        Ok(())
+    })
+}
+
+#[cfg(feature = "cuda")]
+#[test]
+fn gpu_another_thread_can_open_a_device_during_a_capture() -> Result<()> {
+    let gpu = candle_apex::device::open("cuda")?;
+    undisturbed(&gpu, || {
+        let (vars, openers) = (MixedVarMap::new(Precision::F32), std::cell::RefCell::new(Vec::new()));
+        let w = vars.var_builder(&gpu).get(3, "w")?;
+        let (mut optimizer, mut scaler) =
+            (FusedAdam::for_vars(&vars, AdamConfig::default())?, LossScaler::for_vars(&vars)?);
+        let mut step = CapturedStep::new(&mut optimizer, &mut scaler, |_| {
+            openers.borrow_mut().push(std::thread::spawn(|| candle_apex::device::open("cuda")));
+            std::thread::sleep(std::time::Duration::from_millis(200));
+            w.sum_all()
+        })?;
+        step.run(&[]).and_then(|_| step.run(&[]))?;
+        assert_eq!(step.graphs(), 1);
+        openers.take().into_iter().try_for_each(|opener| Ok(opener.join().expect("no panic").map(drop)?))
+    })
 }

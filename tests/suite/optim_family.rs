@@ -2,6 +2,7 @@
 
 use crate::optim_lean::masters;
 use crate::reference::l2;
+use crate::small_run::undisturbed;
 use crate::support::*;
 use anyhow::{Context, Result};
 use candle_apex::amp::{LossScaler, MixedVarMap, Precision, ScalerConfig, Stalled};
@@ -226,68 +227,73 @@ fn a_schedule_counts_only_steps_that_were_made(device: &Device) -> Result<()> {
 }
 
 fn every_optimizer_can_be_captured(device: &Device) -> Result<()> {
-    for algorithm in ["sgd", "adagrad", "novograd", "muon", "remainder", "stochastic"] {
-        let train = |captured: bool| {
-            let (vars, schedule) = (MixedVarMap::new(Precision::Bf16), LrSchedule::cosine(6).warm_up(2));
-            let layer = candle_apex::linear_no_bias(8, 16, vars.var_builder(device))?;
-            let adam = AdamConfig::new(0.01).schedule(schedule);
-            let mut optimizer: Box<dyn FusedOptimizer> = match algorithm {
-                "sgd" => {
-                    Box::new(FusedSgd::for_vars(&vars, SgdConfig::new(0.1).momentum(0.9).schedule(schedule))?)
+    undisturbed(device, || {
+        for algorithm in ["sgd", "adagrad", "novograd", "muon", "remainder", "stochastic"] {
+            let train = |captured: bool| {
+                let (vars, schedule) = (MixedVarMap::new(Precision::Bf16), LrSchedule::cosine(6).warm_up(2));
+                let layer = candle_apex::linear_no_bias(8, 16, vars.var_builder(device))?;
+                let adam = AdamConfig::new(0.01).schedule(schedule);
+                let mut optimizer: Box<dyn FusedOptimizer> = match algorithm {
+                    "sgd" => Box::new(FusedSgd::for_vars(
+                        &vars,
+                        SgdConfig::new(0.1).momentum(0.9).schedule(schedule),
+                    )?),
+                    "adagrad" => {
+                        Box::new(FusedAdagrad::for_vars(&vars, AdagradConfig::default().schedule(schedule))?)
+                    }
+                    "novograd" => {
+                        Box::new(FusedNovoGrad::for_vars(&vars, NovoGradConfig::new(0.1).schedule(schedule))?)
+                    }
+                    "muon" => Box::new(FusedMuon::for_vars(&vars, MuonConfig::new(0.02).schedule(schedule))?),
+                    "remainder" => Box::new(FusedAdam::for_vars(&vars, adam.state(AdamState::Remainder))?),
+                    _ => Box::new(FusedAdam::for_vars(&vars, adam.state(AdamState::Stochastic))?),
+                };
+                let (mut scaler, batch) = (LossScaler::for_vars(&vars)?, [random(&[4, 8], 1, BF16, device)?]);
+                let loss = |batch: &[Tensor]| layer.forward(&batch[0])?.sqr()?.mean_all();
+                if captured {
+                    let mut step = CapturedStep::new(&mut *optimizer, &mut scaler, loss)?;
+                    (0..5).try_for_each(|_| step.run(&batch).map(drop))?;
+                    assert_eq!(step.graphs(), usize::from(device.is_cuda()), "{algorithm}");
+                } else {
+                    (0..5).try_for_each(|_| {
+                        scaler.backward(&loss(&batch)?).and_then(|grads| scaler.step(&mut *optimizer, &grads))
+                    })?;
                 }
-                "adagrad" => {
-                    Box::new(FusedAdagrad::for_vars(&vars, AdagradConfig::default().schedule(schedule))?)
-                }
-                "novograd" => {
-                    Box::new(FusedNovoGrad::for_vars(&vars, NovoGradConfig::new(0.1).schedule(schedule))?)
-                }
-                "muon" => Box::new(FusedMuon::for_vars(&vars, MuonConfig::new(0.02).schedule(schedule))?),
-                "remainder" => Box::new(FusedAdam::for_vars(&vars, adam.state(AdamState::Remainder))?),
-                _ => Box::new(FusedAdam::for_vars(&vars, adam.state(AdamState::Stochastic))?),
+                anyhow::Ok(masters(&vars))
             };
-            let (mut scaler, batch) = (LossScaler::for_vars(&vars)?, [random(&[4, 8], 1, BF16, device)?]);
-            let loss = |batch: &[Tensor]| layer.forward(&batch[0])?.sqr()?.mean_all();
-            if captured {
-                let mut step = CapturedStep::new(&mut *optimizer, &mut scaler, loss)?;
-                (0..5).try_for_each(|_| step.run(&batch).map(drop))?;
-                assert_eq!(step.graphs(), usize::from(device.is_cuda()), "{algorithm}");
-            } else {
-                (0..5).try_for_each(|_| {
-                    scaler.backward(&loss(&batch)?).and_then(|grads| scaler.step(&mut *optimizer, &grads))
-                })?;
-            }
-            anyhow::Ok(masters(&vars))
-        };
-        assert_eq!(train(true)?, train(false)?, "{algorithm}");
-    }
-    Ok(())
+            assert_eq!(train(true)?, train(false)?, "{algorithm}");
+        }
+        Ok(())
+    })
 }
 
 fn a_stall_names_its_parameters(device: &Device) -> Result<()> {
-    for captured in [false, true] {
-        let vars = MixedVarMap::new(Precision::F32);
-        let [good, bad] =
-            ["good", "bad"].map(|name| vars.var_builder(device).get(3, name).expect("a weight"));
-        let mut optimizer = FusedAdam::for_vars(&vars, AdamConfig::default())?;
-        let mut scaler = LossScaler::for_vars(&vars)?;
-        let loss = |_: &[Tensor]| (&good + (&bad * f64::INFINITY)?)?.sum_all();
-        let error = if captured {
-            let mut step = CapturedStep::new(&mut optimizer, &mut scaler, loss)?;
-            (0..200).find_map(|_| step.run(&[]).and_then(|_| step.wait()).err())
-        } else {
-            (0..200).find_map(|_| {
-                scaler
-                    .backward(&loss(&[]).ok()?)
-                    .and_then(|grads| scaler.step(&mut optimizer, &grads))
-                    .and_then(|()| device.synchronize())
-                    .err()
-            })
-        };
-        let error = error.context("no stall")?;
-        assert_eq!(Stalled::find(&error).context("another error")?.parameters(), ["bad"]);
-        assert_error(Err::<(), _>(error), &["those of bad."]);
-    }
-    Ok(())
+    undisturbed(device, || {
+        for captured in [false, true] {
+            let vars = MixedVarMap::new(Precision::F32);
+            let [good, bad] =
+                ["good", "bad"].map(|name| vars.var_builder(device).get(3, name).expect("a weight"));
+            let mut optimizer = FusedAdam::for_vars(&vars, AdamConfig::default())?;
+            let mut scaler = LossScaler::for_vars(&vars)?;
+            let loss = |_: &[Tensor]| (&good + (&bad * f64::INFINITY)?)?.sum_all();
+            let error = if captured {
+                let mut step = CapturedStep::new(&mut optimizer, &mut scaler, loss)?;
+                (0..200).find_map(|_| step.run(&[]).and_then(|_| step.wait()).err())
+            } else {
+                (0..200).find_map(|_| {
+                    scaler
+                        .backward(&loss(&[]).ok()?)
+                        .and_then(|grads| scaler.step(&mut optimizer, &grads))
+                        .and_then(|()| device.synchronize())
+                        .err()
+                })
+            };
+            let error = error.context("no stall")?;
+            assert_eq!(Stalled::find(&error).context("another error")?.parameters(), ["bad"]);
+            assert_error(Err::<(), _>(error), &["those of bad."]);
+        }
+        Ok(())
+    })
 }
 
 #[test]

@@ -154,3 +154,8 @@ pub fn run_to_success(mut command: Command) -> Result<()> {
     );
     Ok(())
 }
+
+/// On a GPU, runs `test` in a process of its own. Other tests wait for the whole GPU, which spoils a capture.
+pub fn undisturbed(device: &Device, test: impl FnOnce() -> Result<()>) -> Result<()> {
+    if device.is_cpu() || child_task().is_some() { test() } else { run_to_success(child("", "")?) }
+}

@@ -80,7 +80,12 @@ pub fn open_gpu(ordinal: usize) -> Result<Device> {
         }
         None => cause,
     };
-    let device = CudaDevice::new_with_stream(ordinal).map_err(explain)?;
+    if super::graph::is_capturing() {
+        candle_core::bail!("a device cannot be opened within a captured step; open it before");
+    }
+    // Opening waits for the whole GPU.
+    let device =
+        crate::kernels::graph::between_captures(|| CudaDevice::new_with_stream(ordinal)).map_err(explain)?;
     // SAFETY: this leaves the device as candle's default one is, where cudarc tracks nothing either:
     // its tensors are made, used and freed on its one stream.
     unsafe { device.disable_event_tracking() };

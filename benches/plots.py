@@ -34,13 +34,14 @@ def curves(files: list[Path]) -> tuple[list[str], float]:
             f'<path d="M{LEFT} {y:.1f}H{RIGHT}" stroke="#ddd"/>',
             text(LEFT - 8, y + 4, str(loss), "end"),
         ]
-    shapes += [text(at(step, 0)[0], 298, str(step), "middle") for step in range(0, steps + 1, 50 * math.ceil(steps / 500))]
+    shapes += [
+        text(at(step, 0)[0], 298, str(step), "middle")
+        for step in range(0, steps + 1, 50 * math.ceil(steps / 500))
+    ]
     for index, ((name, losses), color) in enumerate(zip(series.items(), [BLUE, ORANGE, GREEN], strict=False)):
         stroke = 3 - 2 * index / max(1, len(series) - 1)
         points = " ".join("{:.1f},{:.1f}".format(*at(step, loss)) for step, loss in enumerate(losses, 1))
-        shapes.append(
-            f'<polyline points="{points}" fill="none" stroke="{color}" stroke-width="{stroke}"/>'
-        )
+        shapes.append(f'<polyline points="{points}" fill="none" stroke="{color}" stroke-width="{stroke}"/>')
         shapes.append(text(RIGHT, 40 + 16 * index, name, "end", color))
     return shapes, 326
 

@@ -4,6 +4,15 @@
 #include "optimizer.cuh"
 #include "random.cuh"
 
+// The blocks to ask a multiprocessor to hold: `wanted`, or the four that every GPU has threads for.
+constexpr int resident_blocks(int wanted) {
+#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
+  return wanted;
+#else
+  return wanted < 4 ? wanted : 4;
+#endif
+}
+
 // How a bf16 weight keeps what it cannot hold. Other weights always use a master, or are one.
 enum class Keeping { MASTER, REMAINDER, STOCHASTIC };
 

@@ -19,7 +19,7 @@ KERNEL(novograd_norms, NormArgs, 32) {
   c.update_scale = c.unbias1 / (norm * sqrt(double(c.unbias2)) + c.eps);
 }
 
-KERNEL(novograd, UpdateArgs, TABLE_THREADS, 6) {
+KERNEL(novograd, UpdateArgs, TABLE_THREADS, resident_blocks(6)) {
   const Chunk chunk(args.table);
   const Coefficients c = args.coefficients[chunk.row];
   update_elements<1>(chunk, c, [&](float g, float& p, Moments<1>& m) {

@@ -1,13 +1,13 @@
 // SGD. The first option is Nesterov's step.
 #include "elementwise.cuh"
 
-KERNEL(sgd, UpdateArgs, TABLE_THREADS, 8) {
+KERNEL(sgd, UpdateArgs, TABLE_THREADS, resident_blocks(8)) {
   const Chunk chunk(args.table);
   const Coefficients c = args.coefficients[chunk.row];
   update_elements<0>(chunk, c, [&](float g, float& p, Moments<0>&) { p = fmaf(-c.lr, fmaf(c.weight_decay, p, g), p); });
 }
 
-KERNEL(sgd_momentum, UpdateArgs, TABLE_THREADS, 6) {
+KERNEL(sgd_momentum, UpdateArgs, TABLE_THREADS, resident_blocks(6)) {
   const Chunk chunk(args.table);
   const Coefficients c = args.coefficients[chunk.row];
   const float weight = c.step == 1 ? 1 : c.grad_weight;

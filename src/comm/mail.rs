@@ -155,6 +155,9 @@ impl Mail {
     }
 
     pub fn say_farewell(&self) {
+        // The news may not have reached the others yet, and they would blame this rank for leaving.
+        let failure = self.inbox.lock().failure.clone();
+        failure.inspect(|failure| (self.wire)(Message::failure(self.rank, failure)));
         (self.wire)(Message { from: self.rank, to: None, kind: Kind::Farewell, bytes: Vec::new() });
     }
 

@@ -289,6 +289,8 @@ fn signalled(device: &Device, victim: usize, signal: &'static str) -> Result<()>
                 .arg("-c")
                 .arg(format!("sleep 0.3; kill {signal} {}", std::process::id()))
                 .status()?;
+            // A signal takes a moment to reach all threads, in which the step could end.
+            std::thread::sleep(Duration::from_secs(60));
         }
         Ok(vec![loss_of(&layer)?])
     };

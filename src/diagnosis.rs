@@ -2,6 +2,8 @@
 
 use crate::{device, loss, multi_tensor, ops};
 use candle_core::{Result, Tensor, bail};
+use std::path::PathBuf;
+use std::process::Command;
 
 /// What [`diagnose`] found. It prints as a report to read, or to send with a bug.
 #[derive(Clone, Debug)]
@@ -27,7 +29,7 @@ impl Diagnosis {
     }
 }
 
-/// Lists the toolkit, the driver, NCCL, and the GPUs with their peer access, and runs kernels on each device.
+/// Lists nvcc, the toolkit, the driver, NCCL, and the GPUs with their peer access, and runs kernels on each device.
 pub fn diagnose() -> Diagnosis {
     let version = format!(
         "candle-apex {} on {} {}",
@@ -40,6 +42,7 @@ pub fn diagnose() -> Diagnosis {
         found.facts.push("build: not optimised, and so many times slower on the CPU; use `--release`".into());
     }
     found.examine("cpu", Ok(format!("{} threads", rayon::current_num_threads())));
+    found.facts.push(describe_nvcc());
     #[cfg(feature = "cuda")]
     {
         use crate::kernels::setup;
@@ -53,6 +56,27 @@ pub fn diagnose() -> Diagnosis {
     #[cfg(not(feature = "cuda"))]
     found.facts.push("toolkit, driver, GPUs and NCCL: not in this build; use `--features cuda`, or `nccl` for several GPUs".into());
     found
+}
+
+/// In every build, since a CUDA build without nvcc fails in cudarc, before this crate can give the fix.
+fn describe_nvcc() -> String {
+    let release = |nvcc: PathBuf| {
+        let text = String::from_utf8(Command::new(nvcc).arg("--version").output().ok()?.stdout).ok()?;
+        Some(text.split_once("release ")?.1.split(',').next()?.to_owned())
+    };
+    if let Some(release) = release("nvcc".into()) {
+        return format!("nvcc: CUDA {release}, on PATH");
+    }
+    let named = ["CUDA_HOME", "CUDA_PATH", "CUDA_ROOT"].into_iter().filter_map(std::env::var_os);
+    let roots = named.chain(["/usr/local/cuda".into(), "/opt/cuda".into()]);
+    let fix = match roots
+        .map(|root| PathBuf::from(root).join("bin"))
+        .find(|bin| release(bin.join("nvcc")).is_some())
+    {
+        Some(bin) => format!("add {} to PATH", bin.display()),
+        None => "install the CUDA toolkit, and add its bin folder to PATH".into(),
+    };
+    format!("nvcc: not on PATH, so `--features cuda` cannot be built here; {fix}")
 }
 
 /// A kernel of candle's, a matrix product and two of this crate's, with known results.

@@ -1,19 +1,10 @@
 //! The bits of a half weight's f32 value that the weight itself cannot hold.
 
 use crate::kernels::axpby::cast;
+use crate::kernels::step::Form;
 use crate::kernels::{remainder, share};
 use candle_core::{DType, Result, Tensor};
 use std::ops::Range;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Form {
-    /// The whole f32 value. Where it does not round to the weight, the weight was set from outside and is the truth.
-    Full,
-    /// 16 bits to add to a bf16 weight, in a bf16 tensor.
-    Remainder,
-    /// The weight is all there is.
-    Absent,
-}
 
 impl Form {
     /// What a checkpoint calls it.

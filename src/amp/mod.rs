@@ -13,7 +13,6 @@ pub use scaler::{LossScaler, ScalerStatus, Stalled};
 pub use scaler_config::ScalerConfig;
 pub use var_map::MixedVarMap;
 
-pub(crate) use master::Form;
 pub(crate) use parameter::{Parameter, Placement};
 
 use candle_core::DType;

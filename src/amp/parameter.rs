@@ -1,10 +1,11 @@
 //! One weight with its master, shared by a variable map and its optimizers.
 
-use super::master::{Form, Master};
+use super::master::Master;
 use crate::comm::{Team, World};
 use crate::kernels::axpby::{cast, copy_into};
 use crate::kernels::device::{copy_to, overwrite};
 use crate::kernels::share;
+use crate::kernels::step::Form;
 use crate::state::{Restorer, Saver};
 use candle_core::{DType, Device, Result, Tensor, Var, bail};
 use std::ops::Range;

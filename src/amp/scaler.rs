@@ -123,13 +123,14 @@ impl LossScaler {
                  optimizers that share a backward pass to `step_all` together"
             );
         }
-        self.stall_on_any_rank = Some(self.stall.is_raised());
         let scaling = Scaling {
             state: &self.state,
             description: &(&self.config, &self.history),
-            stalled: &mut self.stall_on_any_rank,
+            stalled: self.stall.is_raised(),
         };
-        let Some(verdict) = step_together(optimizers, grads, Some(scaling))? else {
+        let stepped = step_together(optimizers, grads, Some(&scaling))?;
+        self.stall_on_any_rank = stepped.stalled_on_any_rank;
+        let Some(verdict) = stepped.verdict else {
             bail!("LossScaler::step_all: the list of optimizers is empty; give at least one");
         };
         scaler::update(&self.state, &verdict, &self.policy, &mut self.stall)?;

@@ -41,16 +41,16 @@ impl BadFile {
     }
 
     /// Gives all ranks an error if any has one. A bad file stays one, so that they all react alike.
-    pub(super) fn share(world: &World, call: &str, own: Result<()>) -> Result<()> {
+    pub(super) fn share<T>(world: &World, call: &str, own: Result<T>) -> Result<T> {
         const FAULTS: [Fault; 4] = [Fault::Truncated, Fault::Corrupt, Fault::NewerVersion, Fault::Mismatch];
-        let own = own.map(|()| None).or_else(|error| match Self::find(&error) {
-            Some(Self { path, fault, detail }) => {
-                Ok(Some((path.display().to_string(), *fault as usize, detail.clone())))
-            }
-            None => Err(error),
+        let bad_file = own.as_ref().err().and_then(Self::find);
+        let described = bad_file.map(|Self { path, fault, detail }| {
+            (path.display().to_string(), *fault as usize, detail.clone())
         });
-        let first = world.meet(call, own, |all| Ok(all.into_iter().flatten().next()))?;
-        first.map_or(Ok(()), |(path, fault, detail)| {
+        // The meeting itself passes on any other error.
+        let own = if described.is_some() { Ok((own, described)) } else { own.map(|own| (Ok(own), None)) };
+        let (own, first) = world.meet_keeping(call, own, |all| Ok(all.into_iter().flatten().next()))?;
+        first.map_or(own, |(path, fault, detail)| {
             Err(FAULTS[fault % FAULTS.len()].in_file(path.as_ref(), detail))
         })
     }

@@ -29,12 +29,14 @@ pub fn save(
     own: Result<Saver>,
     write: impl FnOnce(Saver, Scattered) -> Result<()>,
 ) -> Result<()> {
-    let (mut saver, mut merged) = (Saver::default(), None);
-    let listing = own.map(|own| {
-        saver = own;
-        list(&saver)
+    let listed = own.map(|saver| {
+        let listing = list(&saver);
+        (saver, listing)
     });
-    world.meet(CALL, listing, |all| merge(world, all).map(|all| merged = Some(all)))?;
+    // Only rank 0 decides, and so only it has this.
+    let mut merged = None;
+    let (mut saver, ()) =
+        world.meet_keeping(CALL, listed, |all| merge(world, all).map(|all| merged = Some(all)))?;
     let outcome = match merged {
         Some((values, mut scattered)) => {
             let shares = std::mem::take(&mut saver.shares).into_keys();

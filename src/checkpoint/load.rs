@@ -2,8 +2,8 @@ use super::error::{BadFile, Fault, LoadReport};
 use super::file::TensorFile;
 use super::{Stateful, format, workers};
 use crate::comm::World;
-use crate::state::{Layout, Restorer};
-use candle_core::{DType, Result, bail};
+use crate::state::{Layout, Restorer, world_of};
+use candle_core::{DType, Result};
 use std::collections::BTreeSet;
 use std::path::Path;
 
@@ -31,7 +31,7 @@ pub fn load_partial(path: impl AsRef<Path>, parts: &mut [(&str, &mut dyn Statefu
 }
 
 fn restore(path: &Path, parts: &mut [(&str, &mut dyn Stateful)], partial: bool) -> Result<LoadReport> {
-    let world = parts.iter().find_map(|(_, part)| part.world());
+    let world = world_of(parts);
     let (file, plan) = match &world {
         Some(world) => plan_together(world, plan(path, parts)),
         None => plan(path, parts),
@@ -91,9 +91,7 @@ fn plan_together<'a>(
     world: &World,
     own: Result<(TensorFile, Restorer<'a>)>,
 ) -> Result<(TensorFile, Restorer<'a>)> {
-    let mut kept = None;
-    BadFile::share(world, CALL, own.map(|own| kept = Some(own)))?;
-    let own = kept.map_or_else(|| bail!("a rank's error was passed over"), Ok);
+    let own = Ok(BadFile::share(world, CALL, own)?);
     let (file, mut plan) =
         world.agree(CALL, own, |(file, _)| format!("a file with the checksum {}", format::identity(file)))?;
     let unclaimed = BTreeSet::from_iter(plan.tensors.keys().chain(plan.values.keys()).cloned());
@@ -103,8 +101,7 @@ fn plan_together<'a>(
         BTreeSet::from_iter(plan.conflicts.drain(..)),
     );
     let (unclaimed, missing, conflicts) = world.meet(CALL, Ok(faults), |all| {
-        let merged = all.into_iter().reduce(|a, b| (&a.0 & &b.0, &a.1 | &b.1, &a.2 | &b.2));
-        merged.map_or_else(|| bail!("a job has no rank"), Ok)
+        Ok(all.into_iter().reduce(|a, b| (&a.0 & &b.0, &a.1 | &b.1, &a.2 | &b.2)).unwrap_or_default())
     })?;
     plan.tensors.retain(|name, _| unclaimed.contains(name));
     plan.values.retain(|name, _| unclaimed.contains(name));

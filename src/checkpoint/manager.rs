@@ -4,6 +4,7 @@ use super::{Stateful, aside, format, load, workers};
 use crate::error::panic_message;
 use crate::kernels::graph::between_captures;
 use crate::kernels::transfer::finish_thread;
+use crate::state::world_of;
 use candle_core::{Result, bail};
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -67,7 +68,7 @@ impl Manager {
     /// there is none. A damaged one is an error, never a quiet step back to an earlier one.
     pub fn load_latest(&mut self, parts: &mut [(&str, &mut dyn Stateful)]) -> Result<Option<u64>> {
         let mut waited = self.wait();
-        let world = parts.iter().find_map(|(_, part)| part.world());
+        let world = world_of(parts);
         if let Some(world) = &world {
             // Rank 0's save is over before any rank looks.
             waited = world.meet(load::CALL, waited, |_| Ok(()));

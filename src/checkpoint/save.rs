@@ -3,7 +3,7 @@ use super::writer::{Writer, arrange};
 use super::{Stateful, format, workers};
 use crate::device;
 use crate::kernels::device::{copy_of, spare_bytes};
-use crate::state::{Layout, Saver};
+use crate::state::{Layout, Saver, world_of};
 use candle_core::{Device, Result};
 use std::collections::HashMap;
 use std::path::Path;
@@ -36,7 +36,7 @@ fn collect(parts: &[(&str, &dyn Stateful)]) -> Result<Saver> {
 impl Contents {
     /// Of several ranks, only rank 0 runs `write`.
     pub fn with(parts: &[(&str, &dyn Stateful)], write: impl FnOnce(Self) -> Result<()>) -> Result<()> {
-        match parts.iter().find_map(|(_, part)| part.world()) {
+        match world_of(parts) {
             Some(world) => {
                 gather::save(&world, collect(parts), |saver, scattered| write(Self(saver, Some(scattered))))
             }

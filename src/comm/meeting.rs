@@ -17,12 +17,22 @@ impl World {
         own: Result<T>,
         decide: impl FnOnce(Vec<T>) -> Result<R>,
     ) -> Result<R> {
+        self.meet_keeping(call, own.map(|brought| ((), brought)), decide).map(|((), decided)| decided)
+    }
+
+    /// [`meet`](Self::meet) for a rank that has a value to keep beside the one that it brings.
+    pub(crate) fn meet_keeping<K, T: Serialize + DeserializeOwned, R: Serialize + DeserializeOwned>(
+        &self,
+        call: &str,
+        own: Result<(K, T)>,
+        decide: impl FnOnce(Vec<T>) -> Result<R>,
+    ) -> Result<(K, R)> {
         let mail = &self.shared.mail;
         self.check()?;
         if self.size() == 1 {
-            return decide(vec![own?]);
+            return own.and_then(|(kept, brought)| Ok((kept, decide(vec![brought])?)));
         }
-        let brought = encode(&(call, own.as_ref().map_err(ToString::to_string)))?;
+        let brought = encode(&(call, own.as_ref().map(|(_, brought)| brought).map_err(ToString::to_string)))?;
         let answer = self.or_fail(call, || {
             if self.rank() != 0 {
                 mail.send(0, Kind::Meeting, brought)?;
@@ -43,25 +53,24 @@ impl World {
             (1..self.size()).try_for_each(|rank| mail.send(rank, Kind::Meeting, answer.clone()))?;
             Ok(answer)
         })?;
-        own?;
-        decode::<std::result::Result<R, String>>(&answer)?.map_err(Error::Msg)
+        Ok((own?.0, decode::<std::result::Result<R, String>>(&answer)?.map_err(Error::Msg)?))
     }
 
     /// Passes on `own` if no rank has an error and all `describe` theirs alike.
     pub(crate) fn agree<T>(&self, call: &str, own: Result<T>, describe: impl Fn(&T) -> String) -> Result<T> {
-        let (description, own) = match own {
-            Ok(own) => (Ok(describe(&own)), Some(own)),
-            Err(error) => (Err(error), None),
-        };
-        self.meet(call, description, |all| match all.iter().position(|other| *other != all[0]) {
+        let described = own.map(|own| {
+            let description = describe(&own);
+            (own, description)
+        });
+        let compare = |all: Vec<String>| match all.iter().position(|other| *other != all[0]) {
             Some(rank) => bail!(
                 "{call}: rank 0 has {}, and rank {rank} has {}; they must be the same",
                 all[0],
                 all[rank]
             ),
             None => Ok(()),
-        })?;
-        own.ok_or_else(|| Error::msg("a meeting passed over an error"))
+        };
+        self.meet_keeping(call, described, compare).map(|(own, ())| own)
     }
 
     /// Sends a value to one rank, without waiting for it.

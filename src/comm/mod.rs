@@ -20,6 +20,6 @@ mod world;
 pub use failed::RankFailed;
 pub use start::WorldConfig;
 pub use transport::{Op, Pending};
-pub use world::{Team, World};
+pub use world::{Team, World, or_fail};
 
 use transport::Transport;

@@ -78,12 +78,11 @@ impl World {
 
         // On the CPU first, so that all ranks hear of a device that one cannot open.
         let mut world = Self::new(mail, Device::Cpu, true);
-        let mut device = Device::Cpu;
-        let identity = config.open(launch.local_rank).and_then(|opened| {
-            device = opened;
-            Ok(kernels::device::gpu_id(&device)?.map(|id| id + &lookup("NCCL_HOSTID").unwrap_or_default()))
+        let opened = config.open(launch.local_rank).and_then(|device| {
+            let gpu = kernels::device::gpu_id(&device)?;
+            Ok((device, gpu.map(|id| id + &lookup("NCCL_HOSTID").unwrap_or_default())))
         });
-        world.meet("World::from_env", identity, |gpus| check_devices(&gpus))?;
+        let (device, ()) = world.meet_keeping("World::from_env", opened, |gpus| check_devices(&gpus))?;
         if let Some(shared) = Arc::get_mut(&mut world.shared) {
             #[cfg(feature = "nccl")]
             if let Device::Cuda(gpu) = &device {

@@ -191,6 +191,14 @@ impl World {
     }
 }
 
+/// [`World::or_fail`] for work that may as well be one process's own.
+pub fn or_fail<R>(world: Option<&World>, call: &str, work: impl FnOnce() -> Result<R>) -> Result<R> {
+    match world {
+        Some(world) => world.or_fail(call, work),
+        None => work(),
+    }
+}
+
 impl std::fmt::Debug for World {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "World(rank {} of {} on {})", self.rank(), self.size(), crate::device::name(self.device()))

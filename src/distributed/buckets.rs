@@ -4,8 +4,8 @@ use super::DataParallelConfig;
 use super::members::Members;
 use crate::amp::Parameter;
 use crate::comm::{Team, World};
-use candle_core::{DType, Result, bail};
-use std::collections::BTreeMap;
+use candle_core::{DType, Result, TensorId, bail};
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 /// What a rank says of a weight before a round of averaging. From `FIRST` on it has a gradient, and the
@@ -27,35 +27,40 @@ pub struct Bucket {
     turns: (u32, u32),
 }
 
-/// Buckets for the weights that have a gradient on any rank, in the order in which to average them.
-/// `turn` gives this rank's part: when a weight's gradient comes, if it does.
-pub fn agree(
+/// When the gradients that this rank has come, by their variables.
+pub type Turns = HashMap<TensorId, usize>;
+
+/// Buckets for the weights that have a gradient on any rank, in the order in which to average them. What
+/// comes with this rank's turns is handed back.
+pub fn agree<K>(
     world: &World,
     call: &str,
     members: &[Members],
     config: &DataParallelConfig,
-    turn: Result<impl Fn(&Parameter) -> Option<usize>>,
-) -> Result<Vec<Bucket>> {
-    let own =
-        turn.map(|turn| {
-            let mark = |parameter: &Arc<Parameter>| match turn(parameter) {
-                _ if parameter.is_frozen() => FROZEN,
-                Some(turn) if parameter.var.elem_count() != 0 => FIRST + turn as u32,
-                _ => NO_GRADIENT,
-            };
-            Vec::from_iter(members.iter().map(|Members { team, parameters }| {
-                (team.ranks.clone(), parameters.iter().map(mark).collect())
-            }))
-        });
-    let agreed = world.meet(call, own, |all| merge(call, members, all))?;
+    own: Result<(K, Turns)>,
+) -> Result<(K, Vec<Bucket>)> {
+    let own = own.map(|(kept, turns)| (kept, mark(members, &turns)));
+    let (kept, agreed) = world.meet_keeping(call, own, |all| merge(call, members, all))?;
     let of_team = |members: &Members| {
         let marks = agreed.iter().find(|(ranks, _)| *ranks == members.team.ranks);
         fill(members, marks.map_or(&[], |(_, marks)| marks), config)
     };
-    Ok(members.iter().flat_map(of_team).collect())
+    Ok((kept, members.iter().flat_map(of_team).collect()))
 }
 
+/// For each team, its ranks and a mark for each of its weights.
 type Marks = Vec<(Vec<usize>, Vec<u32>)>;
+
+fn mark(members: &[Members], turns: &Turns) -> Marks {
+    let mark = |parameter: &Arc<Parameter>| match turns.get(&parameter.var.id()) {
+        _ if parameter.is_frozen() => FROZEN,
+        Some(&turn) if parameter.var.elem_count() != 0 => FIRST + turn as u32,
+        _ => NO_GRADIENT,
+    };
+    let of_team =
+        |members: &Members| (members.team.ranks.clone(), members.parameters.iter().map(mark).collect());
+    members.iter().map(of_team).collect()
+}
 
 fn merge(call: &str, known: &[Members], all: Vec<Marks>) -> Result<Marks> {
     let mut merged = BTreeMap::<Vec<usize>, Vec<u32>>::new();

@@ -1,7 +1,7 @@
-use super::buckets;
+use super::buckets::{self, Turns};
 use super::members::{self, Members};
 use super::reduction::{Reduction, Timing};
-use crate::amp::{MixedVarMap, Parameter, Placement};
+use crate::amp::{MixedVarMap, Placement};
 use crate::autograd::{Pass, Sums};
 use crate::comm::World;
 use crate::kernels::clock::Mark;
@@ -9,7 +9,7 @@ use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor, TensorId, bail};
 use serde_json::json;
 use std::cell::RefCell;
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::rc::Rc;
 
 /// The settings of a [`DataParallel`], which are the same on all ranks.
@@ -128,7 +128,7 @@ impl DataParallel {
         pass_ended: Option<&mut Option<Mark>>,
     ) -> Result<(GradStore, Vec<Timing>)> {
         const CALL: &str = "DataParallel::backward";
-        let (mut pass, mut turns, timed) = (None, HashMap::new(), pass_ended.is_some());
+        let timed = pass_ended.is_some();
         let ready = self.check_complete().and_then(|()| {
             if self.world.workers() > 1 {
                 bail!(
@@ -136,19 +136,17 @@ impl DataParallel {
                     self.world.workers()
                 );
             }
-            let fused = pass.insert(Pass::of_loss(loss, 1.0)?).fused_variables().into_iter();
-            turns.extend(fused.filter(|id| self.ids.contains(id)).zip(0..));
-            Ok(())
+            let pass = Pass::of_loss(loss, 1.0)?;
+            let fused = pass.fused_variables().into_iter().filter(|id| self.ids.contains(id));
+            let turns: Turns = fused.zip(0..).collect();
+            let watched: HashSet<_> = turns.keys().copied().collect();
+            Ok(((pass, watched), turns))
         });
-        let turn = ready.map(|()| |parameter: &Parameter| turns.get(&parameter.var.id()).copied());
-        let buckets = buckets::agree(&self.world, CALL, &self.members, &self.config, turn)?;
-        let Some(pass) = pass else {
-            bail!("{CALL}: the ranks agreed on a pass that this one does not have")
-        };
+        let ((pass, watched), buckets) =
+            buckets::agree(&self.world, CALL, &self.members, &self.config, ready)?;
 
         let (mut sums, mut averages) = (std::mem::take(&mut self.sums), GradStore::default());
         let (rest, early) = self.world.or_fail(CALL, || {
-            let watched: HashSet<_> = turns.into_keys().collect();
             let early = Rc::new(RefCell::new(Reduction::new(buckets, watched.clone(), timed)));
             let (taker, accumulating) = (early.clone(), !sums.is_empty());
             let pass = pass.watch(
@@ -173,9 +171,9 @@ impl DataParallel {
         averages: &mut GradStore,
         timed: bool,
     ) -> Result<Vec<Timing>> {
-        let turn =
-            self.check_complete().map(|()| |parameter: &Parameter| grads.get(&parameter.var).map(|_| 0));
-        let buckets = buckets::agree(&self.world, call, &self.members, &self.config, turn)?;
+        let given = self.ids.iter().filter(|&&id| grads.get_id(id).is_some()).map(|&id| (id, 0));
+        let ready = self.check_complete().map(|()| ((), given.collect()));
+        let ((), buckets) = buckets::agree(&self.world, call, &self.members, &self.config, ready)?;
         let own = buckets.iter().flat_map(|bucket| &bucket.parameters);
         let own = Vec::from_iter(
             own.filter_map(|(parameter, _)| Some((parameter.var.clone(), grads.get(&parameter.var)?))),

@@ -3,10 +3,9 @@
 use super::buckets::Bucket;
 use crate::check::Pair;
 use crate::comm::{Op, Pending};
-use crate::kernels::axpby::{self, Factors, Term};
 use crate::kernels::clock::Mark;
-use crate::kernels::dense;
 use crate::kernels::device::empty;
+use crate::kernels::{axpby, dense, pointwise};
 use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor, TensorId};
 use std::collections::{HashMap, HashSet, VecDeque};
@@ -90,9 +89,7 @@ impl Reduction {
             pending.finish()?;
             for ((parameter, _), mut grad) in parameters.into_iter().zip(views) {
                 if let Some(earlier) = grads.remove(&parameter.var) {
-                    let term = Term { x: earlier, y: Some(grad), dtype };
-                    grad =
-                        axpby::combine(parameter.var.device(), &[term], Factors::new(1.0, 1.0))?.0.remove(0);
+                    grad = pointwise::add(&earlier, &grad)?.into_tensor();
                 }
                 grads.insert(&parameter.var, grad);
                 parameter.placement.get().inspect(|placement| placement.averaged.store(true, Relaxed));

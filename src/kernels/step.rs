@@ -145,15 +145,15 @@ pub(super) struct Coefficients {
     pub unused: f32,
 }
 
-/// How a bf16 weight keeps what it cannot hold.
-#[derive(Clone, Copy)]
-pub enum Keeping {
-    /// In an f32 master.
-    Master,
-    /// In a [`remainder`](super::remainder), which stands in the master's column.
+/// What a half weight has in the master's column.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Form {
+    /// The whole f32 value. Where it does not round to the weight, the weight was set from outside and is the truth.
+    Full,
+    /// A [`remainder`](super::remainder): 16 bits to add to a bf16 weight, in a bf16 tensor.
     Remainder,
-    /// On average, by rounding at random. It has no master, and its moments are bf16.
-    Stochastic,
+    /// Nothing. Adam then keeps bf16 moments, and rounds them and the weight at random.
+    Absent,
 }
 
 /// The columns of an optimizer's table: gradient, weight, master (of a half weight), and up to three

@@ -1,8 +1,8 @@
 use super::core::Core;
 use super::group::CommonConfig;
 use super::rule::{Rule, rule_name};
-use crate::amp::{Form, Parameter};
-use crate::kernels::step::{Keeping, Update};
+use crate::amp::Parameter;
+use crate::kernels::step::{Form, Update};
 use crate::kernels::{self, device::zeros_like};
 use candle_core::{DType, Result, Tensor, bail};
 use candle_nn::ParamsAdamW;
@@ -136,11 +136,6 @@ impl Rule for Adam {
     }
 
     fn apply(&self, update: Update) -> Result<()> {
-        let keeping = match self.state {
-            AdamState::F32 => Keeping::Master,
-            AdamState::Remainder => Keeping::Remainder,
-            AdamState::Stochastic => Keeping::Stochastic,
-        };
-        kernels::adam::adam(update, self.l2_decay, self.amsgrad, keeping)
+        kernels::adam::adam(update, self.l2_decay, self.amsgrad, self.form())
     }
 }

@@ -13,7 +13,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-const CALL: &str = "an optimizer's step";
+pub const CALL: &str = "an optimizer's step";
 
 /// Shares start at a multiple of this many elements, which keeps them aligned for the kernels.
 const GRAIN: usize = 8;
@@ -67,46 +67,40 @@ fn members<'a>(core: &'a Core, grads: &'a [Grads]) -> impl Iterator<Item = (&'a 
     slots.filter_map(|(slot, grad)| Some((slot, &slot.parameter.placement.get()?.team, grad.is_some())))
 }
 
-/// Passes on the gradients if every rank has gathered its own, and is about to make the same step.
+/// Passes on the gradients if every rank has gathered its own, and is about to make the same step. With
+/// them comes whether any rank's scaler has stalled.
 pub fn agree(
     world: &World,
     cores: &[&mut Core],
     gathered: Result<Vec<Vec<Grads>>>,
-    scaling: Option<Scaling>,
-) -> Result<Vec<Vec<Grads>>> {
-    let mut kept = Vec::new();
+    scaling: Option<&Scaling>,
+) -> Result<(Vec<Vec<Grads>>, bool)> {
     let own = gathered.and_then(|gathered| {
-        kept = gathered;
-        let plans = cores.iter().zip(&kept).map(|(core, grads)| plan(world, core, grads));
-        let (mut settings, digests): (Vec<_>, Vec<_>) =
-            plans.collect::<Result<Vec<_>>>()?.into_iter().unzip();
-        settings.extend(scaling.as_ref().map(|scaling| format!("a scaler of {:?}", scaling.description)));
-        Ok((
-            settings.join(" and "),
-            digests,
-            scaling.as_ref().is_some_and(|scaling| *scaling.stalled == Some(true)),
-        ))
+        let plans = cores.iter().zip(&gathered).map(|(core, grads)| plan(world, core, grads));
+        let (mut settings, digests): (Vec<_>, Vec<_>) = plans.collect::<Result<_>>()?;
+        settings.extend(scaling.map(|scaling| format!("a scaler of {:?}", scaling.description)));
+        Ok((gathered, (settings.join(" and "), digests, scaling.is_some_and(|scaling| scaling.stalled))))
     });
-    let stalled = world.meet(CALL, own, |all| {
+    world.meet_keeping(CALL, own, |all| {
         let mut known = BTreeMap::new();
         for (rank, (settings, digests, _)) in all.iter().enumerate() {
             if *settings != all[0].0 {
                 bail!("rank 0 steps {}, but rank {rank} steps {settings}; they must be the same", all[0].0);
             }
-            for (index, (team, digest)) in digests.iter().enumerate().flat_map(|(i, teams)| teams.iter().map(move |team| (i, team))) {
-                let (first, expected) = *known.entry((index, team)).or_insert((rank, digest));
-                if digest != expected {
-                    bail!(
-                        "the optimizers of ranks {first} and {rank} differ in their parameters, gradients, groups or \
-                         sharding; make them alike on all ranks"
-                    );
+            for (index, teams) in digests.iter().enumerate() {
+                for (team, digest) in teams {
+                    let (first, expected) = *known.entry((index, team)).or_insert((rank, digest));
+                    if digest != expected {
+                        bail!(
+                            "the optimizers of ranks {first} and {rank} differ in their parameters, gradients, \
+                             groups or sharding; make them alike on all ranks"
+                        );
+                    }
                 }
             }
         }
         Ok(all.iter().any(|(.., stalled)| *stalled))
-    })?;
-    scaling.into_iter().for_each(|scaling| *scaling.stalled = Some(stalled));
-    Ok(kept)
+    })
 }
 
 /// An optimizer's settings in words, and for each team a digest of what it does to that team's parameters.
@@ -164,12 +158,4 @@ pub fn finish(core: &Core, grads: &[Grads]) -> Result<()> {
         }
     }
     batches.into_values().try_for_each(|(team, ops)| team.run(ops))
-}
-
-/// Runs the part of a step that the other ranks count on.
-pub fn or_fail<R>(world: Option<&World>, work: impl FnOnce() -> Result<R>) -> Result<R> {
-    match world {
-        Some(world) => world.or_fail(CALL, work),
-        None => work(),
-    }
 }

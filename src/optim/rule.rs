@@ -1,8 +1,8 @@
 //! An algorithm: all that optimizers do not share.
 
-use crate::amp::{Form, Parameter};
+use crate::amp::Parameter;
 use crate::kernels::device::zeros_like;
-use crate::kernels::step::{Clip, Update};
+use crate::kernels::step::{Clip, Form, Update};
 use candle_core::{Result, Tensor};
 
 pub trait Rule: std::fmt::Debug + Send + Sync {

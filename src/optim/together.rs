@@ -3,7 +3,7 @@
 use super::core::Core;
 use super::shard::{Grads, Shard};
 use super::{FusedOptimizer, ranks};
-use crate::comm::World;
+use crate::comm::{self, World};
 use crate::device;
 use crate::kernels::step::{Clip, judge, new_verdict};
 use crate::kernels::{self, storage_key};
@@ -16,28 +16,31 @@ pub struct Scaling<'a> {
     pub state: &'a Tensor,
     /// Equal on all ranks if their scales are.
     pub description: &'a dyn std::fmt::Debug,
-    /// Whether this rank has heard of a stall; after the step, whether any had. `None` in one process.
-    pub stalled: &'a mut Option<bool>,
+    /// Whether this rank has heard of a stall.
+    pub stalled: bool,
 }
 
-/// Returns a verdict, on the scaler's device, if any check was made.
+pub struct Stepped {
+    /// On the scaler's device, if any check was made.
+    pub verdict: Option<Tensor>,
+    /// `None` in one process.
+    pub stalled_on_any_rank: Option<bool>,
+}
+
 pub fn step_together(
     optimizers: &mut [&mut dyn FusedOptimizer],
     grads: &GradStore,
-    scaling: Option<Scaling>,
-) -> Result<Option<Tensor>> {
-    let scaler = scaling.as_ref().map(|scaling| scaling.state);
+    scaling: Option<&Scaling>,
+) -> Result<Stepped> {
+    let scaler = scaling.map(|scaling| scaling.state);
     let mut cores: Vec<&mut Core> = optimizers.iter_mut().map(|optimizer| optimizer.core_mut()).collect();
     let world = cores.iter().find_map(|core| core.world()).cloned();
     let gathered = cores.iter_mut().map(|core| core.gather(grads)).collect();
-    let mut gathered = match &world {
-        Some(world) => ranks::agree(world, &cores, gathered, scaling),
-        None => {
-            scaling.into_iter().for_each(|scaling| *scaling.stalled = None);
-            gathered
-        }
-    }?;
-    ranks::or_fail(world.as_ref(), || {
+    let (mut gathered, stalled_on_any_rank) = match &world {
+        Some(world) => ranks::agree(world, &cores, gathered, scaling).map(|(own, any)| (own, Some(any)))?,
+        None => (gathered?, None),
+    };
+    comm::or_fail(world.as_ref(), ranks::CALL, || {
         // A gradient that is a view of a weight would change while it is being read.
         for grad in gathered.iter_mut().flatten().flatten().flatten() {
             let key = storage_key(grad);
@@ -65,7 +68,7 @@ pub fn step_together(
                 ranks::finish(core, grads)?;
             }
         }
-        Ok(verdicts.pop().flatten())
+        Ok(Stepped { verdict: verdicts.pop().flatten(), stalled_on_any_rank })
     })
 }
 

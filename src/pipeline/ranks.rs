@@ -14,27 +14,31 @@ pub fn agree(
     schedule: &Schedule,
     own: Result<Vec<MicroBatch>>,
 ) -> Result<(Vec<MicroBatch>, f64)> {
-    let (mut kept, mut digest) = (Vec::new(), DefaultHasher::new());
+    let mut digest = DefaultHasher::new();
     schedule.actions().hash(&mut digest);
-    let summary = own.map(|own| {
-        kept = own;
-        let rows: usize = kept.iter().map(|batch| batch.inputs[0].dims()[0]).sum();
+    let own = own.map(|own| {
+        let rows: usize = own.iter().map(|batch| batch.inputs[0].dims()[0]).sum();
         // As bits, which JSON keeps exactly.
-        (digest.finish(), rows, kept.iter().map(|batch| batch.weight).sum::<f64>().to_bits())
+        let weight = own.iter().map(|batch| batch.weight).sum::<f64>().to_bits();
+        (own, (digest.finish(), rows, weight))
     });
-    let mean = world.meet(call, summary, |all| {
+    let (micro_batches, mean) = world.meet_keeping(call, own, |all| {
         for (rank, (digest, rows, _)) in all.iter().enumerate() {
             let (first, first_rows) = (rank % world.replicas(), all[rank % world.replicas()].1);
             if *digest != all[0].0 {
                 bail!("{call}: ranks 0 and {rank} have different schedules; give all ranks the same");
             }
             if *rows != first_rows {
-                bail!("{call}: rank {first} has a batch of {first_rows} rows, and rank {rank} of {rows}; give all workers of a replica the same batch");
+                bail!(
+                    "{call}: rank {first} has a batch of {first_rows} rows, and rank {rank} of {rows}; \
+                     give all workers of a replica the same batch"
+                );
             }
         }
         let last = schedule.worker_of(schedule.stages() - 1).unwrap_or(0);
-        let weights = all.iter().skip(last * world.replicas()).take(world.replicas()).map(|own| f64::from_bits(own.2));
+        let weights =
+            all.iter().skip(last * world.replicas()).take(world.replicas()).map(|own| f64::from_bits(own.2));
         Ok((weights.sum::<f64>() / world.replicas() as f64).to_bits())
     })?;
-    Ok((kept, f64::from_bits(mean)))
+    Ok((micro_batches, f64::from_bits(mean)))
 }

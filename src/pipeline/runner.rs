@@ -7,7 +7,7 @@ use super::worker::{Step, Yield};
 use super::{Action, Route, Schedule, Span, Stage, Timeline, ranks, threads};
 use crate::amp::LossScaler;
 use crate::autograd::Sums;
-use crate::comm::World;
+use crate::comm::{World, or_fail};
 use crate::distributed::DataParallel;
 use crate::kernels::clock::Mark;
 use crate::kernels::transfer::join_threads;
@@ -144,7 +144,7 @@ impl<'a> Pipeline<'a> {
     /// than the schedule has micro-batches. Across ranks, those that do not run the last stage get none.
     pub fn forward(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         let micro_batches = self.split(inputs, &[], false)?;
-        let results = results_of(&mut self.or_fail(|| self.run(&micro_batches, None, false))?);
+        let results = results_of(&mut or_fail(self.world(), CALL, || self.run(&micro_batches, None, false))?);
         let width = results.first().map_or(0, Vec::len);
         if results
             .iter()
@@ -167,14 +167,6 @@ impl<'a> Pipeline<'a> {
         self.parallel.map(DataParallel::world)
     }
 
-    /// Runs work that other ranks, if there are any, are waiting for.
-    fn or_fail<R>(&self, work: impl FnOnce() -> Result<R>) -> Result<R> {
-        match self.world() {
-            Some(world) => world.or_fail(CALL, work),
-            None => work(),
-        }
-    }
-
     fn train(
         &self,
         inputs: &[Tensor],
@@ -183,7 +175,8 @@ impl<'a> Pipeline<'a> {
         timed: bool,
     ) -> Result<(Tensor, GradStore, Timeline)> {
         let micro_batches = self.split(inputs, targets, true)?;
-        let (loss, grads, timeline) = self.or_fail(|| self.train_here(&micro_batches, scaler, timed))?;
+        let (loss, grads, timeline) =
+            or_fail(self.world(), CALL, || self.train_here(&micro_batches, scaler, timed))?;
         let Some(parallel) = self.parallel else { return Ok((loss, grads, timeline)) };
         let (world, grads) = (parallel.world(), parallel.average(&grads)?);
         Ok((world.sum(CALL, &(loss / world.replicas() as f64)?)?, grads, timeline))

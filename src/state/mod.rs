@@ -8,7 +8,7 @@ pub use restorer::{Layout, Restorer};
 use crate::comm::World;
 use candle_core::{Result, Tensor};
 use std::collections::BTreeMap;
-use std::ops::Range;
+use std::ops::{Deref, Range};
 
 /// Something that a checkpoint can hold. It cannot be implemented elsewhere.
 ///
@@ -35,6 +35,11 @@ pub trait Part {
 
     /// Says what a load would do, and changes nothing.
     fn restore<'a>(&'a mut self, input: &mut Restorer<'a>) -> Result<()>;
+}
+
+/// The job that any of the named parts belongs to.
+pub fn world_of<'a>(parts: &[(&str, impl Deref<Target = dyn Stateful + 'a>)]) -> Option<World> {
+    parts.iter().find_map(|(_, part)| part.world())
 }
 
 /// Where a part's state came from, by which ranks tell that theirs are alike without reading it.

@@ -3,13 +3,17 @@
 use crate::jobs::free_port;
 use crate::support::*;
 use anyhow::{Context, Result, ensure};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+
+fn example(name: &str) -> Result<PathBuf> {
+    Ok(std::env::current_exe()?.with_file_name("../examples").join(name))
+}
 
 /// Runs `ranks` processes in `folder`, and returns what they printed.
 fn run(folder: &Path, ranks: usize, line: &str) -> Result<String> {
     let (program, flags) = line.split_once(' ').unwrap_or((line, ""));
-    let (path, port) = (std::env::current_exe()?.with_file_name("../examples").join(program), free_port()?);
+    let (path, port) = (example(program)?, free_port()?);
     let spawn = |rank: usize| {
         let mut command = Command::new(&path);
         command
@@ -103,5 +107,26 @@ fn bad_flags_are_named_and_the_doctor_finds_nothing() -> Result<()> {
         assert!(error.contains(words), "{line}: {error}");
     }
     assert!(run(folder.path(), 1, "doctor")?.contains("no problem found"));
+    Ok(())
+}
+
+#[cfg(unix)]
+#[test]
+fn the_doctor_says_how_to_get_nvcc() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let (root, bin) = (folder.path(), folder.path().join("bin"));
+    let report = |path: &Path| -> Result<String> {
+        let mut doctor = Command::new(example("doctor")?);
+        Ok(String::from_utf8(doctor.env("PATH", path).env("CUDA_HOME", root).output()?.stdout)?)
+    };
+    let without = report(root)?;
+    assert!(without.contains("nvcc: not on PATH, so `--features cuda` cannot be built here; "), "{without}");
+
+    // Written by another process: a file that this one has open while another test forks cannot be run.
+    let install =
+        "mkdir bin && printf '#!/bin/sh\\necho release 12.4, V12.4.131' > bin/nvcc && chmod +x bin/nvcc";
+    ensure!(Command::new("sh").args(["-c", install]).current_dir(root).status()?.success());
+    assert!(report(root)?.contains(&format!("add {} to PATH", bin.display())));
+    assert!(report(&bin)?.contains("nvcc: CUDA 12.4, on PATH"));
     Ok(())
 }

@@ -1,8 +1,8 @@
 use super::elementwise::update_elements;
-use crate::kernels::step::{Keeping, Update};
+use crate::kernels::step::{Form, Update};
 use candle_core::Result;
 
-pub fn adam(update: Update, l2_decay: bool, amsgrad: bool, _: Keeping) -> Result<()> {
+pub fn adam(update: Update, l2_decay: bool, amsgrad: bool, _: Form) -> Result<()> {
     if amsgrad { with_moments::<3>(update, l2_decay) } else { with_moments::<2>(update, l2_decay) }
 }
 

@@ -33,8 +33,7 @@ fn bucketing(world: &World) -> Result<()> {
     let (mut scaler, mut times) = (LossScaler::for_vars(&vars)?, [Vec::new(), Vec::new()]);
     for run in 0..if world.device().is_cpu() { 6 } else { 200 } {
         let (start, loss) = (Instant::now(), model.loss(&tokens, &tokens)?);
-        let grads =
-            if run % 2 == 0 { scaler.backward(&loss) } else { parallel.backward(&scaler.scale(&loss)?) }?;
+        let grads = if run % 2 == 0 { scaler.backward(&loss) } else { parallel.backward(&loss, &scaler) }?;
         scaler.step(&mut optimizer, &grads)?;
         drop((loss, grads));
         world.device().synchronize()?;
@@ -49,9 +48,10 @@ fn bucketing(world: &World) -> Result<()> {
 }
 
 fn overlap(world: &World) -> Result<()> {
-    let ((_, model, mut parallel, tokens), mut trace) = (replica(world)?, String::new());
+    let ((vars, model, mut parallel, tokens), mut trace) = (replica(world)?, String::new());
+    let scaler = LossScaler::for_vars(&vars)?;
     for _ in 0..3 {
-        trace = parallel.trace(&model.loss(&tokens, &tokens)?)?.1;
+        trace = parallel.trace(&model.loss(&tokens, &tokens)?, &scaler)?.1.to_trace_json();
     }
     if let Some(folder) = std::env::var_os("TRACES") {
         std::fs::write(

@@ -43,7 +43,7 @@ fn main() -> Result<()> {
         let peak = device::memory(device)?.map_or(f64::NAN, |memory| (memory.peak - held) as f64 / 1e6);
         let bucketed = bench.wall(|_| {
             parallel
-                .backward(&model.loss(&tokens, &tokens)?)
+                .backward(&model.loss(&tokens, &tokens)?, &scaler)
                 .and_then(|grads| scaler.step(&mut optimizer, &grads))
         })?;
         let save = bench.wall(|_| checkpoint::save(&file, &[("model", &vars), ("optimizer", &optimizer)]))?;

@@ -106,7 +106,7 @@ fn train(args: &Args, world: &World) -> Result<ExitCode> {
     let model = Gpt2::split(config, &Vec::from_iter(builders.cycle().take(schedule.stages())))?;
     let loss = |outputs: &[Tensor], targets: &[Tensor]| model.head_loss(&outputs[0], &targets[0]);
     let parallel = (world.size() > 1)
-        .then(|| DataParallel::new(world, &run.vars, DataParallelConfig::default()))
+        .then(|| DataParallel::new(world, &run.vars, DataParallelConfig::default().tie(Gpt2::TIED)))
         .transpose()?;
     let pipeline = match &parallel {
         Some(parallel) => Pipeline::across(parallel, model.stages(), schedule, loss),

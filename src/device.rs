@@ -10,9 +10,10 @@ pub(crate) const DEFAULT: &str = if cfg!(feature = "cuda") { "cuda" } else { "cp
 
 /// Opens `"cpu"`, `"cuda"` (the same as `"cuda:0"`) or `"cuda:N"`.
 ///
-/// Devices from candle's own constructors work too. One that is opened here is faster to train on, since
-/// freed memory is kept for the next step: by the GPU's pool, or for the CPU by glibc's allocator. Both
-/// serve the whole process. A GPU also gets a stream of its own, so any thread may use it.
+/// A device that is opened here is faster to train on, since freed memory is kept for the next step: by the
+/// GPU's pool, or for the CPU by glibc's allocator. Both serve the whole process. A GPU also gets a stream
+/// of its own, so any thread may use it. Devices from candle's own constructors work too, but one from
+/// `Device::new_cuda` is safe only in a process that uses no other GPU.
 ///
 /// Each call makes a new stream. Open a GPU once and clone the [`Device`], unless you want two.
 pub fn open(name: &str) -> Result<Device> {

@@ -180,7 +180,7 @@ impl<'a> CapturedStep<'a> {
 
     /// For the steps from now on.
     pub fn set_learning_rate(&mut self, lr: f64) {
-        self.plain.optimizer.core_mut().lr = lr;
+        self.plain.optimizer.set_learning_rate(lr);
     }
 
     /// The optimizer, to read its reports or to save it.

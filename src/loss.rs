@@ -30,7 +30,7 @@ pub fn cross_entropy(inp: &Tensor, target: &Tensor) -> Result<Tensor> {
 /// assert!((loss.to_scalar::<f32>()? - 10f32.ln()).abs() < 1e-6);
 /// # Ok::<(), candle_core::Error>(())
 /// ```
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct CrossEntropy {
     ignore_index: Option<i64>,
     label_smoothing: f64,

@@ -108,6 +108,9 @@ pub struct Gpt2 {
 }
 
 impl Gpt2 {
+    /// The weight that both the first and the last stage have.
+    pub const TIED: &str = "wte.weight";
+
     pub fn new(config: Config, vb: VarBuilder) -> Result<Self> {
         Self::split(config, &[Some(vb)])
     }

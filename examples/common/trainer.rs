@@ -40,7 +40,7 @@ impl Run<'_> {
         let mut parallel = DataParallel::new(&self.world, &self.vars, DataParallelConfig::default())?;
         Ok(move |batch: &Batch, scaler: &LossScaler| {
             let loss = model.loss(&batch.inputs, &batch.targets)?;
-            let grads = parallel.backward(&scaler.scale(&loss)?)?;
+            let grads = parallel.backward(&loss, scaler)?;
             Ok((self.world.mean(&loss)?, grads))
         })
     }

@@ -5,6 +5,7 @@
 mod init;
 mod master;
 mod parameter;
+mod registry;
 mod scaler;
 mod scaler_config;
 mod var_map;

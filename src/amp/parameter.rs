@@ -131,8 +131,8 @@ impl Parameter {
         let master = self.master();
         if master.form != Form::Absent && master.share.len() != self.var.elem_count() {
             bail!(
-                "the master of {:?} is sharded over the ranks, so no one of them has it; save a checkpoint, and load \
-                 that in one process",
+                "the master of {:?} is sharded over the ranks, so no one of them has it; to read it, or to give it to \
+                 an optimizer that shards it otherwise, save a checkpoint and load that into a new map",
                 self.name
             );
         }

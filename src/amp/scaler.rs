@@ -6,8 +6,8 @@ use crate::optim::{FusedOptimizer, Scaling, step_together};
 use crate::state::{History, Part, Restorer, Saver};
 use crate::{check, device, error, kernels};
 use candle_core::backprop::GradStore;
-use candle_core::{DType, Device, Error, Result, Tensor, bail};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use candle_core::{DType, Device, Error, Result, Tensor, TensorId, bail};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// Scales the loss so that small f16 gradients survive, and skips steps whose gradients are not finite.
 ///
@@ -20,8 +20,8 @@ pub struct LossScaler {
     /// In a job of several ranks, whether any had that signal at the last step: all must report it at once.
     stall_on_any_rank: Option<bool>,
     history: History,
-    /// Whether a loss was scaled since the last step, and so with the present scale.
-    scaled: AtomicBool,
+    /// The latest loss that was scaled since the last step, and so with the present scale.
+    scaled: Mutex<Option<TensorId>>,
 }
 
 /// What a [`LossScaler`] has done so far.
@@ -54,7 +54,7 @@ impl LossScaler {
             stall: StallSignal::new(device)?,
             stall_on_any_rank: None,
             history: History::default(),
-            scaled: false.into(),
+            scaled: Mutex::default(),
         })
     }
 
@@ -78,13 +78,18 @@ impl LossScaler {
                 loss.dtype().as_str()
             );
         }
+        if !self.config.is_off() && *self.scaled() == Some(loss.id()) {
+            bail!(
+                "this loss is scaled already; a call that takes the scaler, or is its own, takes the plain loss"
+            );
+        }
         let mut loss = loss.to_dtype(DType::F32)?;
         if !self.config.is_off() {
             // A copy, since backward reads it later and the state changes in place.
             let scale = self.state.narrow(0, state::SCALE, 1)?.to_dtype(DType::F32)?.reshape(())?;
             loss = loss.broadcast_mul(&copy_to(&scale, loss.device())?)?;
         }
-        self.scaled.store(true, Relaxed);
+        *self.scaled() = Some(loss.id());
         Ok(loss)
     }
 
@@ -116,7 +121,7 @@ impl LossScaler {
         optimizers: &mut [&mut dyn FusedOptimizer],
         grads: &GradStore,
     ) -> Result<()> {
-        if !self.config.is_off() && !self.scaled.load(Relaxed) {
+        if !self.config.is_off() && self.scaled().is_none() {
             bail!(
                 "LossScaler::step: no loss was scaled since the last step, so these gradients would be \
                  unscaled by the wrong number. Call backward on `scaler.scale(&loss)?`, and give \
@@ -134,9 +139,13 @@ impl LossScaler {
             bail!("LossScaler::step_all: the list of optimizers is empty; give at least one");
         };
         scaler::update(&self.state, &verdict, &self.policy, &mut self.stall)?;
-        self.scaled.store(false, Relaxed);
+        *self.scaled() = None;
         self.history.steps += 1;
         Ok(())
+    }
+
+    fn scaled(&self) -> MutexGuard<'_, Option<TensorId>> {
+        self.scaled.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(crate) fn device(&self) -> &Device {
@@ -207,7 +216,7 @@ impl Part for LossScaler {
         // In place, since a captured step holds the state's address.
         input.then(move || {
             (self.config, self.policy, self.history) = (config, policy, History { loaded, steps: 0 });
-            self.scaled.store(false, Relaxed);
+            *self.scaled() = None;
             write_values(&self.state, &values)?;
             self.state.device().synchronize()?;
             self.stall.set(values[state::FLOOR_RUN] >= policy.patience);

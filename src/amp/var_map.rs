@@ -225,11 +225,18 @@ impl SimpleBackend for Backend {
         let parameter = match self.0.find(name) {
             Some(parameter) => parameter,
             None => {
+                if dtype == DType::BF16 {
+                    kernels::device::check_bf16(
+                        device,
+                        &format!("{name:?} is to be"),
+                        "use the precision f16",
+                    )?;
+                }
                 let frozen =
                     rules.freezes.iter().rfind(|(test, _)| test(name)).is_some_and(|(_, frozen)| *frozen);
                 let exact =
                     Tensor::from_vec(super::init::values(rules.seed, name, &shape, init)?, &shape, device)?;
-                let parameter = Arc::new(Parameter::new(name.into(), exact, dtype, frozen)?);
+                let parameter = Parameter::new(name.into(), exact, dtype, frozen)?.registered();
                 self.0.lock().parameters.entry(name.into()).or_insert(parameter).clone()
             }
         };

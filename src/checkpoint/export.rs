@@ -2,7 +2,7 @@ use super::writer::{Writer, arrange};
 use crate::amp::MixedVarMap;
 use crate::kernels::l2norm::sum_squares;
 use crate::kernels::{Workspace, dense};
-use crate::state::Layout;
+use crate::state::{Layout, Part};
 use candle_core::{DType, Device, Result, Tensor, bail};
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -58,6 +58,13 @@ impl<'a> Export<'a> {
         let dtype = self.dtype;
         if !matches!(dtype, DType::F64 | DType::F32 | DType::F16 | DType::BF16 | DType::F8E4M3) {
             bail!("Export: the dtype is {}; use f64, f32, f16, bf16 or f8e4m3", dtype.as_str());
+        }
+        if let Some(world) = vars.world().filter(|world| world.workers() > 1) {
+            bail!(
+                "Export: the model is split over {} workers, and this rank has only its part; save a checkpoint, and \
+                 load that in one process",
+                world.workers()
+            );
         }
         let renamed =
             |name: String| Some([self.rename.as_ref().map_or(Some(name.clone()), |f| f(&name))?, name]);

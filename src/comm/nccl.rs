@@ -43,7 +43,7 @@ impl Nccl {
     pub fn new(mail: Arc<Mail>, device: &CudaDevice) -> Result<Arc<Self>> {
         let version = nccl::version()?;
         if version < nccl::OLDEST_VERSION {
-            bail!("libnccl has the version code {version}; install NCCL 2.14 or newer");
+            bail!("libnccl is version {}; install NCCL 2.27 or newer", nccl::version_name(version));
         }
         if std::env::var("NCCL_COMM_BLOCKING").is_ok_and(|value| value.trim() == "1") {
             bail!("NCCL_COMM_BLOCKING is 1, under which a lost rank would hang the others; unset it");

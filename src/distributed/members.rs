@@ -1,5 +1,6 @@
 //! Finds out which ranks have which weights, and checks that they agree on them.
 
+use super::DataParallelConfig;
 use crate::amp::Parameter;
 use crate::check;
 use crate::comm::{Op, Team, World};
@@ -21,11 +22,17 @@ pub struct Members {
 type Manifest = (String, BTreeMap<String, String>);
 
 /// In one order on all ranks. Every weight then has the value that it had on the first rank of its team.
-pub fn gather(world: &World, mut parameters: Vec<Arc<Parameter>>, settings: String) -> Result<Vec<Members>> {
+pub fn gather(
+    world: &World,
+    mut parameters: Vec<Arc<Parameter>>,
+    config: &DataParallelConfig,
+) -> Result<Vec<Members>> {
     let own = describe(world, &parameters)
-        .map(|weights| (format!("{} workers and {settings}", world.workers()), weights));
-    let workers_of: BTreeMap<String, Vec<usize>> =
-        world.meet(CALL, own, |all| compare(&all, world.replicas()))?;
+        .map(|weights| (format!("{} workers and {config:?}", world.workers()), weights));
+    let workers_of: BTreeMap<String, Vec<usize>> = world.meet(CALL, own, |all| {
+        let workers_of = compare(&all, world.replicas())?;
+        check_ties(&workers_of, &config.tied).map(|()| workers_of)
+    })?;
 
     parameters.sort_by_cached_key(|parameter| natural_order(&parameter.name));
     let mut by_workers = BTreeMap::<_, Vec<_>>::new();
@@ -97,6 +104,27 @@ fn compare(all: &[Manifest], replicas: usize) -> Result<BTreeMap<String, Vec<usi
         }
     }
     Ok(workers_of.into_iter().map(|(name, workers)| (name, workers.into_iter().collect())).collect())
+}
+
+/// Workers that each number their layers from 0 would otherwise train them as one.
+fn check_ties(workers_of: &BTreeMap<String, Vec<usize>>, tied: &BTreeSet<String>) -> Result<()> {
+    let shared = workers_of.iter().filter(|(name, workers)| workers.len() > 1 && !tied.contains(*name));
+    let (shared, unknown) = (
+        list(shared.map(|(name, _)| name)),
+        list(tied.iter().filter(|name| !workers_of.contains_key(*name))),
+    );
+    if !unknown.is_empty() {
+        bail!(
+            "{CALL}: the config ties weights that no rank has: {unknown}. Use the names in `MixedVarMap::names()`"
+        );
+    }
+    if !shared.is_empty() {
+        bail!(
+            "{CALL}: several workers have {shared}. Give each worker's layers the names that they have in the whole \
+             model, and any weight that they share to `DataParallelConfig::tie`"
+        );
+    }
+    Ok(())
 }
 
 /// Puts `h.2` before `h.10`, so that a bucket holds neighbouring layers.

@@ -16,7 +16,7 @@
 //! // Each rank takes its own part of the data, by `world.replica()`.
 //! # let (xs, ys) = (Tensor::new(&[[1f32; 8]; 16], world.device())?, Tensor::new(&[1u32; 16], world.device())?);
 //! let loss = candle_apex::loss::cross_entropy(&model.forward(&xs)?, &ys)?;
-//! let grads = parallel.backward(&scaler.scale(&loss)?)?;
+//! let grads = parallel.backward(&loss, &scaler)?;
 //! scaler.step(&mut optimizer, &grads)?;
 //! # Ok::<(), candle_core::Error>(())
 //! ```
@@ -28,6 +28,8 @@ mod buckets;
 mod members;
 mod parallel;
 mod reduction;
+mod trace;
 
 pub use crate::comm::{RankFailed, World, WorldConfig};
 pub use parallel::{DataParallel, DataParallelConfig};
+pub use trace::Trace;

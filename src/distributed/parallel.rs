@@ -1,15 +1,15 @@
 use super::buckets::{self, Turns};
 use super::members::{self, Members};
 use super::reduction::{Reduction, Timing};
-use crate::amp::{MixedVarMap, Placement};
+use super::trace::Trace;
+use crate::amp::{LossScaler, MixedVarMap, Placement};
 use crate::autograd::{Pass, Sums};
 use crate::comm::World;
 use crate::kernels::clock::Mark;
 use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor, TensorId, bail};
-use serde_json::json;
 use std::cell::RefCell;
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::rc::Rc;
 
 /// The settings of a [`DataParallel`], which are the same on all ranks.
@@ -18,11 +18,12 @@ use std::rc::Rc;
 pub struct DataParallelConfig {
     pub(super) bucket_bytes: usize,
     pub(super) reduce_in_f32: bool,
+    pub(super) tied: BTreeSet<String>,
 }
 
 impl Default for DataParallelConfig {
     fn default() -> Self {
-        Self { bucket_bytes: 25 << 20, reduce_in_f32: false }
+        Self { bucket_bytes: 25 << 20, reduce_in_f32: false, tied: BTreeSet::new() }
     }
 }
 
@@ -33,6 +34,14 @@ impl DataParallelConfig {
         /// Sends and sums gradients in f32, and not in their weights' dtype. For half weights that is twice the bytes.
         reduce_in_f32: bool,
     }
+
+    /// Lets several workers of a pipeline have `name`, as one weight whose gradients are added. Any other
+    /// name that two have is an error.
+    #[must_use]
+    pub fn tie(mut self, name: &str) -> Self {
+        self.tied.insert(name.into());
+        self
+    }
 }
 
 /// Keeps the replicas of a model alike, by averaging their gradients.
@@ -40,8 +49,8 @@ impl DataParallelConfig {
 /// Every rank gets the same bits, so all take one decision on overflow and make the same step. A weight
 /// that only some ranks used gets zeros from the others; one that none used gets no gradient.
 ///
-/// In a world of several [workers](World::with_workers), each has its own part of the model. A name that
-/// two of them have is one tied weight, whose gradients are added.
+/// In a world of several [workers](World::with_workers), each has its own part of the model, under names
+/// that no other has unless the config [ties](DataParallelConfig::tie) them.
 pub struct DataParallel {
     world: World,
     vars: MixedVarMap,
@@ -54,7 +63,7 @@ pub struct DataParallel {
 impl DataParallel {
     /// Checks that the ranks have built the same model on the world's device, and gives all rank 0's weights.
     pub fn new(world: &World, vars: &MixedVarMap, config: DataParallelConfig) -> Result<Self> {
-        let members = members::gather(world, vars.parameters(), format!("{config:?}"))?;
+        let members = members::gather(world, vars.parameters(), &config)?;
         let mut ids = HashSet::new();
         for Members { team, parameters } in &members {
             for parameter in parameters {
@@ -65,47 +74,40 @@ impl DataParallel {
         Ok(Self { world: world.clone(), vars: vars.clone(), members, ids, config, sums: Sums::default() })
     }
 
-    /// The gradients of the map's weights: those of `loss` and of what was [accumulated](Self::accumulate),
-    /// averaged over the ranks.
+    /// The gradients of the map's weights: those of `loss` as `scaler` scales it and of what was
+    /// [accumulated](Self::accumulate), averaged over the ranks.
     ///
     /// Gradients from this crate's layers are averaged while the pass goes on. candle gives those from its
     /// own ops only at the end.
-    pub fn backward(&mut self, loss: &Tensor) -> Result<GradStore> {
-        self.run(loss, None).map(|(grads, _)| grads)
+    pub fn backward(&mut self, loss: &Tensor, scaler: &LossScaler) -> Result<GradStore> {
+        self.run(loss, scaler, false).map(|(grads, ..)| grads)
     }
 
-    /// Adds the gradients of `loss` to f32 sums on this rank, and sends nothing. Give a step's last
-    /// micro-batch to [`backward`](Self::backward), and divide each loss by their number.
+    /// Adds the gradients of `loss`, as `scaler` scales it, to f32 sums on this rank, and sends nothing. Give
+    /// a step's last micro-batch to [`backward`](Self::backward), and divide each loss by their number.
     ///
     /// If the pass fails midway, the sums so far are dropped.
-    pub fn accumulate(&mut self, loss: &Tensor) -> Result<()> {
-        Pass::of_loss(loss, 1.0)?.run_into(&mut self.sums, |var| self.ids.contains(&var.id())).map(drop)
+    pub fn accumulate(&mut self, loss: &Tensor, scaler: &LossScaler) -> Result<()> {
+        let pass = Pass::of_loss(&scaler.scale(loss)?, 1.0)?;
+        pass.run_into(&mut self.sums, |var| self.ids.contains(&var.id())).map(drop)
     }
 
-    /// The average over the replicas of gradients that were computed some other way.
-    pub fn average(&self, grads: &GradStore) -> Result<GradStore> {
+    /// Drops what this rank has accumulated, to begin a step again.
+    pub fn discard(&mut self) {
+        self.sums = Sums::default();
+    }
+
+    /// Turns gradients that were computed some other way into their average over the replicas.
+    pub fn average(&self, grads: GradStore) -> Result<GradStore> {
         let mut averages = GradStore::default();
-        self.reduce("DataParallel::average", grads, &mut averages, false).map(|_| averages)
+        self.reduce("DataParallel::average", &grads, &mut averages, false).map(|_| averages)
     }
 
-    /// [`backward`](Self::backward) that also measures when the pass and each bucket ran, as JSON in the
-    /// Trace Event format, which Perfetto opens. It waits for the device.
-    pub fn trace(&mut self, loss: &Tensor) -> Result<(GradStore, String)> {
-        let (origin, mut pass_ended) = (Mark::now(self.world.device())?, None);
-        let (grads, timings) = self.run(loss, Some(&mut pass_ended))?;
-        let event = |name: &str, track: usize, bytes: usize, start: &Mark, end: &Mark| {
-            let (start, end) = (start.seconds_since(&origin)? * 1e6, end.seconds_since(&origin)? * 1e6);
-            Ok(
-                json!({"name": name, "ph": "X", "pid": self.world.rank(), "tid": track, "ts": start, "dur": end - start, "args": {"bytes": bytes}}),
-            )
-        };
-        let pass = pass_ended.iter().map(|end| event("backward", 1, 0, &origin, end));
-        let events =
-            pass.chain(timings.iter().map(|(bytes, start, end)| event("reduce", 2, *bytes, start, end)));
-        Ok((
-            grads,
-            json!({"traceEvents": events.collect::<Result<Vec<_>>>()?, "displayTimeUnit": "ms"}).to_string(),
-        ))
+    /// [`backward`](Self::backward) that also measures when the pass and each bucket ran. It waits for the device.
+    pub fn trace(&mut self, loss: &Tensor, scaler: &LossScaler) -> Result<(GradStore, Trace)> {
+        let origin = Mark::now(self.world.device())?;
+        let (grads, pass_end, buckets) = self.run(loss, scaler, true)?;
+        Ok((grads, Trace::new(self.world.rank(), &origin, pass_end.as_ref().unwrap_or(&origin), &buckets)?))
     }
 
     pub(crate) fn world(&self) -> &World {
@@ -121,14 +123,14 @@ impl DataParallel {
         }
     }
 
-    /// It is timed if there is a place for the end of the pass.
+    /// With the gradients come, if it is `timed`, the end of the pass and the buckets' times.
     fn run(
         &mut self,
         loss: &Tensor,
-        pass_ended: Option<&mut Option<Mark>>,
-    ) -> Result<(GradStore, Vec<Timing>)> {
+        scaler: &LossScaler,
+        timed: bool,
+    ) -> Result<(GradStore, Option<Mark>, Vec<Timing>)> {
         const CALL: &str = "DataParallel::backward";
-        let timed = pass_ended.is_some();
         let ready = self.check_complete().and_then(|()| {
             if self.world.workers() > 1 {
                 bail!(
@@ -136,7 +138,7 @@ impl DataParallel {
                     self.world.workers()
                 );
             }
-            let pass = Pass::of_loss(loss, 1.0)?;
+            let pass = Pass::of_loss(&scaler.scale(loss)?, 1.0)?;
             let fused = pass.fused_variables().into_iter().filter(|id| self.ids.contains(id));
             let turns: Turns = fused.zip(0..).collect();
             let watched: HashSet<_> = turns.keys().copied().collect();
@@ -146,7 +148,7 @@ impl DataParallel {
             buckets::agree(&self.world, CALL, &self.members, &self.config, ready)?;
 
         let (mut sums, mut averages) = (std::mem::take(&mut self.sums), GradStore::default());
-        let (rest, early) = self.world.or_fail(CALL, || {
+        let (rest, pass_end, early) = self.world.or_fail(CALL, || {
             let early = Rc::new(RefCell::new(Reduction::new(buckets, watched.clone(), timed)));
             let (taker, accumulating) = (early.clone(), !sums.is_empty());
             let pass = pass.watch(
@@ -154,13 +156,12 @@ impl DataParallel {
                 Box::new(move |var, terms| taker.borrow_mut().take(var, terms.into_iter().flatten())),
             );
             let rest = pass.run_into(&mut sums, |var| accumulating && self.ids.contains(&var.id()))?;
-            if let Some(place) = pass_ended {
-                *place = Some(Mark::now(self.world.device())?);
-            }
-            Ok((if accumulating { sums.into_store() } else { rest }, early.take().finish(&mut averages)?))
+            let pass_end = timed.then(|| Mark::now(self.world.device())).transpose()?;
+            let rest = if accumulating { sums.into_store() } else { rest };
+            Ok((rest, pass_end, early.take().finish(&mut averages)?))
         })?;
         let late = self.reduce(CALL, &rest, &mut averages, timed)?;
-        Ok((averages, early.into_iter().chain(late).collect()))
+        Ok((averages, pass_end, early.into_iter().chain(late).collect()))
     }
 
     /// Adds the average of `grads` to `averages`.

@@ -44,6 +44,30 @@ pub fn same_queue(a: &Device, b: &Device) -> bool {
     }
 }
 
+/// Refuses work that spans several GPUs if one is from `Device::new_cuda`. cudarc frees a tensor on its stream's
+/// handle, and that one means a stream of whichever GPU was used last, which does not wait for the tensor's own.
+#[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+pub fn check_streams<'a>(call: &str, devices: impl Iterator<Item = &'a Device>) -> Result<()> {
+    #[cfg(feature = "cuda")]
+    super::cuda::transfer::check_streams(call, devices)?;
+    Ok(())
+}
+
+/// Refuses a GPU for which candle has no bf16 kernels.
+#[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+pub fn check_bf16(device: &Device, what: &str, fix: &str) -> Result<()> {
+    #[cfg(feature = "cuda")]
+    if let Device::Cuda(gpu) = device
+        && let (major @ ..8, minor) =
+            candle_core::cuda::WrapErr::w(gpu.cuda_stream().context().compute_capability())?
+    {
+        candle_core::bail!(
+            "{what} bf16, which needs a GPU of sm_80 or newer, and this one is sm_{major}{minor}; {fix}"
+        );
+    }
+    Ok(())
+}
+
 /// A contiguous tensor's values in new storage, on its own device or on the host.
 pub fn copy_of(tensor: &Tensor, target: &Device) -> Result<Tensor> {
     if !same_queue(tensor.device(), target) {

@@ -1,6 +1,6 @@
 //! What all optimizers share: their parameters and settings, and checking gradients.
 
-use super::group::CommonConfig;
+use super::group::{CommonConfig, refuse_unmatched};
 use super::missing::{self, MissingGrads};
 use super::rule::Rule;
 use super::shard::{Grads, Shard};
@@ -25,7 +25,7 @@ pub trait HasCore {
 }
 
 pub struct Core {
-    pub(crate) lr: f64,
+    pub(super) lr: f64,
     pub(super) rule: Box<dyn Rule>,
     pub(super) clip_norm: Option<f64>,
     pub(super) schedule: Option<LrSchedule>,
@@ -35,6 +35,8 @@ pub struct Core {
     missing: MissingGrads,
     /// The map that the parameters came from, and its size at the time.
     pub(super) source: Option<(MixedVarMap, usize)>,
+    /// Those that match no name here. In a pipeline of ranks, they may on another worker.
+    pub(super) unmatched_groups: Vec<usize>,
     pub(super) last_verdict: Option<Tensor>,
     pub(super) history: History,
 }
@@ -47,13 +49,17 @@ impl Core {
         floats.sort_by_key(|(_, var)| autograd::serial(var.id()));
         floats.dedup_by_key(|(_, var)| var.id());
         let adopt = |(index, var): (usize, Var)| {
-            Arc::new(Parameter::adopt(format!("variable {index} of shape {:?}", var.dims()), var))
+            let name = format!("variable {index} of shape {:?}", var.dims());
+            Parameter::in_a_map(&var).unwrap_or_else(|| Arc::new(Parameter::adopt(name, var)))
         };
         Self::build(floats.into_iter().map(adopt).collect(), None, false, config, rule)
     }
 
     pub(super) fn for_var_map(vars: &VarMap, config: &CommonConfig, rule: Box<dyn Rule>) -> Result<Self> {
         let vars = BTreeMap::from_iter(vars.data().lock().unwrap_or_else(PoisonError::into_inner).clone());
+        if let Some((name, _)) = vars.iter().find(|(_, var)| Parameter::in_a_map(var).is_some()) {
+            bail!("for_var_map: {name:?} belongs to a MixedVarMap; give that to `for_vars`");
+        }
         let mut seen = HashSet::new();
         let trained = |(name, var): &(String, Var)| {
             !var.dtype().is_int() && !missing::is_running_statistic(name) && seen.insert(var.id())
@@ -89,7 +95,11 @@ impl Core {
         for parameter in &parameters {
             kernels::check_supported(&parameter.var, &parameter.name)?;
         }
-        let settings = config.resolve(&parameters, named, &*rule)?;
+        let (settings, unmatched_groups) = config.resolve(&parameters, named, &*rule)?;
+        let world = parameters.iter().find_map(|parameter| parameter.world());
+        if world.is_none_or(|world| world.workers() == 1) {
+            refuse_unmatched(unmatched_groups.first())?;
+        }
         rule.check(&parameters)?;
         let owners = match config.shard_state {
             true => ranks::deal(&parameters, rule.is_elementwise())?,
@@ -108,11 +118,12 @@ impl Core {
         Ok(Self {
             lr: config.lr,
             clip_norm: config.clip_norm,
-            schedule: config.schedule,
+            schedule: config.schedule.clone(),
             shards: shards.collect::<Result<_>>()?,
             storages,
             missing: if named { MissingGrads::Refuse } else { MissingGrads::Warn },
             source,
+            unmatched_groups,
             last_verdict: None,
             history: History::default(),
             rule,
@@ -127,9 +138,8 @@ impl Core {
         self.shards.iter().flat_map(|shard| &shard.slots)
     }
 
-    /// Only a map's parameters can be in one.
     pub(super) fn world(&self) -> Option<&World> {
-        self.source.as_ref().and_then(|_| self.slots().find_map(|slot| slot.parameter.world()))
+        self.slots().find_map(|slot| slot.parameter.world())
     }
 
     /// Waits for the device, and names the parameters whose gradients are not finite.

@@ -62,7 +62,7 @@ impl ParamGroup {
         Self::new(Members::Vectors)
     }
 
-    /// The parameters whose names pass `test`; that none does is an error. Names come from a
+    /// The parameters whose names pass `test`; that none does, on any rank, is an error. Names come from a
     /// map, so the optimizer must be made with `for_vars` or `for_var_map`.
     pub fn named(test: impl Fn(&str) -> bool + Send + Sync + 'static) -> Self {
         Self::new(Members::Named(Arc::new(test)))
@@ -178,13 +178,19 @@ impl CommonConfig {
             .any(|value| value != 0.0)
     }
 
-    /// Checks the config, and gives each parameter's settings. `named` says whether their names are real.
-    pub fn resolve(&self, parameters: &[Arc<Parameter>], named: bool, rule: &dyn Rule) -> Result<Vec<Hyper>> {
+    /// Checks the config, and gives each parameter's settings and the groups that match no name. `named` says
+    /// whether the names are real.
+    pub fn resolve(
+        &self,
+        parameters: &[Arc<Parameter>],
+        named: bool,
+        rule: &dyn Rule,
+    ) -> Result<(Vec<Hyper>, Vec<usize>)> {
         check::non_negative("the learning rate", self.lr)?;
         self.clip_norm.map_or(Ok(()), |max_norm| check::positive("clip_norm", max_norm))?;
         self.hyper.check()?;
         self.schedule.as_ref().map_or(Ok(()), LrSchedule::check)?;
-        let mut settings = vec![self.hyper; parameters.len()];
+        let (mut settings, mut unmatched) = (vec![self.hyper; parameters.len()], Vec::new());
         for (index, group) in self.groups.iter().enumerate() {
             let set = [
                 ("betas", group.betas.is_some()),
@@ -217,11 +223,7 @@ impl CommonConfig {
                 Members::Named(_) if !named => bail!(
                     "parameter group {index} goes by name, but plain variables have none; use `for_vars` or `ParamGroup::of`"
                 ),
-                Members::Named(_) if members == 0 => {
-                    bail!(
-                        "parameter group {index} matches no parameter; compare its test with `MixedVarMap::names()`"
-                    )
-                }
+                Members::Named(_) if members == 0 => unmatched.push(index),
                 Members::Listed(ids) if members < ids.len() => bail!(
                     "parameter group {index} lists {} variables that the optimizer does not have; give it them too",
                     ids.len() - members
@@ -229,6 +231,12 @@ impl CommonConfig {
                 _ => {}
             }
         }
-        Ok(settings)
+        Ok((settings, unmatched))
     }
+}
+
+pub fn refuse_unmatched(group: Option<&usize>) -> Result<()> {
+    group.map_or(Ok(()), |index| {
+        bail!("parameter group {index} matches no parameter; compare its test with `MixedVarMap::names()`")
+    })
 }

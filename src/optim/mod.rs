@@ -50,7 +50,7 @@ pub trait FusedOptimizer: self::core::HasCore + crate::state::Stateful + Send + 
     /// The learning rate of the next step. With a schedule it waits for the device, which has the count.
     fn next_learning_rate(&self) -> Result<f64> {
         let core = self.core();
-        core.schedule.map_or(Ok(core.lr), |schedule| {
+        core.schedule.as_ref().map_or(Ok(core.lr), |schedule| {
             Ok(core.lr * schedule.factor(core.scheduled_steps()?.saturating_add(1)))
         })
     }
@@ -63,6 +63,19 @@ pub trait FusedOptimizer: self::core::HasCore + crate::state::Stateful + Send + 
     /// Waits for the device and copies what the optimizer keeps for `var`.
     fn param_state(&self, var: &Var) -> Result<ParamState> {
         self.core().param_state(var)
+    }
+}
+
+/// `candle_nn::Optimizer`'s methods, for an optimizer that is chosen at run time.
+impl dyn FusedOptimizer + '_ {
+    /// With a schedule, its peak.
+    pub fn learning_rate(&self) -> f64 {
+        self.core().lr
+    }
+
+    /// Groups follow by their `lr_scale`. A bad value is refused by the next step.
+    pub fn set_learning_rate(&mut self, lr: f64) {
+        self.core_mut().lr = lr;
     }
 }
 

@@ -93,7 +93,9 @@ impl Rule for Muon {
                 "Muon updates only matrices, which these are not: {others}. Give it a `subset`, and them to another optimizer"
             );
         }
-        Ok(())
+        parameters.iter().try_for_each(|parameter| {
+            kernels::device::check_bf16(parameter.var.device(), "Muon iterates in", "use another optimizer")
+        })
     }
 
     fn moments(&self) -> &'static [&'static str] {

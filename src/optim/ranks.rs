@@ -2,6 +2,7 @@
 
 use super::Scaling;
 use super::core::Core;
+use super::group::refuse_unmatched;
 use super::shard::Grads;
 use super::slot::{Owners, Slot};
 use crate::amp::Parameter;
@@ -24,7 +25,7 @@ pub fn deal(parameters: &[Arc<Parameter>], elementwise: bool) -> Result<Vec<Owne
     for (index, parameter) in parameters.iter().enumerate() {
         let Some(placement) = parameter.placement.get() else {
             bail!(
-                "shard_state: {:?} belongs to no DataParallel; make that before the optimizer, and use `for_vars`",
+                "shard_state: {:?} belongs to no DataParallel; make that before the optimizer",
                 parameter.name
             );
         };
@@ -77,36 +78,54 @@ pub fn agree(
 ) -> Result<(Vec<Vec<Grads>>, bool)> {
     let own = gathered.and_then(|gathered| {
         let plans = cores.iter().zip(&gathered).map(|(core, grads)| plan(world, core, grads));
-        let (mut settings, digests): (Vec<_>, Vec<_>) = plans.collect::<Result<_>>()?;
-        settings.extend(scaling.map(|scaling| format!("a scaler of {:?}", scaling.description)));
-        Ok((gathered, (settings.join(" and "), digests, scaling.is_some_and(|scaling| scaling.stalled))))
+        let scaler = scaling.map(|scaling| format!(" with a scaler of {:?}", scaling.description));
+        let stalled = scaling.is_some_and(|scaling| scaling.stalled);
+        let own = (plans.collect::<Result<Vec<_>>>()?, scaler.unwrap_or_default(), stalled);
+        Ok((gathered, own))
     });
-    world.meet_keeping(CALL, own, |all| {
-        let mut known = BTreeMap::new();
-        for (rank, (settings, digests, _)) in all.iter().enumerate() {
-            if *settings != all[0].0 {
-                bail!("rank 0 steps {}, but rank {rank} steps {settings}; they must be the same", all[0].0);
-            }
-            for (index, teams) in digests.iter().enumerate() {
-                for (team, digest) in teams {
-                    let (first, expected) = *known.entry((index, team)).or_insert((rank, digest));
-                    if digest != expected {
-                        bail!(
-                            "the optimizers of ranks {first} and {rank} differ in their parameters, gradients, \
-                             groups or sharding; make them alike on all ranks"
-                        );
-                    }
+    world.meet_keeping(CALL, own, |all| compare(&all).map(|()| all.iter().any(|(.., stalled)| *stalled)))
+}
+
+/// Takes each rank's plans and its scaler in words.
+fn compare(all: &[(Vec<Plan>, String, bool)]) -> Result<()> {
+    let describe = |rank: usize| {
+        let (plans, scaler, _) = &all[rank];
+        Vec::from_iter(plans.iter().map(|(settings, ..)| &settings[..])).join(" and ") + scaler
+    };
+    let (expected, mut known) = (describe(0), BTreeMap::new());
+    for (rank, (plans, ..)) in all.iter().enumerate() {
+        if describe(rank) != expected {
+            bail!("rank 0 steps {expected}, but rank {rank} steps {}; they must be the same", describe(rank));
+        }
+        for (index, (_, digests, _)) in plans.iter().enumerate() {
+            for (team, digest) in digests {
+                let (first, expected) = *known.entry((index, team)).or_insert((rank, digest));
+                if digest != expected {
+                    bail!(
+                        "the optimizers of ranks {first} and {rank} differ in their parameters, gradients, groups or \
+                         sharding; make them alike on all ranks"
+                    );
                 }
             }
         }
-        Ok(all.iter().any(|(.., stalled)| *stalled))
+    }
+    all[0].0.iter().enumerate().try_for_each(|(index, (.., unmatched))| {
+        refuse_unmatched(
+            unmatched.iter().find(|group| all.iter().all(|(plans, ..)| plans[index].2.contains(group))),
+        )
     })
 }
 
-/// An optimizer's settings in words, and for each team a digest of what it does to that team's parameters.
-type Plan = (String, Vec<(Vec<usize>, u64)>);
+/// An optimizer's settings in words, for each team a digest of what it does to that team's parameters, and
+/// its groups that match no name.
+type Plan = (String, Vec<(Vec<usize>, u64)>, Vec<usize>);
 
 fn plan(world: &World, core: &Core, grads: &[Grads]) -> Result<Plan> {
+    if core.source.is_none() && world.workers() > 1 {
+        bail!(
+            "step: the workers of a pipeline would know their variables by the same numbers; use `for_vars`"
+        );
+    }
     for (Slot { parameter, .. }, grad) in core.slots().zip(grads.iter().flatten()) {
         let Some(placement) = parameter.placement.get().filter(|placement| placement.team.world.is(world))
         else {
@@ -135,7 +154,8 @@ fn plan(world: &World, core: &Core, grads: &[Grads]) -> Result<Plan> {
         let kind = crate::kernels::device::kind(world.device())?;
         settings += &format!(", on {kind} (other GPUs round differently, and need shard_state)");
     }
-    Ok((settings, digests.into_iter().map(|(team, digest)| (team.clone(), digest.finish())).collect()))
+    let digests = digests.into_iter().map(|(team, digest)| (team.clone(), digest.finish()));
+    Ok((settings, digests.collect(), core.unmatched_groups.clone()))
 }
 
 /// Adds up each optimizer's sum of squares over the workers of a pipeline.

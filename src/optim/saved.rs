@@ -48,7 +48,7 @@ impl Part for Core {
     fn restore<'a>(&'a mut self, input: &mut Restorer<'a>) -> Result<()> {
         let Self { lr, clip_norm, schedule, rule, shards, source, history, .. } = self;
         input.note_in(history);
-        if let Some(saved) = schedule.and_then(|_| input.value::<u64>("scheduled_steps")) {
+        if let Some(saved) = schedule.as_ref().and_then(|_| input.value::<u64>("scheduled_steps")) {
             for target in shards.iter().map(|shard| shard.scheduled_steps.clone()) {
                 input.then(move || write_values(&target, &[saved as f64]));
             }
@@ -72,7 +72,7 @@ impl Part for Core {
     }
 }
 
-/// `owns_masters` is for plain variables, whose masters no map saves.
+/// `owns_masters` is for variables that were given without a map to save their masters.
 fn restore_shard<'a>(
     shard: &'a mut Shard,
     rule: &dyn Rule,

@@ -13,7 +13,7 @@ use candle_core::{Result, bail};
 /// assert_eq!((schedule.factor(250), schedule.factor(500), schedule.factor(20_000)), (0.5, 1.0, 0.1));
 /// let config = AdamConfig::new(3e-4).schedule(schedule);
 /// ```
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub struct LrSchedule(pub(super) Curve);
 
 impl LrSchedule {

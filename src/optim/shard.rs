@@ -121,10 +121,10 @@ impl Shard {
         &mut self,
         grads: &Grads,
         verdict: Option<&Tensor>,
-        schedule: Option<LrSchedule>,
+        schedule: Option<&LrSchedule>,
         rule: &dyn Rule,
     ) -> Result<()> {
-        if let Some(LrSchedule(curve)) = schedule {
+        if let Some(&LrSchedule(curve)) = schedule {
             advance_schedule(&self.scheduled_lr, &self.scheduled_steps, &self.lr, verdict, curve)?;
         }
         let cut = |(slot, grad): (&Slot, &Option<Tensor>)| {

@@ -9,7 +9,7 @@ use crate::kernels::step::{Clip, judge, new_verdict};
 use crate::kernels::{self, storage_key};
 use crate::multi_tensor::add_up;
 use candle_core::backprop::GradStore;
-use candle_core::{Result, Tensor};
+use candle_core::{Result, Tensor, bail};
 
 /// What a step needs of the scaler that scaled its gradients.
 pub struct Scaling<'a> {
@@ -35,7 +35,8 @@ pub fn step_together(
     let scaler = scaling.map(|scaling| scaling.state);
     let mut cores: Vec<&mut Core> = optimizers.iter_mut().map(|optimizer| optimizer.core_mut()).collect();
     let world = cores.iter().find_map(|core| core.world()).cloned();
-    let gathered = cores.iter_mut().map(|core| core.gather(grads)).collect();
+    let gathered = check_together(&cores, scaler)
+        .and_then(|()| cores.iter_mut().map(|core| core.gather(grads)).collect());
     let (mut gathered, stalled_on_any_rank) = match &world {
         Some(world) => ranks::agree(world, &cores, gathered, scaling).map(|(own, any)| (own, Some(any)))?,
         None => (gathered?, None),
@@ -60,7 +61,7 @@ pub fn step_together(
                 .map(|shard| shard.receive(verdict.as_ref()))
                 .collect::<Result<Vec<_>>>()?;
             for ((shard, grads), verdict) in core.shards.iter_mut().zip(grads).zip(copies) {
-                shard.update(grads, verdict.as_ref(), core.schedule, &*core.rule)?;
+                shard.update(grads, verdict.as_ref(), core.schedule.as_ref(), &*core.rule)?;
             }
             core.last_verdict.clone_from(verdict);
             core.history.steps += 1;
@@ -70,6 +71,26 @@ pub fn step_together(
         }
         Ok(Stepped { verdict: verdicts.pop().flatten(), stalled_on_any_rank })
     })
+}
+
+fn check_together(cores: &[&mut Core], scaler: Option<&Tensor>) -> Result<()> {
+    let devices = cores.iter().flat_map(|core| core.devices()).chain(scaler.map(Tensor::device));
+    kernels::device::check_streams("step", devices)?;
+    for (index, core) in cores.iter().enumerate().skip(1) {
+        for parameter in core.slots().map(|slot| &slot.parameter).filter(|parameter| !parameter.is_frozen()) {
+            let key = storage_key(&parameter.var);
+            if let Some(first) =
+                cores[..index].iter().position(|other| other.storages.binary_search(&key).is_ok())
+            {
+                bail!(
+                    "step_all: optimizers {first} and {index} both have {:?}, and would update it twice; give each \
+                     a `subset` of its own",
+                    parameter.name
+                );
+            }
+        }
+    }
+    Ok(())
 }
 
 /// A verdict for each optimizer. They clip apart, and skip together.

@@ -49,6 +49,7 @@ impl<'a> Pipeline<'a> {
             );
         }
         stages.iter().try_for_each(|stage| kernels::check_device(&stage.device))?;
+        kernels::device::check_streams("Pipeline::new", stages.iter().map(|stage| &stage.device))?;
         Ok(Self::of((0..).zip(stages).collect(), None, schedule, Box::new(loss)))
     }
 
@@ -114,7 +115,8 @@ impl<'a> Pipeline<'a> {
         Self { weigh: Some(Box::new(weigh)), ..self }
     }
 
-    /// The batch's loss, on the last stage's device, and the f32 gradients of that loss as `scaler` scales it.
+    /// The batch's loss, on the last stage's device, and the gradients of that loss as `scaler` scales it.
+    /// They are f32, except that across ranks they have the dtype in which they were averaged.
     ///
     /// Inputs and targets may be on any device, and are cut along their first dimension, as evenly as can be.
     ///
@@ -178,7 +180,7 @@ impl<'a> Pipeline<'a> {
         let (loss, grads, timeline) =
             or_fail(self.world(), CALL, || self.train_here(&micro_batches, scaler, timed))?;
         let Some(parallel) = self.parallel else { return Ok((loss, grads, timeline)) };
-        let (world, grads) = (parallel.world(), parallel.average(&grads)?);
+        let (world, grads) = (parallel.world(), parallel.average(grads)?);
         Ok((world.sum(CALL, &(loss / world.replicas() as f64)?)?, grads, timeline))
     }
 

@@ -16,8 +16,7 @@ pub struct Action {
     pub stage: usize,
     /// Counted from 0.
     pub micro_batch: usize,
-    /// Whether it is the backward pass.
-    pub backward: bool,
+    pub(super) backward: bool,
 }
 
 impl Action {
@@ -29,6 +28,11 @@ impl Action {
     /// A backward pass.
     pub fn backward(stage: usize, micro_batch: usize) -> Self {
         Self { stage, micro_batch, backward: true }
+    }
+
+    /// Whether it is the backward pass.
+    pub fn is_backward(self) -> bool {
+        self.backward
     }
 
     /// The action whose result this one takes.

@@ -22,6 +22,7 @@ on_each_device!(
     a_weight_may_be_unused_or_used_by_stock_ops,
     large_halves_average_and_one_overflow_skips_all,
     accumulation_sends_nothing,
+    a_trace_has_the_pass_and_every_bucket,
     a_tied_weight_counts_once_and_replicas_weigh_by_rows,
 );
 
@@ -31,7 +32,7 @@ const STEPS: u32 = 4;
 
 /// Small enough for several, and for some of several gradients.
 fn small_buckets() -> DataParallelConfig {
-    DataParallelConfig::default().bucket_bytes(3000)
+    DataParallelConfig::default().bucket_bytes(3000).tie(Gpt2::TIED)
 }
 
 /// This replica's inputs and targets.
@@ -118,7 +119,7 @@ impl Job {
                 .forward_backward(&[inputs], &[targets], scaler)?,
                 None => {
                     let loss = model.loss(&inputs, &targets)?;
-                    (world.mean(&loss)?, parallel.backward(&scaler.scale(&loss)?)?)
+                    (world.mean(&loss)?, parallel.backward(&loss, scaler)?)
                 }
             };
             scaler.step(&mut **optimizer, &grads)?;
@@ -303,13 +304,14 @@ fn a_weight_may_be_unused_or_used_by_stock_ops(device: &Device) -> Result<()> {
             0 => layer(&fused)? + layer(&mixed)?,
             _ => (&stock * &x)? + (&mixed * 10.0)?,
         }?;
-        let grads = parallel.backward(&((layer(&both)? + (&both * 100.0)?)? + own)?)?;
+        let grads = parallel.backward(&((layer(&both)? + (&both * 100.0)?)? + own)?, &unscaled(device)?)?;
         let found = [&both, &fused, &mixed, &stock].map(|weight| values(grad(&grads, weight))[0]);
         assert_eq!(found, [104.0, 1.0, 6.0, 3.0]);
         assert!(grads.get(&never).is_none());
 
         // A rank whose loss depends on no weight still takes part.
-        let grads = parallel.backward(&if world.rank() == 0 { layer(&both)? } else { x.clone() })?;
+        let grads = parallel
+            .backward(&if world.rank() == 0 { layer(&both)? } else { x.clone() }, &unscaled(device)?)?;
         assert_eq!(values(grad(&grads, &both)), [1.0]);
         Ok(())
     })
@@ -324,7 +326,7 @@ fn halves_and_overflow(world: &World) -> Result<()> {
             DataParallel::new(world, &vars, DataParallelConfig::default().reduce_in_f32(in_f32))?,
             vars.var("w")?,
         );
-        let mean = parallel.average(&grad_of(&w, &[40000.0; 20])?)?;
+        let mean = parallel.average(grad_of(&w, &[40000.0; 20])?)?;
         assert_eq!(
             (values(grad(&mean, &w)), grad(&mean, &w).dtype()),
             (vec![40000.0; 20], if in_f32 { DType::F32 } else { DType::F16 })
@@ -334,7 +336,7 @@ fn halves_and_overflow(world: &World) -> Result<()> {
         let (mut scaler, mut own) = (LossScaler::new(ScalerConfig::dynamic(), device)?, [1.0; 20]);
         own[0] = if world.rank() == 1 { f64::INFINITY } else { 1.0 };
         scaler.scale(&Tensor::new(1f32, device)?)?;
-        scaler.step(&mut optimizer, &parallel.average(&grad_of(&w, &own)?)?)?;
+        scaler.step(&mut optimizer, &parallel.average(grad_of(&w, &own)?)?)?;
         assert_eq!((values(&w), scaler.status()?.scale), (vec![1.0; 20], 32768.0));
     }
     Ok(())
@@ -352,17 +354,48 @@ fn accumulation_sends_nothing(device: &Device) -> Result<()> {
         let mut parallel =
             DataParallel::new(&world, &vars, DataParallelConfig::default().reduce_in_f32(true))?;
         let loss = || layer.forward(&Tensor::ones((1, 1), DType::BF16, device)?)? + &gain;
+        let scaler = LossScaler::new(ScalerConfig::fixed(4.0), device)?;
+        parallel.accumulate(&loss()?, &scaler)?;
+        parallel.discard();
+        assert_error(parallel.accumulate(&scaler.scale(&loss()?)?, &scaler), &["scaled already"]);
         // The ranks would wait for each other if these were sent. In bf16, the sums would stop at 256.
         for _ in 0..200 + 201 * world.rank() {
-            parallel.accumulate(&loss()?)?;
+            parallel.accumulate(&loss()?, &scaler)?;
         }
         for expected in [301.5, 1.0] {
-            let grads = parallel.backward(&loss()?)?;
+            let grads = parallel.backward(&loss()?, &scaler)?;
             assert_eq!(
                 Vec::from_iter(vars.all_vars().iter().flat_map(|var| values(grad(&grads, var)))),
-                [expected; 3]
+                [4.0 * expected; 3]
             );
         }
+        Ok(())
+    })
+    .map(drop)
+}
+
+fn a_trace_has_the_pass_and_every_bucket(device: &Device) -> Result<()> {
+    in_threads(2, device, |world| {
+        let (vars, device) = (MixedVarMap::new(Precision::F32), world.device());
+        let layer = candle_apex::linear(2, 8, vars.var_builder(device))?;
+        let mut parallel = DataParallel::new(&world, &vars, DataParallelConfig::default().bucket_bytes(0))?;
+        let loss =
+            layer.forward(&Tensor::full(world.rank() as f32, (1, 2), device)?.contiguous()?)?.sum_all()?;
+        let (grads, trace) = parallel.trace(&loss, &unscaled(device)?)?;
+        assert_eq!(values(grad(&grads, layer.weight())), [0.5; 16]);
+        let trace: serde_json::Value = serde_json::from_str(&trace.to_trace_json())?;
+        let events = trace["traceEvents"].as_array().context("events")?;
+        let mut found = Vec::from_iter(
+            events.iter().map(|event| (event["args"]["bytes"].as_u64(), event["name"].as_str())),
+        );
+        found.sort();
+        assert_eq!(
+            found,
+            [(0, "backward"), (32, "reduce"), (64, "reduce")].map(|(bytes, name)| (Some(bytes), Some(name)))
+        );
+        assert!(
+            events.iter().all(|event| event["pid"] == world.rank() && event["dur"].as_f64() >= Some(0.0))
+        );
         Ok(())
     })
     .map(drop)
@@ -376,7 +409,7 @@ fn a_tied_weight_counts_once_and_replicas_weigh_by_rows(device: &Device) -> Resu
             "tied",
             Init::Const(1.0 + world.rank() as f64),
         )?;
-        let parallel = DataParallel::new(&world, &vars, DataParallelConfig::default())?;
+        let parallel = DataParallel::new(&world, &vars, DataParallelConfig::default().tie("tied"))?;
         let mut optimizer = FusedSgd::for_vars(&vars, SgdConfig::new(1.0))?;
         let mut scaler = LossScaler::new(ScalerConfig::dynamic(), world.device())?;
         let stage = Stage::new(world.device(), |xs| match world.worker() {

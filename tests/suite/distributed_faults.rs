@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use candle_apex::amp::{LossScaler, MixedVarMap, Precision, ScalerConfig, Stalled};
 use candle_apex::checkpoint::{self, BadFile, Manager};
 use candle_apex::distributed::{DataParallel, DataParallelConfig, RankFailed, World};
-use candle_apex::optim::{AdamConfig, FusedAdam};
+use candle_apex::optim::{AdamConfig, FusedAdam, ParamGroup};
 use candle_apex::pipeline::{Pipeline, Schedule, Stage};
 use candle_apex::{Linear, autograd};
 use candle_core::{DType, Device, Module, Tensor, bail};
@@ -20,7 +20,8 @@ const CPU: &Device = &Device::Cpu;
 
 fn replica(world: &World) -> Result<(MixedVarMap, Linear, DataParallel)> {
     let vars = MixedVarMap::new(Precision::F32);
-    let layer = candle_apex::linear(4, 4, vars.var_builder(world.device()))?;
+    let (vb, name) = (vars.var_builder(world.device()), format!("layer{}", world.worker()));
+    let layer = candle_apex::linear(4, 4, if world.workers() == 1 { vb } else { vb.pp(name) })?;
     let parallel = DataParallel::new(world, &vars, DataParallelConfig::default())?;
     Ok((vars, layer, parallel))
 }
@@ -72,14 +73,19 @@ fn ranks_that_would_drift_apart_are_stopped_and_can_go_on() -> Result<()> {
         let (mut optimizer, before) =
             (FusedAdam::for_vars(&vars, AdamConfig::new(0.1))?, values(layer.weight()));
         assert_error(optimizer.step(&loss_of(&layer)?.backward()?), &["not averaged", "DataParallel"]);
+        let mut of_variables = FusedAdam::new_lr(vars.all_vars(), 0.1)?;
+        assert_error(of_variables.step(&loss_of(&layer)?.backward()?), &["not averaged"]);
         assert_error(DataParallel::new(&world, &vars, DataParallelConfig::default()), &["already"]);
         let loss = if odd { layer.weight().clone() } else { loss_of(&layer)? };
-        assert_error(parallel.backward(&loss), &["must be one float"]);
+        assert_error(parallel.backward(&loss, &unscaled(CPU)?), &["must be one float"]);
         vars.freeze(move |name| odd && name == "bias");
-        assert_error(parallel.backward(&loss_of(&layer)?), &["\"bias\" is frozen on only one"]);
+        assert_error(
+            parallel.backward(&loss_of(&layer)?, &unscaled(CPU)?),
+            &["\"bias\" is frozen on only one"],
+        );
         vars.unfreeze(|_| true);
 
-        let grads = parallel.backward(&loss_of(&layer)?)?;
+        let grads = parallel.backward(&loss_of(&layer)?, &unscaled(CPU)?)?;
         optimizer.set_learning_rate(if odd { 0.2 } else { 0.1 });
         assert_error(optimizer.step(&grads), &["lr 0.1", "rank 1", "lr 0.2"]);
         optimizer.set_learning_rate(0.1);
@@ -129,7 +135,7 @@ fn ranks_whose_scalers_or_pasts_differ_are_stopped() -> Result<()> {
         let ((vars, layer, mut parallel), odd) = (replica(&world)?, world.rank() == 1);
         let mut optimizer = FusedAdam::for_vars(&vars, AdamConfig::default())?;
         let mut step = |scaler: &mut LossScaler, factor: f64| {
-            scaler.step(&mut optimizer, &parallel.backward(&scaler.scale(&(loss_of(&layer)? * factor)?)?)?)
+            scaler.step(&mut optimizer, &parallel.backward(&(loss_of(&layer)? * factor)?, scaler)?)
         };
         let mut scaler =
             LossScaler::new(if odd { ScalerConfig::dynamic() } else { ScalerConfig::off() }, CPU)?;
@@ -180,6 +186,44 @@ fn damage_to_one_ranks_share_is_a_bad_file_on_all() -> Result<()> {
 }
 
 #[test]
+fn workers_share_only_the_names_that_are_tied() -> Result<()> {
+    in_threads(2, CPU, |world| {
+        let (world, vars) = (world.with_workers(2)?, MixedVarMap::new(Precision::F32));
+        candle_apex::linear(2, 2, vars.var_builder(CPU).pp("h.0"))?;
+        let config = DataParallelConfig::default().tie("h.0.weight");
+        let new = |config| DataParallel::new(&world, &vars, config);
+        assert_error(new(config.clone()), &["several workers have h.0.bias.", "DataParallelConfig::tie"]);
+        assert_error(new(config.clone().tie("h.0.bais")), &["no rank has: h.0.bais"]);
+        Ok(new(config.tie("h.0.bias")).map(drop)?)
+    })
+    .map(drop)
+}
+
+#[test]
+fn a_worker_knows_that_it_has_only_a_part_of_the_model() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    in_threads(2, CPU, |world| {
+        let world = world.with_workers(2)?;
+        let (vars, layer, parallel) = replica(&world)?;
+        let (grads, before) = (parallel.average(loss_of(&layer)?.backward()?)?, values(layer.weight()));
+        let stilling = |prefix: &'static str| {
+            let group = ParamGroup::named(move |name| name.starts_with(prefix)).lr_scale(0.0);
+            FusedAdam::for_vars(&vars, AdamConfig::new(0.1).group(group))
+        };
+        assert_error(stilling("typo")?.step(&grads), &["group 0 matches no parameter"]);
+        assert_error(FusedAdam::new_lr(vars.all_vars(), 0.1)?.step(&grads), &["use `for_vars`"]);
+        stilling("layer1.")?.step(&grads)?;
+        assert_eq!(values(layer.weight()) == before, world.worker() == 1);
+
+        let path = folder.path().join("model.safetensors");
+        assert_error(checkpoint::Export::new(DType::F32).save(&path, &vars), &["2 workers", "one process"]);
+        assert!(!path.exists());
+        Ok(())
+    })
+    .map(drop)
+}
+
+#[test]
 fn sharding_needs_a_data_parallel() -> Result<()> {
     let vars = MixedVarMap::new(Precision::F32);
     candle_apex::linear(2, 2, vars.var_builder(CPU))?;
@@ -222,8 +266,10 @@ fn a_fault_within_a_step_reaches_every_rank() -> Result<()> {
             true => bail!("the second run broke"),
             false => Ok(vec![layer.forward(&xs[0])?.sum_all()?]),
         };
-        let result =
-            parallel.backward(&autograd::recompute(&[Tensor::ones((1, 4), DType::F32, CPU)?], block)?[0]);
+        let result = parallel.backward(
+            &autograd::recompute(&[Tensor::ones((1, 4), DType::F32, CPU)?], block)?[0],
+            &unscaled(CPU)?,
+        );
         match fails {
             true => assert_error(result, &["the second run broke"]),
             false => assert_blames(result, 1, &["the second run broke"]),
@@ -279,7 +325,8 @@ fn signalled(device: &Device, victim: usize, signal: &'static str) -> Result<()>
     let world = World::from_env(config(device).timeout(Duration::from_secs(limit)))?;
     let ((vars, layer, mut parallel), mut manager) = (replica(&world)?, Manager::open(folder, 2)?);
     let mut optimizer = FusedAdam::for_vars(&vars, AdamConfig::default())?;
-    optimizer.step(&parallel.backward(&loss_of(&layer)?)?)?;
+    let scaler = unscaled(world.device())?;
+    optimizer.step(&parallel.backward(&loss_of(&layer)?, &scaler)?)?;
     manager.save(1, &[("model", &vars)])?;
 
     let (is_victim, ran) = (world.rank() == victim, AtomicBool::new(false));
@@ -294,7 +341,7 @@ fn signalled(device: &Device, victim: usize, signal: &'static str) -> Result<()>
         }
         Ok(vec![loss_of(&layer)?])
     };
-    let grads = parallel.backward(&autograd::recompute(&[], block)?[0]);
+    let grads = parallel.backward(&autograd::recompute(&[], block)?[0], &scaler);
     // An NCCL kernel is now waiting for the victim, and this would wait with it.
     world.device().synchronize()?;
     let error = grads.and_then(|grads| optimizer.step(&grads)).err().context("the step went through")?;

@@ -98,6 +98,25 @@ mod alone {
 
     #[test]
     #[ignore = "needs the GPU to itself"]
+    fn a_dropped_graph_gives_its_memory_back() -> Result<()> {
+        let (gpu, vars) = (device::open("cuda")?, MixedVarMap::new(Precision::F32));
+        let weight = vars.var_builder(&gpu).get(1, "weight")?;
+        let (mut optimizer, mut scaler) =
+            (FusedAdam::for_vars(&vars, AdamConfig::default())?, LossScaler::for_vars(&vars)?);
+        let mut step = candle_apex::graph::CapturedStep::new(&mut optimizer, &mut scaler, |_| {
+            let activations = Tensor::zeros(1 << 30, weight.dtype(), &gpu)?;
+            (&weight + activations.narrow(0, 0, 1)?)?.sum_all()
+        })?;
+        let free = || anyhow::Ok(gpu.as_cuda_device()?.cuda_stream().context().mem_get_info()?.0);
+        (0..3).try_for_each(|_| step.run(&[]).and_then(|_| step.wait()))?;
+        let before = free()?;
+        drop(step);
+        assert!(free()? >= before + (4 << 30), "{before} bytes were free, and now {}", free()?);
+        Ok(())
+    }
+
+    #[test]
+    #[ignore = "needs the GPU to itself"]
     fn memory_is_flat_over_5000_steps_with_overflows_and_saves() -> Result<()> {
         let (world, mut vars) = (World::from_env(WorldConfig::default())?, MixedVarMap::new(Precision::F16));
         let (gpu, folder) = (world.device(), tempfile::tempdir()?);
@@ -114,7 +133,7 @@ mod alone {
             let tokens = tokens(4, 32, gpu)?;
             let loss = (model.loss(&tokens, &tokens)? * if step % 50 == 0 { f64::INFINITY } else { 1.0 })?;
             let grads = if step % 2 == 0 {
-                parallel.backward(&scaler.scale(&loss)?)
+                parallel.backward(&loss, &scaler)
             } else {
                 scaler.scale(&loss)?.backward()
             }?;

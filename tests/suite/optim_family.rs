@@ -205,7 +205,7 @@ fn a_schedule_counts_only_steps_that_were_made(device: &Device) -> Result<()> {
     let file = tempfile::NamedTempFile::new()?;
     for (schedule, factors) in cases {
         let (near, far) = (var(&[0.0], F32, device)?, var(&[0.0], F32, &Device::Cpu)?);
-        let new = || FusedSgd::from_slice(&[&near, &far], SgdConfig::new(2.0).schedule(schedule));
+        let new = || FusedSgd::from_slice(&[&near, &far], SgdConfig::new(2.0).schedule(schedule.clone()));
         let (mut optimizer, mut expected) = (new()?, 0.0);
         for factor in factors {
             assert_within(&[optimizer.next_learning_rate()?], &[2.0 * factor], (0.0, 1e-12), "the rate");
@@ -232,19 +232,24 @@ fn every_optimizer_can_be_captured(device: &Device) -> Result<()> {
             let train = |captured: bool| {
                 let (vars, schedule) = (MixedVarMap::new(Precision::Bf16), LrSchedule::cosine(6).warm_up(2));
                 let layer = candle_apex::linear_no_bias(8, 16, vars.var_builder(device))?;
-                let adam = AdamConfig::new(0.01).schedule(schedule);
+                let adam = AdamConfig::new(0.01).schedule(schedule.clone());
                 let mut optimizer: Box<dyn FusedOptimizer> = match algorithm {
                     "sgd" => Box::new(FusedSgd::for_vars(
                         &vars,
-                        SgdConfig::new(0.1).momentum(0.9).schedule(schedule),
+                        SgdConfig::new(0.1).momentum(0.9).schedule(schedule.clone()),
                     )?),
-                    "adagrad" => {
-                        Box::new(FusedAdagrad::for_vars(&vars, AdagradConfig::default().schedule(schedule))?)
-                    }
-                    "novograd" => {
-                        Box::new(FusedNovoGrad::for_vars(&vars, NovoGradConfig::new(0.1).schedule(schedule))?)
-                    }
-                    "muon" => Box::new(FusedMuon::for_vars(&vars, MuonConfig::new(0.02).schedule(schedule))?),
+                    "adagrad" => Box::new(FusedAdagrad::for_vars(
+                        &vars,
+                        AdagradConfig::default().schedule(schedule.clone()),
+                    )?),
+                    "novograd" => Box::new(FusedNovoGrad::for_vars(
+                        &vars,
+                        NovoGradConfig::new(0.1).schedule(schedule.clone()),
+                    )?),
+                    "muon" => Box::new(FusedMuon::for_vars(
+                        &vars,
+                        MuonConfig::new(0.02).schedule(schedule.clone()),
+                    )?),
                     "remainder" => Box::new(FusedAdam::for_vars(&vars, adam.state(AdamState::Remainder))?),
                     _ => Box::new(FusedAdam::for_vars(&vars, adam.state(AdamState::Stochastic))?),
                 };

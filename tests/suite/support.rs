@@ -1,6 +1,7 @@
 //! Making inputs and comparing results.
 
 use anyhow::Result;
+use candle_apex::amp::{LossScaler, ScalerConfig};
 use candle_apex::optim::FusedOptimizer;
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Device, Tensor, Var};
@@ -106,6 +107,11 @@ pub fn assert_error<T>(result: candle_core::Result<T>, words: &[&str]) {
     for word in words {
         assert!(message.contains(word), "{word:?} is not in: {message}");
     }
+}
+
+/// A scaler that leaves the loss as it is.
+pub fn unscaled(device: &Device) -> Result<LossScaler> {
+    Ok(LossScaler::new(ScalerConfig::off(), device)?)
 }
 
 /// Another stream of the same GPU, or the CPU again.

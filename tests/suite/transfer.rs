@@ -112,6 +112,13 @@ mod gpu {
             round_trips(from, to)?;
             stress_every_route(from, to, 1000)?;
         }
+        let per_thread = [Device::new_cuda(0)?, gpus[1].clone()]
+            .map(|gpu| var(&[1.0], DType::F32, &gpu).expect("a weight"));
+        let mut optimizer = candle_apex::optim::FusedSgd::new_lr(per_thread.to_vec(), 0.1)?;
+        assert_error(
+            candle_nn::Optimizer::step(&mut optimizer, &grad_of(&per_thread[0], &[1.0])?),
+            &["cuda:0 is from `Device::new_cuda`", "device::open"],
+        );
         // The last GPU first: not ordinal 0, and with three or more, not adjacent.
         crate::pipeline::splits_follow_one_device(&[gpus[gpus.len() - 1].clone(), gpus[0].clone()])
     }

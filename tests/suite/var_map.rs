@@ -2,6 +2,7 @@ use crate::optim_cases::adam;
 use crate::support::*;
 use anyhow::Result;
 use candle_apex::amp::{LossScaler, MixedVarMap, Precision};
+use candle_apex::checkpoint;
 use candle_apex::optim::{FusedAdam, FusedOptimizer, ParamGroup};
 use candle_core::DType::{BF16, F16, F32, F64};
 use candle_core::{Device, Module, ModuleT, Tensor};
@@ -16,6 +17,7 @@ on_each_device!(
     a_parameter_without_a_gradient_is_named,
     stock_batch_norm_trains,
     subsets_and_named_groups,
+    an_optimizer_of_the_plain_variables_keeps_to_the_map,
     misuse_is_refused,
 );
 
@@ -155,14 +157,41 @@ fn a_parameter_without_a_gradient_is_named(device: &Device) -> Result<()> {
 }
 
 fn stock_batch_norm_trains(device: &Device) -> Result<()> {
-    let vars = MixedVarMap::new(Precision::F32);
-    let norm = candle_nn::batch_norm(1, 1e-5, vars.var_builder(device).pp("bn"))?;
-    let x = tensor(&[1.0, 3.0], F32, device)?.reshape((2, 1))?;
-    FusedAdam::for_vars(&vars, adam())?.backward_step(&norm.forward_t(&x, true)?.sum_all()?)?;
-    assert_exact(
-        &[values(&vars.master("bn.bias")?)[0], values(&vars.master("bn.running_mean")?)[0]],
-        &[-0.1, 0.2],
-    );
+    for precision in [Precision::F32, Precision::F16] {
+        let vars = MixedVarMap::new(precision).keep_f32(|name| name.starts_with("bn."));
+        let norm = candle_nn::batch_norm(1, 1e-5, vars.var_builder(device).pp("bn"))?;
+        let x = tensor(&[1.0, 3.0], precision.dtype(), device)?.reshape((2, 1))?;
+        let y = norm.forward_t(&x.to_dtype(F32)?, true)?.to_dtype(x.dtype())?;
+        FusedAdam::for_vars(&vars, adam())?.backward_step(&y.sum_all()?)?;
+        assert_exact(
+            &[values(&vars.master("bn.bias")?)[0], values(&vars.master("bn.running_mean")?)[0]],
+            &[-0.1, 0.2],
+        );
+    }
+    Ok(())
+}
+
+fn an_optimizer_of_the_plain_variables_keeps_to_the_map(device: &Device) -> Result<()> {
+    let (mut vars, file) = (MixedVarMap::new(Precision::Bf16), tempfile::NamedTempFile::new()?);
+    let weights = [ones(&vars, "frozen", device)?, ones(&vars, "trained", device)?];
+    let mut optimizer: Box<dyn FusedOptimizer> = Box::new(FusedAdam::new(vars.all_vars(), adam())?);
+    let mut scaler = LossScaler::for_vars(&vars)?;
+    vars.freeze(|name| name == "frozen");
+    // Too small a step for bf16, so only a master shows it.
+    optimizer.set_learning_rate(optimizer.learning_rate() / 100.0);
+    let mut step = |optimizer: &mut dyn FusedOptimizer, vars: &MixedVarMap| {
+        scaler.step(optimizer, &Tensor::cat(&weights, 0)?.sum_all()?.backward()?)?;
+        anyhow::Ok([values(&vars.master("frozen")?)[0], values(&vars.master("trained")?)[0]])
+    };
+    assert_exact(&step(&mut *optimizer, &vars)?, &[1.0, 0.999]);
+    checkpoint::save(&file, &[("model", &vars), ("optimizer", &*optimizer)])?;
+    step(&mut *optimizer, &vars)?;
+    checkpoint::load(&file, &mut [("model", &mut vars), ("optimizer", &mut *optimizer)])?;
+    assert_exact(&step(&mut *optimizer, &vars)?, &[1.0, 0.998]);
+
+    let stock = candle_nn::VarMap::new();
+    stock.data().lock().expect("no panic").insert("lent".into(), vars.var("trained")?);
+    assert_error(FusedAdam::for_var_map(&stock, adam()), &["\"lent\" belongs to a MixedVarMap", "for_vars"]);
     Ok(())
 }
 
@@ -176,6 +205,16 @@ fn subsets_and_named_groups(device: &Device) -> Result<()> {
     for (name, expected) in [("a.x", 0.9), ("a.y", 0.8), ("b.x", 1.0)] {
         assert_exact(&values(&vars.master(name)?), &[expected]);
     }
+    let (mut part, mut whole) = (
+        FusedAdam::for_vars(&vars.subset(|name| name == "b.x"), adam())?,
+        FusedAdam::for_vars(&vars, adam())?,
+    );
+    let grads = Tensor::cat(&weights, 0)?.sum_all()?.backward()?;
+    assert_error(
+        LossScaler::for_vars(&vars)?.step_all(&mut [&mut part, &mut whole], &grads),
+        &["optimizers 0 and 1 both have \"b.x\"", "subset"],
+    );
+    assert_exact(&values(&vars.master("b.x")?), &[1.0]);
     assert_error(
         FusedAdam::for_vars(&vars, adam().group(ParamGroup::named(|name| name == "typo"))),
         &["matches no parameter"],

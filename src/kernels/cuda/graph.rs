@@ -5,7 +5,7 @@ use super::indices::Fault;
 use candle_core::cuda::WrapErr;
 use candle_core::{Result, bail};
 use cudarc::driver::sys::{self, CUgraphNodeType};
-use cudarc::driver::{CudaGraph, CudaStream};
+use cudarc::driver::{CudaContext, CudaGraph, CudaStream};
 use std::cell::RefCell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
@@ -32,6 +32,19 @@ pub struct Graph {
     graph: CudaGraph,
     stream: Arc<CudaStream>,
     faults: Vec<Fault>,
+    /// After `graph`, so that it is dropped later.
+    _memory: GraphMemory,
+}
+
+/// Gives back what dropped graphs had, which the driver would keep for other graphs alone.
+struct GraphMemory(Arc<CudaContext>);
+
+impl Drop for GraphMemory {
+    fn drop(&mut self) {
+        self.0.bind_to_thread().ok();
+        // SAFETY: the device is alive, and only memory that no queued graph uses is released.
+        unsafe { sys::cuDeviceGraphMemTrim(self.0.cu_device()) };
+    }
 }
 
 impl Graph {
@@ -59,7 +72,7 @@ impl Graph {
             .end_capture(sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH);
         outcome.unwrap_or_else(|panic| resume_unwind(panic)).and(dropped)?;
         let Some(graph) = graph.w()? else { bail!("the capture recorded no work") };
-        let graph = Self { graph, stream: gpu.stream.clone(), faults };
+        let graph = Self { graph, stream: gpu.stream.clone(), faults, _memory: GraphMemory(context.clone()) };
         if graph.kept_allocations()? != 0 {
             bail!("the step kept a tensor that it made, whose memory would belong to the graph");
         }

@@ -9,8 +9,9 @@ use std::ffi::{CStr, c_int};
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-/// The first release with calls that do not block.
-pub const OLDEST_VERSION: i32 = 21400;
+/// Earlier releases keep a call that does not block in its thread's storage, and can crash where several
+/// communicators or threads take turns.
+pub const OLDEST_VERSION: i32 = 22700;
 
 pub enum Call<'a> {
     Sum(&'a Tensor),
@@ -34,6 +35,10 @@ pub fn version() -> Result<i32> {
     checked(unsafe { sys::ncclGetVersion(&raw mut version) }).map(|_| version)
 }
 
+pub fn version_name(version: i32) -> String {
+    format!("{}.{}.{}", version / 10000, version % 10000 / 100, version % 100)
+}
+
 /// What the members of a new communicator find each other by.
 pub fn new_id() -> Result<Vec<u8>> {
     let mut id = sys::ncclUniqueId { internal: [0; 128] };
@@ -53,7 +58,7 @@ pub fn urgent_stream(device: &CudaDevice) -> Result<Arc<CudaStream>> {
 impl Comm {
     /// Begins to connect. Wait for [`is_ready`](Self::is_ready) before any other call.
     pub fn new(stream: Arc<CudaStream>, id: &[u8], rank: usize, size: usize) -> Result<Self> {
-        /// The oldest layout of `ncclConfig_t`. Every later release takes it, and fills in the rest.
+        /// `ncclConfig_t` as of 2.14. Every later release takes it, and fills in the rest.
         #[repr(C)]
         struct Config {
             size: usize,
@@ -69,7 +74,7 @@ impl Comm {
         let mut config = Config {
             size: size_of::<Config>(),
             magic: 0xcafe_beef,
-            version: OLDEST_VERSION,
+            version: 21400,
             blocking: 0,
             unset: c_int::MIN,
         };

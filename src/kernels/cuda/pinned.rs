@@ -23,10 +23,15 @@ static SPARE: Mutex<Vec<Buffer>> = Mutex::new(Vec::new());
 pub struct Pinned(Buffer);
 
 impl Pinned {
-    /// At least `len` bytes that no queued copy uses.
+    /// At least `len` bytes that no queued copy uses. It leaves `gpu` current, as a copy of its pool's memory needs.
     pub fn take(gpu: &Gpu, len: usize) -> Result<Self> {
-        let capacity = len.next_power_of_two().max(4096);
-        gpu.stream.context().bind_to_thread().w()?;
+        let bind = || gpu.stream.context().bind_to_thread().w();
+        let loan = bind().and_then(|()| Self::find(len.next_power_of_two().max(4096)))?;
+        // Looking at a buffer's event has made the GPU of its last user current.
+        bind().map(|()| loan)
+    }
+
+    fn find(capacity: usize) -> Result<Self> {
         let mut spare = SPARE.lock().unwrap_or_else(PoisonError::into_inner);
         let idle = |buffer: &Buffer| buffer.busy_until.as_ref().is_none_or(CudaEvent::is_complete);
         if let Some(index) = spare.iter().position(|buffer| buffer.capacity == capacity && idle(buffer)) {

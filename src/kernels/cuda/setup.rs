@@ -79,8 +79,13 @@ pub fn describe_software() -> String {
         version_name(TOOLKIT)
     );
     #[cfg(feature = "nccl")]
-    let nccl = super::nccl::version()
-        .map_or_else(|error| error.to_string(), |v| format!("{}.{}.{}", v / 10000, v % 10000 / 100, v % 100));
+    let nccl = match super::nccl::version() {
+        Ok(version @ super::nccl::OLDEST_VERSION..) => super::nccl::version_name(version),
+        Ok(version) => {
+            super::nccl::version_name(version) + ", too old for jobs on several GPUs; install 2.27 or newer"
+        }
+        Err(error) => error.to_string(),
+    };
     #[cfg(not(feature = "nccl"))]
     let nccl = "not in this build; jobs on several GPUs need `--features nccl`";
     write!(text, "NCCL: {nccl}").unwrap_or_default();

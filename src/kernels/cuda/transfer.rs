@@ -9,7 +9,7 @@ use super::{Gpu, THREAD_STREAM};
 use crate::kernels::Output;
 use crate::kernels::transfer::Route;
 use candle_core::cuda::{CudaStorageSlice, WrapErr};
-use candle_core::{CudaStorage, DType, Result, Shape, Storage, Tensor};
+use candle_core::{CudaStorage, DType, Device, Result, Shape, Storage, Tensor};
 use cudarc::driver::{CudaContext, CudaEvent, CudaSlice, CudaStream, result, sys};
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -102,6 +102,7 @@ impl Link {
             unsafe {
                 result::memcpy_dtoh_async(host.bytes(bytes), source_at, out.cu_stream()).w()?;
                 into.wait(host.keep_until(out.record_event(None).w()?)).w()?;
+                into.context().bind_to_thread().w()?;
                 result::memcpy_htod_async(target_at, host.bytes(bytes), into.cu_stream()).w()?;
                 host.keep_until(into.record_event(None).w()?);
             }
@@ -171,6 +172,28 @@ pub fn is_per_thread(stream: &CudaStream) -> bool {
     stream.cu_stream() == THREAD_STREAM
 }
 
+pub fn check_streams<'a>(call: &str, devices: impl Iterator<Item = &'a Device>) -> Result<()> {
+    let streams = devices.filter_map(|device| match device {
+        Device::Cuda(gpu) => Some(gpu.cuda_stream()),
+        _ => None,
+    });
+    match unsafe_pair(&Vec::from_iter(
+        streams.map(|stream| (stream.context().ordinal(), is_per_thread(&stream))),
+    )) {
+        Some((own, other)) => candle_core::bail!(
+            "{call}: cuda:{own} is from `Device::new_cuda`, which beside cuda:{other} may free a tensor that is \
+             still in use; open both with `candle_apex::device::open`"
+        ),
+        None => Ok(()),
+    }
+}
+
+/// Of GPUs' ordinals, each with whether its stream is per-thread: such a one, and any other.
+fn unsafe_pair(gpus: &[(usize, bool)]) -> Option<(usize, usize)> {
+    let (own, _) = *gpus.iter().find(|(_, per_thread)| *per_thread)?;
+    gpus.iter().find(|(other, _)| *other != own).map(|(other, _)| (own, *other))
+}
+
 /// An event after all that is queued on the stream, or on any thread's if it is the per-thread one.
 pub fn after_all_threads(stream: &CudaStream) -> Result<CudaEvent> {
     // Whatever goes to the legacy stream waits for every per-thread stream, and they for it.
@@ -180,4 +203,11 @@ pub fn after_all_threads(stream: &CudaStream) -> Result<CudaEvent> {
 
 pub fn join_threads(gpu: &Gpu) -> Result<()> {
     if is_per_thread(&gpu.stream) { after_all_threads(&gpu.stream).map(drop) } else { Ok(()) }
+}
+
+#[test]
+fn a_per_thread_stream_bears_no_other_gpu() {
+    assert_eq!(unsafe_pair(&[(0, false), (2, true)]), Some((2, 0)));
+    assert_eq!(unsafe_pair(&[(1, true), (1, false), (0, true)]), Some((1, 0)));
+    assert_eq!([unsafe_pair(&[(0, false), (1, false)]), unsafe_pair(&[(1, true), (1, false)])], [None, None]);
 }

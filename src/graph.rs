@@ -23,9 +23,13 @@ type LossFn<'a> = Box<dyn Fn(&[Tensor]) -> Result<Tensor> + 'a>;
 /// for up to four shapes; others, and everything on the CPU, run plainly.
 ///
 /// A replay does not call the closure. So its result must depend only on its inputs and on tensors
-/// that it holds, and it must neither read a tensor back nor keep one. Other threads must not use the
-/// same [`Device`] meanwhile, or their work would be captured too: open another for them. The model, the optimizer and
-/// the scaler are on one device, opened with [`device::open`](crate::device::open).
+/// that it holds, and it must neither read a tensor back nor keep one. Those tensors must not be replaced
+/// while this lives, or a replay would read freed memory: build caches at their full size first, and
+/// change a value with `Var::set`.
+///
+/// Other threads must not use the same [`Device`] meanwhile, or their work would be captured too: open
+/// another for them. The model, the optimizer and the scaler are on one device, opened
+/// with [`device::open`](crate::device::open).
 ///
 /// ```
 /// # use candle_apex::amp::{LossScaler, MixedVarMap, Precision};

@@ -26,7 +26,7 @@ pub struct RunArgs {
     /// What Adam keeps for a bf16 weight
     #[arg(long, value_enum, default_value_t = KeptState::F32)]
     pub adam_state: KeptState,
-    /// The peak learning rate [default: suits the model and the optimizer]
+    /// The peak learning rate [default: the checkpoint's, or one that suits the model and the optimizer]
     #[arg(long)]
     pub lr: Option<f64>,
     /// Sequences in a batch, of all replicas together [default: suits the model]

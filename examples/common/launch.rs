@@ -35,3 +35,12 @@ pub fn as_rank(
         ExitCode::FAILURE
     }))
 }
+
+/// Whether all ranks have the same text.
+pub fn is_alike(world: &World, text: &str) -> Result<bool> {
+    let (digest, mut alike) = (crc32fast::hash(text.as_bytes()), true);
+    for bit in (0..32).map(|place| digest >> place & 1 == 1) {
+        alike &= world.any(bit)? == bit;
+    }
+    Ok(!world.any(!alike)?)
+}

@@ -3,7 +3,7 @@
 use super::model::LanguageModel;
 use candle_apex::loss::CrossEntropy;
 use candle_apex::ops::{Attention, silu_mul};
-use candle_apex::rotary_emb::rope_thd;
+use candle_apex::rotary_emb::rope_flat;
 use candle_apex::{Embedding, Linear, RmsNorm, rms_norm};
 use candle_core::{DType, Module, Result, Tensor};
 use candle_nn::{Init, VarBuilder};
@@ -50,6 +50,8 @@ fn linear(in_dim: usize, out_dim: usize, vb: VarBuilder) -> Result<Linear> {
 struct Block {
     attention_norm: RmsNorm,
     qkv: [Linear; 3],
+    heads: usize,
+    kv_heads: usize,
     attention: Attention,
     project: Linear,
     mlp_norm: RmsNorm,
@@ -70,6 +72,8 @@ impl Block {
                 projection("k_proj", kv_heads)?,
                 projection("v_proj", kv_heads)?,
             ],
+            heads,
+            kv_heads,
             attention: Attention::new(heads).kv_heads(kv_heads).causal(true),
             project: linear(heads * head_size, width, vb.pp("self_attn.o_proj"))?,
             mlp_norm: rms_norm(width, norm_eps, vb.pp("post_attention_layernorm"))?,
@@ -82,7 +86,11 @@ impl Block {
     fn forward(&self, stream: Stream, [cos, sin]: &[Tensor; 2]) -> Result<Stream> {
         let (xs, sum) = stream.normalize(&self.attention_norm)?;
         let [q, k, v] = self.qkv.each_ref().map(|projection| projection.forward(&xs));
-        let mixed = self.attention.forward(&rope_thd(&q?, cos, sin)?, &rope_thd(&k?, cos, sin)?, &v?)?;
+        let mixed = self.attention.forward(
+            &rope_flat(&q?, cos, sin, self.heads)?,
+            &rope_flat(&k?, cos, sin, self.kv_heads)?,
+            &v?,
+        )?;
         let (xs, sum) = self.mlp_norm.forward_residual(&self.project.forward(&mixed)?, &sum)?;
         let hidden = silu_mul(&self.gate.forward(&xs)?, &self.up.forward(&xs)?)?;
         Ok(Stream { sum, branch: Some(self.down.forward(&hidden)?) })

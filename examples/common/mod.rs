@@ -6,6 +6,7 @@ pub mod args;
 pub mod byte_job;
 pub mod data;
 pub mod gpt2;
+pub mod interrupt;
 pub mod launch;
 pub mod llama;
 pub mod metrics;

@@ -33,7 +33,11 @@ impl Choice {
             ($optimizer:ident, $vars:expr, $config:expr, $decay:expr) => {{
                 let config =
                     $config.weight_decay($decay).group(ParamGroup::norms_and_biases().weight_decay(0.0));
-                let config = config.clip_norm(1.0).schedule(schedule.clone()).shard_state(self.shard);
+                let config = config
+                    .clip_norm(1.0)
+                    .schedule(schedule.clone())
+                    .shard_state(self.shard)
+                    .keep_settings(true);
                 Box::new($optimizer::for_vars($vars, config)?) as Box<dyn FusedOptimizer>
             }};
         }

@@ -5,7 +5,8 @@ use super::data::{Batch, Corpus};
 use super::metrics::{Reporter, Step};
 use super::model::LanguageModel;
 use super::optimizers::Choice;
-use super::resume::{self, Checkpoints, State};
+use super::resume::{Checkpoints, Plan, State};
+use super::{interrupt, launch};
 use crate::say;
 use anyhow::{Result, ensure};
 use candle_apex::amp::{LossScaler, MixedVarMap};
@@ -54,9 +55,9 @@ impl Run<'_> {
             "a batch of {rows} rows cannot be shared out to {replicas} replicas; make --batch-size a multiple of that"
         );
         self.announce();
-        let mut checkpoints = Checkpoints::open(args)?;
+        let mut checkpoints = Checkpoints::open(args, world)?;
         let (mut state, first) = self.start(checkpoints.as_mut())?;
-        let steps = state.steps;
+        let steps = state.plan.steps;
 
         let mut reporter = (world.rank() == 0).then(|| Reporter::new(first, steps, args)).transpose()?;
         let (mut step, mut last) = (first, steps.min(args.stop_after.unwrap_or(steps)));
@@ -78,7 +79,7 @@ impl Run<'_> {
                 .map(|optimizer| optimizer.last_step())
                 .collect::<Result<Vec<_>, _>>()?;
             // Before the report, since this fails if a lost rank has made garbage of the step.
-            interrupted = world.any(resume::interrupted())?;
+            interrupted = world.any(interrupt::requested())?;
             let report = Step {
                 step,
                 loss,
@@ -102,7 +103,7 @@ impl Run<'_> {
         reporter.map_or(Ok(()), Reporter::finish)?;
         if step < steps || interrupted {
             say!(world, "saved and stopped after step {step} of {steps}; the same --checkpoint resumes it");
-            return Ok(ControlFlow::Break(if interrupted { resume::INTERRUPTED_STATUS } else { 0 }.into()));
+            return Ok(ControlFlow::Break(if interrupted { interrupt::STATUS } else { 0 }.into()));
         }
         let (skipped, seconds) = (state.scaler.status()?.skipped_steps, started.elapsed().as_secs_f64());
         say!(world, "trained in {seconds:.1} s; {skipped} steps skipped for overflow");
@@ -127,12 +128,20 @@ impl Run<'_> {
     fn start(&self, checkpoints: Option<&mut Checkpoints>) -> Result<(State, usize)> {
         let (args, world) = (self.args, &self.world);
         // Read first, since the optimizers' schedule needs it.
-        let planned = checkpoints.as_deref().map(Checkpoints::planned_steps).transpose()?.flatten();
-        let steps = args.steps.or(planned).unwrap_or(self.default_steps);
+        let saved = checkpoints.as_deref().map(Checkpoints::plan).transpose()?.flatten();
+        let usual = saved
+            .unwrap_or(Plan { steps: self.default_steps, lr: args.optimizer.lr_factor() * self.default_lr });
+        let plan @ Plan { steps, lr } =
+            Plan { steps: args.steps.unwrap_or(usual.steps), lr: args.lr.unwrap_or(usual.lr) };
+        let recipe = format!("{} --seed {} {}", self.model_flag, args.seed, self.corpus.describe());
+        ensure!(
+            launch::is_alike(world, &recipe)?,
+            "the ranks differ in their flags or text, and this one has {recipe}; give all the same"
+        );
         let choice = Choice {
             algorithm: args.optimizer,
             state: args.adam_state,
-            lr: args.lr.unwrap_or(args.optimizer.lr_factor() * self.default_lr),
+            lr,
             steps: steps as u64,
             shard: self.shard_optimizer && world.size() > 1,
         };
@@ -140,18 +149,12 @@ impl Run<'_> {
             vars: self.vars.clone(),
             optimizers: choice.build(&self.vars)?,
             scaler: LossScaler::for_vars(&self.vars)?,
-            recipe: format!(
-                "{} --lr {} --seed {} {}",
-                self.model_flag,
-                choice.lr,
-                args.seed,
-                self.corpus.describe()
-            ),
-            steps,
+            recipe,
+            plan,
         };
         let first = checkpoints.map_or(Ok(0), |checkpoints| checkpoints.resume(&mut state))?;
-        if let Some(planned) = planned.filter(|&planned| planned != steps) {
-            say!(world, "the saved run planned {planned} steps; its schedule now spans {steps}");
+        if let Some(saved) = saved.filter(|&saved| saved != plan) {
+            say!(world, "the saved run had {saved}; it goes on with {plan}");
         }
         ensure!(
             first <= steps,

@@ -144,7 +144,8 @@ pub fn scalar_loss(loss: &Tensor) -> Result<Tensor> {
 /// Keeps the gradient that `node` has for `variable` if such a pass is running; else hands it back.
 pub fn offer(node: &Tensor, variable: &Tensor, grad: Option<Tensor>) -> Result<Option<Tensor>> {
     let taken = STATE.with_borrow_mut(|state| {
-        let state = state.as_mut().filter(|state| state.nodes.contains(&node.id()))?;
+        // All live graphs of a variable share that node, so the op before it tells whose pass this is.
+        let state = state.as_mut().filter(|state| state.inside && state.nodes.contains(&node.id()))?;
         let watcher = state.watcher.take_if(|_| state.watched.remove(&variable.id()));
         Some((
             state.captured.remove(&variable.id()).flatten(),

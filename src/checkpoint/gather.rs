@@ -75,8 +75,9 @@ fn merge(world: &World, all: Vec<Listing>) -> Result<(BTreeMap<String, String>, 
         for (name, value) in own_values {
             let (first, known) = values.entry(name.clone()).or_insert((rank, value.clone()));
             if *known != value {
+                let [known, value] = where_they_differ([known, &value]);
                 bail!(
-                    "cannot save {name:?}: it is {known:.80} on rank {first}, but {value:.80} on rank {rank}; {fix}"
+                    "cannot save {name:?}: it is {known} on rank {first}, but {value} on rank {rank}; {fix}"
                 );
             }
         }
@@ -101,6 +102,15 @@ fn merge(world: &World, all: Vec<Listing>) -> Result<(BTreeMap<String, String>, 
     }
     let values = values.into_iter().map(|(name, (_, value))| (name, value)).collect();
     Ok((values, Scattered { world: world.clone(), tensors, own_shares: BTreeMap::new() }))
+}
+
+/// Short excerpts, which begin a little before the first difference.
+fn where_they_differ(texts: [&str; 2]) -> [String; 2] {
+    let alike = texts[0].chars().zip(texts[1].chars()).take_while(|(a, b)| a == b).count();
+    let skipped = alike.saturating_sub(40);
+    texts.map(|text| {
+        (if skipped > 0 { "…" } else { "" }).chars().chain(text.chars().skip(skipped).take(80)).collect()
+    })
 }
 
 impl Scattered {

@@ -12,10 +12,11 @@ pub(super) const CALL: &str = "a checkpoint's load";
 /// Restores `parts` from a file that [`save`](super::save) wrote with the same names.
 ///
 /// Build the model and the optimizer first: they are overwritten in place, on whatever devices they
-/// are on now. Saved settings, such as the learning rate, replace those that they were built with.
+/// are on now. Saved settings, such as the learning rate, replace those that they were built with, unless
+/// an optimizer's config says `keep_settings`.
 ///
 /// In a job of several ranks, all call it on the same file, and each reads its own part. The file may
-/// come from a job of any size.
+/// come from a job of any size. As for a save, the parts must tell of the job.
 ///
 /// # Errors
 /// A file that is truncated, corrupt, too new or does not fit gives a [`BadFile`](super::BadFile),

@@ -32,6 +32,8 @@ use std::thread::JoinHandle;
 pub struct Manager {
     folder: Folder,
     pending: Option<JoinHandle<Result<()>>>,
+    /// The step that it last loaded or saved, and so may save again. Any other is another run's.
+    own_step: Option<u64>,
 }
 
 #[derive(Clone, Debug)]
@@ -51,7 +53,7 @@ impl Manager {
         aside::remove_leftovers(folder);
         // Absolute, since the working directory may change while a save goes on.
         let path = std::path::absolute(folder).map_err(cannot("find", folder))?;
-        Ok(Self { folder: Folder { path, keep }, pending: None })
+        Ok(Self { folder: Folder { path, keep }, pending: None, own_step: None })
     }
 
     /// The steps that have a complete checkpoint, in rising order.
@@ -79,30 +81,55 @@ impl Manager {
                 |latest: &Option<u64>| latest.map_or("no checkpoint".into(), |step| format!("step {step}"));
             latest = world.agree(load::CALL, latest, |latest| format!("{} in its folder", describe(latest)));
         }
-        latest?.map(|step| super::load(self.path(step), parts).map(|()| step)).transpose()
+        let Some(step) = latest? else { return Ok(None) };
+        super::load(self.path(step), parts)?;
+        self.own_step = Some(step);
+        Ok(Some(step))
     }
 
     /// [`save`](super::save)s `parts` as the checkpoint of `step`, then deletes the oldest.
     ///
-    /// A step below the latest is refused, since a resume would not find it. If a save in the
-    /// background has failed, this one is still made before that error is returned.
+    /// A step below the latest is refused, since a resume would not find it. So is the latest itself, unless
+    /// this manager loaded or saved it. If a save in the background has failed, this one is still made
+    /// before that error is returned.
     pub fn save(&mut self, step: u64, parts: &[(&str, &dyn Stateful)]) -> Result<()> {
         Contents::with(parts, |contents| {
             let earlier = self.wait();
-            self.folder.check_free(step)?;
-            self.folder.write(step, &contents, workers::count())?;
-            earlier.map_err(|error| error.context(format!("step {step} was saved, but before it")))
+            self.save_now(step, &contents, earlier)
         })
+    }
+
+    fn save_now(&mut self, step: u64, contents: &Contents, earlier: Result<()>) -> Result<()> {
+        self.claim(step)?;
+        self.folder.write(step, contents, workers::count())?;
+        earlier.map_err(|error| error.context(format!("step {step} was saved, but before it")))
+    }
+
+    fn claim(&mut self, step: u64) -> Result<()> {
+        let is_own = || self.own_step == Some(step) && self.folder.own_file(step).is_some();
+        if let Some(latest) =
+            self.steps()?.pop().filter(|&latest| latest > step || (latest == step && !is_own()))
+        {
+            bail!(
+                "cannot save step {step}: {} is in the way; resume from it, move it, or use another folder",
+                self.path(latest).display()
+            );
+        }
+        self.own_step = Some(step);
+        Ok(())
     }
 
     /// Copies `parts`, and saves the copy on another thread while training goes on.
     ///
     /// The copy stays on a GPU that has twice its size free, and goes to the host otherwise. One save
-    /// runs at a time. If it fails, the next call that saves, loads or waits returns its error.
+    /// runs at a time. If it fails, the next call that saves, loads or waits returns its error; a
+    /// call that saves first does so in the foreground.
     pub fn save_in_background(&mut self, step: u64, parts: &[(&str, &dyn Stateful)]) -> Result<()> {
         Contents::with(parts, |contents| {
-            self.wait()?;
-            self.folder.check_free(step)?;
+            if let earlier @ Err(_) = self.wait() {
+                return self.save_now(step, &contents, earlier);
+            }
+            self.claim(step)?;
             let (contents, folder) = (contents.snapshot()?, self.folder.clone());
             let thread = std::thread::Builder::new().name("checkpoint".into());
             self.pending = Some(thread.spawn(move || {
@@ -156,16 +183,6 @@ impl Folder {
         let (name, path) = (file_name(step), self.path.join(file_name(step)));
         let marked = format::open(&path).ok()?.metadata.get(format::MANAGED_AS) == Some(&name);
         (marked && !path.is_symlink()).then_some(path)
-    }
-
-    fn check_free(&self, step: u64) -> Result<()> {
-        match self.steps()?.pop() {
-            Some(latest) if latest > step || (latest == step && self.own_file(step).is_none()) => bail!(
-                "cannot save step {step}: {} is in the way; move it, or use another folder",
-                self.path.join(file_name(latest)).display()
-            ),
-            _ => Ok(()),
-        }
     }
 
     fn write(&self, step: u64, contents: &Contents, threads: usize) -> Result<()> {

@@ -14,7 +14,8 @@ use std::sync::{Mutex, PoisonError};
 /// Whatever was at `path` stays whole until the new file is complete and on disk, so a kill or a
 /// full disk at any moment loses nothing. Tensors are written from where they are, with no copy.
 ///
-/// In a job of several ranks, all call it. Rank 0 writes the one file, with the state of all.
+/// In a job of several ranks, all call it. Rank 0 writes the one file, with the state of all. It
+/// knows of the job from a map or optimizer among the parts; if there is none, add the `World`.
 pub fn save(path: impl AsRef<Path>, parts: &[(&str, &dyn Stateful)]) -> Result<()> {
     Contents::with(parts, |contents| contents.write(path.as_ref(), None, workers::count()))
 }

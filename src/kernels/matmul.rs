@@ -5,6 +5,9 @@ use super::dense;
 use super::device::empty;
 use candle_core::{DType, Result, Tensor, bail};
 
+/// Some releases of cuBLASLt fail past 65,535 matrices.
+const MAX_BATCH: usize = 1 << 15;
+
 /// `out = a·b`, plus a bias for each column, plus what `out` held if it accumulates.
 ///
 /// All are matrices, or all batches of them. `a` and `b` have one dtype, and contiguous rows or
@@ -79,6 +82,11 @@ impl Product<'_> {
                 copy_into(self.out, &dense(&bias.broadcast_as(self.out.shape())?)?)
             }
             None if a.columns == 0 => self.out.zero_set(),
+            _ if out.count > MAX_BATCH => (0..out.count).step_by(MAX_BATCH).try_for_each(|start| {
+                let [a, b, out] = [self.a, self.b, self.out]
+                    .map(|all| all.narrow(0, start, MAX_BATCH.min(out.count - start)));
+                Product { a: &a?, b: &b?, out: &out?, ..*self }.run()
+            }),
             _ => on_device!(self.out.device(), matmul::multiply(self, [a, b, out])),
         }
     }

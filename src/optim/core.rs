@@ -29,6 +29,7 @@ pub struct Core {
     pub(super) rule: Box<dyn Rule>,
     pub(super) clip_norm: Option<f64>,
     pub(super) schedule: Option<LrSchedule>,
+    pub(super) keep_settings: bool,
     pub(super) shards: Vec<Shard>,
     /// The weights' storage keys, sorted.
     pub(super) storages: Vec<usize>,
@@ -119,6 +120,7 @@ impl Core {
             lr: config.lr,
             clip_norm: config.clip_norm,
             schedule: config.schedule.clone(),
+            keep_settings: config.keep_settings,
             shards: shards.collect::<Result<_>>()?,
             storages,
             missing: if named { MissingGrads::Refuse } else { MissingGrads::Warn },

@@ -161,13 +161,22 @@ pub struct CommonConfig {
     pub clip_norm: Option<f64>,
     pub schedule: Option<LrSchedule>,
     pub shard_state: bool,
+    pub keep_settings: bool,
     pub groups: Vec<ParamGroup>,
 }
 
 impl CommonConfig {
     pub fn new(lr: f64, betas: (f64, f64), eps: f64, weight_decay: f64) -> Self {
         let hyper = Hyper { lr_scale: 1.0, betas, eps, weight_decay, allow_missing_grads: false };
-        Self { lr, hyper, clip_norm: None, schedule: None, shard_state: false, groups: Vec::new() }
+        Self {
+            lr,
+            hyper,
+            clip_norm: None,
+            schedule: None,
+            shard_state: false,
+            keep_settings: false,
+            groups: Vec::new(),
+        }
     }
 
     pub fn has_momentum(&self) -> bool {

@@ -1,6 +1,7 @@
 //! An optimizer as a part of a checkpoint. Everything is keyed by parameter name, never by device.
 
 use super::core::Core;
+use super::group::Hyper;
 use super::rule::Rule;
 use super::shard::{Shard, settings_of};
 use super::slot::Slot;
@@ -46,6 +47,18 @@ impl Part for Core {
     }
 
     fn restore<'a>(&'a mut self, input: &mut Restorer<'a>) -> Result<()> {
+        let mut settings = Settings::read(self, input);
+        if self.keep_settings {
+            settings = Settings::of(self);
+        } else if let Some(change) = Settings::of(self).first_change(&settings, self) {
+            let part = input.part.clone();
+            input.assign(move || {
+                eprintln!(
+                    "candle-apex: note: loading {part:?} has changed {change}; to resume with the settings that an \
+                     optimizer was built with, set `keep_settings(true)` in its config"
+                );
+            });
+        }
         let Self { lr, clip_norm, schedule, rule, shards, source, history, .. } = self;
         input.note_in(history);
         if let Some(saved) = schedule.as_ref().and_then(|_| input.value::<u64>("scheduled_steps")) {
@@ -56,19 +69,68 @@ impl Part for Core {
         if let Some(saved) = input.value::<String>("algorithm").filter(|saved| *saved != rule.name()) {
             input.conflict("algorithm", format!("is {saved:?} there but {:?} here", rule.name()));
         }
-        if let Some([saved]) = input.numbers("lr") {
-            input.checked("lr", check::non_negative("the learning rate", saved));
-            input.assign(move || *lr = saved);
+        input.assign(move || (*lr, *clip_norm) = (settings.lr, settings.clip_norm));
+        let mut hypers = settings.hypers.into_iter();
+        shards
+            .iter_mut()
+            .try_for_each(|shard| restore_shard(shard, &**rule, &mut hypers, source.is_none(), input))
+    }
+}
+
+/// What a config chose, and a load may replace.
+struct Settings {
+    lr: f64,
+    clip_norm: Option<f64>,
+    /// One for each slot.
+    hypers: Vec<Hyper>,
+}
+
+impl Settings {
+    fn of(core: &Core) -> Self {
+        Self { lr: core.lr, clip_norm: core.clip_norm, hypers: core.slots().map(|slot| slot.hyper).collect() }
+    }
+
+    /// The file's, or the optimizer's own where the file has none that is valid.
+    fn read(core: &Core, input: &mut Restorer) -> Self {
+        let mut settings = Self::of(core);
+        if let Some([lr]) = input.numbers("lr") {
+            input.checked("lr", check::non_negative("the learning rate", lr));
+            settings.lr = lr;
         }
-        if let Some([saved]) = input.numbers("clip_norm") {
-            let saved = Some(saved).filter(|&max_norm| max_norm != f64::INFINITY);
+        if let Some([max_norm]) = input.numbers("clip_norm") {
+            settings.clip_norm = Some(max_norm).filter(|&max_norm| max_norm != f64::INFINITY);
             input.checked(
                 "clip_norm",
-                saved.map_or(Ok(()), |max_norm| check::positive("clip_norm", max_norm)),
+                settings.clip_norm.map_or(Ok(()), |norm| check::positive("clip_norm", norm)),
             );
-            input.assign(move || *clip_norm = saved);
         }
-        shards.iter_mut().try_for_each(|shard| restore_shard(shard, &**rule, source.is_none(), input))
+        for (slot, hyper) in core.slots().zip(&mut settings.hypers) {
+            let key = format!("settings/{}", slot.key);
+            let saved = input.numbers(&key).map(|numbers| hyper.with_numbers(numbers));
+            *hyper = saved.and_then(|saved| input.checked(&key, saved)).unwrap_or(*hyper);
+        }
+        settings
+    }
+
+    /// In words.
+    fn first_change(&self, new: &Self, core: &Core) -> Option<String> {
+        const NAMES: [&str; 5] = ["lr_scale", "the momentum or beta1", "beta2", "eps", "weight_decay"];
+        let of_slot = |(slot, (old, new)): (&Slot, (&Hyper, &Hyper))| {
+            let mut pairs = NAMES.into_iter().zip(old.to_numbers().into_iter().zip(new.to_numbers()));
+            let (name, (old, new)) = pairs.find(|(_, (old, new))| old != new)?;
+            Some(format!("{name} of {:?} from {old:?} to {new:?}", slot.parameter.name))
+        };
+        // The rate last, since a run that moves it by hand changes it anyway.
+        core.slots()
+            .zip(self.hypers.iter().zip(&new.hypers))
+            .find_map(of_slot)
+            .or_else(|| {
+                (self.clip_norm != new.clip_norm)
+                    .then(|| format!("clip_norm from {:?} to {:?}", self.clip_norm, new.clip_norm))
+            })
+            .or_else(|| {
+                (self.lr != new.lr).then(|| format!("the learning rate from {:?} to {:?}", self.lr, new.lr))
+            })
     }
 }
 
@@ -76,14 +138,12 @@ impl Part for Core {
 fn restore_shard<'a>(
     shard: &'a mut Shard,
     rule: &dyn Rule,
+    hypers: &mut impl Iterator<Item = Hyper>,
     owns_masters: bool,
     input: &mut Restorer<'a>,
 ) -> Result<()> {
     let (mut steps, mut settings) = (shard.steps.to_vec1::<f64>()?, Vec::new());
-    for (slot, step) in shard.slots.iter_mut().zip(&mut steps) {
-        let settings_key = format!("settings/{}", slot.key);
-        let saved = input.numbers(&settings_key).map(|numbers| slot.hyper.with_numbers(numbers));
-        let saved = saved.and_then(|saved| input.checked(&settings_key, saved)).unwrap_or(slot.hyper);
+    for ((slot, step), saved) in shard.slots.iter_mut().zip(&mut steps).zip(hypers) {
         settings.extend(settings_of(slot, saved, rule));
         let elsewhere = slot.is_elsewhere();
         let Slot { parameter, key, hyper, moments, share, weight, .. } = slot;

@@ -151,6 +151,14 @@ macro_rules! optimizer {
                 self
             }
 
+            /// Has a checkpoint's load leave the learning rate, clipping and groups' settings as they were built,
+            /// so that a run can resume with others.
+            #[must_use]
+            pub fn keep_settings(mut self, keep: bool) -> Self {
+                self.common.keep_settings = keep;
+                self
+            }
+
             /// Gives some parameters other settings. Where groups overlap, all apply, in order.
             #[must_use]
             pub fn group(mut self, group: super::ParamGroup) -> Self {

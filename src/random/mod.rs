@@ -31,7 +31,8 @@ impl Generator {
     }
 
     /// One that draws other numbers for each replica of a distributed job. A checkpoint holds one seed and
-    /// position for them all, and so loads into any number of replicas.
+    /// position for them all, and so loads into any number of replicas. A pipeline's workers need different
+    /// seeds, or they would draw alike.
     pub fn for_replica(seed: u64, replica: usize) -> Self {
         Self(Arc::new(Mutex::new(Position { seed, draws: 0, replica })))
     }
@@ -41,7 +42,7 @@ impl Generator {
         self.draw().word(0)
     }
 
-    /// f32 values between 0 and 1, drawn on the host.
+    /// f32 values above 0 and below 1, drawn on the host.
     pub fn uniform(&self, shape: impl Into<Shape>, device: &Device) -> Result<Tensor> {
         self.tensor(shape.into(), false, device)
     }
@@ -52,7 +53,12 @@ impl Generator {
     }
 
     fn tensor(&self, shape: Shape, normal: bool, device: &Device) -> Result<Tensor> {
-        Tensor::from_vec(self.draw().values(shape.elem_count(), normal, 0.0, 1.0), shape, device)
+        let mut values = self.draw().values(shape.elem_count(), normal, 0.0, 1.0);
+        if !normal {
+            // One in 2^25 has rounded up to 1.
+            values.iter_mut().for_each(|value| *value = value.min(1f32.next_down()));
+        }
+        Tensor::from_vec(values, shape, device)
     }
 
     fn draw(&self) -> Stream {

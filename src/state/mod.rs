@@ -18,6 +18,7 @@ use std::ops::{Deref, Range};
 /// | this crate's optimizers | moments, step counts, the learning rate, clipping, group settings and the place in a schedule |
 /// | [`LossScaler`](crate::amp::LossScaler) | its scale, counts and config |
 /// | [`Generator`](crate::Generator) | its seed and position |
+/// | [`World`](crate::distributed::World) | nothing; it makes ranks save and load together where no map or optimizer among the parts does |
 /// | `candle_nn::VarMap`, `Var` | the values, loaded in place |
 /// | `Tensor` | the values; loading replaces it, with the saved shape, on its own device |
 /// | integers, floats, `bool`, `String` | the value, exactly |
@@ -35,6 +36,20 @@ pub trait Part {
 
     /// Says what a load would do, and changes nothing.
     fn restore<'a>(&'a mut self, input: &mut Restorer<'a>) -> Result<()>;
+}
+
+impl Part for World {
+    fn world(&self) -> Option<World> {
+        (self.size() > 1).then(|| self.clone())
+    }
+
+    fn save(&self, _: &mut Saver) -> Result<()> {
+        Ok(())
+    }
+
+    fn restore<'a>(&'a mut self, _: &mut Restorer<'a>) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// The job that any of the named parts belongs to.

@@ -51,6 +51,7 @@ fn every_size_and_layout(device: &Device) -> Result<()> {
         (2, 2, 140, 33, 64),
         (1, 1, 270, 270, 12),
         (70, 70, 66, 66, 8),
+        (33_000, 33_000, 2, 2, 2),
     ];
     for (index, (heads, kv_heads, queries, keys, size)) in cases.into_iter().enumerate() {
         for (dtype, causal) in DTYPES.into_iter().flat_map(|dtype| [(dtype, false), (dtype, true)]) {

@@ -145,3 +145,45 @@ fn untracked_inputs_make_no_graph(device: &Device) -> Result<()> {
     assert_error(candle_apex::autograd::backward(&y, &x.get(0)?), &["gradient", "[4]", "[2, 4]"]);
     Ok(())
 }
+
+#[test]
+fn a_backward_within_a_backward_keeps_its_own_gradients() -> Result<()> {
+    /// The identity, whose gradient is that of a layer's weight for an input of 7.
+    struct Nested(candle_apex::Linear);
+    impl CustomOp1 for Nested {
+        fn name(&self) -> &'static str {
+            "nested"
+        }
+        fn cpu_fwd(&self, storage: &CpuStorage, layout: &Layout) -> candle_core::Result<(CpuStorage, Shape)> {
+            Ok((storage.clone(), layout.shape().clone()))
+        }
+        fn bwd(&self, _: &Tensor, _: &Tensor, _: &Tensor) -> candle_core::Result<Option<Tensor>> {
+            let grads = Tensor::new(&[[7f32]], &Device::Cpu)?.apply(&self.0)?.backward()?;
+            Ok(Some(grad(&grads, self.0.weight()).clone()))
+        }
+    }
+    let weight = Var::new(&[[1f32]], &Device::Cpu)?;
+    let layer = candle_apex::Linear::new(weight.as_tensor().clone(), None);
+    let loss = Tensor::new(&[[3f32]], &Device::Cpu)?.apply(&layer)?.apply_op1(Nested(layer))?;
+    for grads in [loss.backward()?, unscaled(&Device::Cpu)?.backward(&loss)?] {
+        assert_eq!(values(grad(&grads, &weight)), [21.0]);
+    }
+    Ok(())
+}
+
+#[test]
+fn recomputation_that_draws_otherwise_is_refused() -> Result<()> {
+    for counts in [[1, 2], [2, 1]] {
+        let (generator, runs) = (candle_apex::Generator::new(0), std::sync::atomic::AtomicUsize::new(0));
+        let block = move |xs: &[Tensor]| {
+            let count = counts[runs.fetch_add(1, std::sync::atomic::Ordering::Relaxed)];
+            (0..count)
+                .try_fold(xs[0].clone(), |x, _| candle_apex::ops::dropout(&x, 0.5, &generator))
+                .map(|y| vec![y])
+        };
+        let x = Var::new(&[1f32; 4], &Device::Cpu)?.into_inner();
+        let y = candle_apex::autograd::recompute(&[x], block)?.remove(0);
+        assert_error(y.sum_all()?.backward(), &["more or less often", "Generator each"]);
+    }
+    Ok(())
+}

@@ -131,9 +131,17 @@ fn rotary_embeddings(device: &Device) -> Result<()> {
         compare(
             "rope_thd",
             &xs,
-            |x: &[Tensor]| rotary_emb::rope_thd(&flat(&x[0])?, &angles[0], &angles[1]),
+            |x: &[Tensor]| {
+                rotary_emb::rope_thd(&x[0].transpose(1, 2)?, &angles[0], &angles[1])?.flatten_from(2)
+            },
             each,
         )?;
+        let heads = xs[0].dim(1)?;
+        let ours = |x: &[Tensor]| rotary_emb::rope_flat(&flat(&x[0])?, &angles[0], &angles[1], heads);
+        compare("rope_flat", &xs, ours, each)?;
+        // As transformers keeps it.
+        let doubled = Tensor::cat(&[&cos, &cos], 1)?;
+        assert_error(rotary_emb::rope_flat(&flat(&xs[0])?, &doubled, &doubled, heads), &["size/2"]);
         assert_error(rotary_emb::rope(&xs[0], &cos.narrow(0, 0, 4)?, &sin.narrow(0, 0, 4)?), &["5 times"]);
     }
     Ok(())

@@ -61,6 +61,10 @@ fn only_its_own_oldest_files_are_deleted() -> Result<()> {
 
     let mut n = 0u64;
     assert_eq!((manager.load_latest(&mut [("n", &mut n)])?, n), (Some(1_000_000_000), 1_000_000_000));
+    let mut other_run = Manager::open(&folder, 2)?;
+    assert_error(other_run.save(n, &[("n", &0)]), &["in the way", "resume from it"]);
+    assert_eq!(other_run.load_latest(&mut [("n", &mut n)])?, Some(n));
+    other_run.save(n, &[("n", &n)])?;
     fs::write(manager.path(1_000_000_000), "cut")?;
     assert_error(manager.load_latest(&mut [("n", &mut n)]), &["truncated", "earlier"]);
     assert_error(Manager::open(&folder, 0), &["keep is 0"]);
@@ -121,10 +125,14 @@ fn a_write_that_runs_out_of_room_loses_nothing() -> Result<()> {
     assert_error(manager.save(1, &[("values", &large)]), &["cannot write", "step-000000001"]);
     manager.save_in_background(2, &[("values", &large)])?;
     assert_error(manager.wait(), &["background", "step-000000002"]);
-    manager.save_in_background(3, &[("values", &large)])?;
-    assert_error(manager.save_in_background(4, &[("values", &small)]), &["background", "step-000000003"]);
     assert_eq!(listing(&folder)?, ["step-000000001.safetensors"]);
     assert_eq!((manager.load_latest(&mut [("values", &mut small)])?, values(&small)), (Some(1), vec![7.0]));
+    manager.save_in_background(3, &[("values", &large)])?;
+    assert_error(
+        manager.save_in_background(4, &[("values", &small)]),
+        &["step 4 was saved", "step-000000003"],
+    );
+    assert_eq!(listing(&folder)?, ["step-000000004.safetensors"]);
     manager.save_in_background(5, &[("values", &large)])?;
     assert_error(manager.save(6, &[("values", &small)]), &["step 6 was saved", "step-000000005"]);
     assert_eq!(manager.steps()?, [6]);

@@ -4,7 +4,7 @@ use crate::small_run::*;
 use crate::support::*;
 use anyhow::Result;
 use candle_apex::amp::{MixedVarMap, Precision};
-use candle_apex::optim::{AdamConfig, FusedAdam, FusedOptimizer};
+use candle_apex::optim::{AdamConfig, FusedAdam, FusedOptimizer, FusedSgd, SgdConfig};
 use candle_apex::{Generator, checkpoint};
 use candle_core::{DType, Device, Tensor};
 use candle_nn::{Init, Optimizer, VarMap};
@@ -13,7 +13,7 @@ use std::path::Path;
 on_each_device!(
     resuming_in_a_new_process_changes_no_bit,
     a_checkpoint_moves_between_devices,
-    version_1_still_loads_and_continues,
+    a_run_can_resume_with_other_settings_in_another_precision,
     plain_variables_resume_with_their_masters,
     frozen_parameters_may_differ_between_the_sides,
     users_values_come_back_exactly,
@@ -66,27 +66,29 @@ fn a_checkpoint_moves_between_devices(device: &Device) -> Result<()> {
     Ok(())
 }
 
-/// The file is of `Run::new("amsgrad", Bf16, 0, cpu)` after `train(5, &[5])`. It is never to be rewritten.
-fn version_1_still_loads_and_continues(device: &Device) -> Result<()> {
+fn a_run_can_resume_with_other_settings_in_another_precision(device: &Device) -> Result<()> {
     let file = tempfile::NamedTempFile::new()?;
-    let bytes = include_bytes!("../fixtures/checkpoint-v1.safetensors");
-    std::fs::write(&file, bytes)?;
-    let mut run = Run::new("amsgrad", Precision::Bf16, 1, device)?;
-    checkpoint::load(&file, &mut run.parts_mut())?;
+    let build = |precision, config: SgdConfig| {
+        let vars = MixedVarMap::new(precision);
+        vars.var_builder(device).get_with_hints(1, "w", Init::Const(1.0))?;
+        anyhow::Ok((FusedSgd::for_vars(&vars, config)?, vars))
+    };
+    let step = |optimizer: &mut FusedSgd, vars: &MixedVarMap| {
+        optimizer.step(&grad_of(&vars.var("w")?, &[2.0])?)?;
+        anyhow::Ok(values(&vars.master("w")?))
+    };
+    let (mut saved, mut old) = build(Precision::F16, SgdConfig::new(1e-4).momentum(0.5))?;
+    step(&mut saved, &old)?;
+    checkpoint::save(&file, &[("model", &old), ("optimizer", &saved)])?;
 
-    let saved = candle_core::safetensors::load_buffer(bytes, &Device::Cpu)?;
-    let state = run.optimizer.param_state(&run.vars.var("in.weight")?)?;
-    assert_eq!(values(&state.master), values(&saved["model/master/in.weight"]));
-    for (name, moment) in &state.moments {
-        assert_eq!(values(moment), values(&saved[&format!("optimizer/{name}/in.weight")]));
+    // The momentum is 2, and becomes 0.5·2 + 2 with the saved settings, or 0.25·2 + 1 with the new.
+    for (keep, expected) in [(false, 0.9998 - 1e-4 * 3.0), (true, 0.9998 - 0.1 * 1.5)] {
+        let config = SgdConfig::new(0.1).momentum(0.25).clip_norm(1.0).keep_settings(keep);
+        let (mut optimizer, new) = build(Precision::Bf16, config)?;
+        checkpoint::load(&file, &mut [("model", &mut old), ("optimizer", &mut optimizer)])?;
+        new.set("w", &old.master("w")?)?;
+        assert_exact(&step(&mut optimizer, &new)?, &[expected]);
     }
-    let status = run.scaler.status()?;
-    assert_eq!((run.step, state.steps, status.scale, status.last_step_skipped), (5, 4, 128.0, true));
-
-    let mut straight = Run::new("amsgrad", Precision::Bf16, 0, device)?;
-    straight.train(7, &[5])?;
-    run.train(2, &[])?;
-    assert_within(&run.numbers()?, &straight.numbers()?, (2e-2, 2e-3), "two steps on");
     Ok(())
 }
 
@@ -198,5 +200,7 @@ fn a_generator_is_seeded_and_well_spread(device: &Device) -> Result<()> {
         |values: &[f64], power| values.iter().map(|x| x.powi(power)).sum::<f64>() / values.len() as f64;
     let moments = [moment(&normal, 1), moment(&normal, 2), moment(&uniform, 1), moment(&uniform, 2)];
     assert_within(&moments, &[0.0, 1.0, 0.5, 1.0 / 3.0], (0.0, 0.02), "moments");
+    let nearest_to_1 = Generator::new(11_765_398_835_519_214_766).uniform(1, device)?;
+    assert_eq!(nearest_to_1.to_vec1::<f32>()?, [1f32.next_down()]);
     Ok(())
 }

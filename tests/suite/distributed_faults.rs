@@ -101,6 +101,11 @@ fn ranks_that_would_drift_apart_are_stopped_and_can_go_on() -> Result<()> {
             checkpoint::save(&path, &[("model", &vars), ("seed", &world.rank())]),
             &["\"seed\"", "0 on rank 0", "1 on rank 1"],
         );
+        let text = format!("{} of rank {}", "words ".repeat(30), world.rank());
+        assert_error(
+            checkpoint::save(&path, &[("world", &world), ("text", &text)]),
+            &["of rank 0 on rank 0", "of rank 1 on rank 1"],
+        );
         assert_error(checkpoint::save(folder.path().join("no/such"), &[("model", &vars)]), &["cannot write"]);
         let own = format!("seed-{}", world.rank());
         checkpoint::save(&path, &[("model", &vars), (&own, &world.rank())])?;

@@ -3,6 +3,7 @@
 use crate::jobs::free_port;
 use crate::support::*;
 use anyhow::{Context, Result, ensure};
+use candle_apex::checkpoint::Manager;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -10,14 +11,14 @@ fn example(name: &str) -> Result<PathBuf> {
     Ok(std::env::current_exe()?.with_file_name("../examples").join(name))
 }
 
-/// Runs `ranks` processes in `folder`, and returns what they printed.
+/// Runs `ranks` processes in `folder`, and returns what they printed. RANK in a flag stands for the rank.
 fn run(folder: &Path, ranks: usize, line: &str) -> Result<String> {
     let (program, flags) = line.split_once(' ').unwrap_or((line, ""));
     let (path, port) = (example(program)?, free_port()?);
     let spawn = |rank: usize| {
         let mut command = Command::new(&path);
         command
-            .args(flags.split_whitespace())
+            .args(flags.replace("RANK", &rank.to_string()).split_whitespace())
             .current_dir(folder)
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
@@ -44,10 +45,14 @@ fn run(folder: &Path, ranks: usize, line: &str) -> Result<String> {
     Ok(text)
 }
 
-fn losses(path: &Path) -> Result<Vec<f64>> {
-    let loss =
-        |line: &str| serde_json::from_str::<serde_json::Value>(line)?["loss"].as_f64().context("no loss");
-    std::fs::read_to_string(path)?.lines().map(loss).collect()
+fn column(metrics: &Path, key: &str) -> Result<Vec<f64>> {
+    let number =
+        |line: &str| serde_json::from_str::<serde_json::Value>(line)?[key].as_f64().context("no number");
+    std::fs::read_to_string(metrics)?.lines().map(number).collect()
+}
+
+fn losses(metrics: &Path) -> Result<Vec<f64>> {
+    column(metrics, "loss")
 }
 
 #[test]
@@ -77,6 +82,51 @@ fn a_run_is_the_same_however_it_is_spread_and_resumed() -> Result<()> {
 }
 
 #[test]
+fn a_resumed_run_keeps_its_rate_unless_a_flag_changes_it() -> Result<()> {
+    let (folder, flags) =
+        (tempfile::tempdir()?, "--batch-size 2 --context 4 --checkpoint saved --metrics log");
+    for more in ["--steps 100 --lr 0.5 --stop-after 1", "--lr 0.05 --stop-after 2", "--stop-after 3"] {
+        run(folder.path(), 1, &format!("train {flags} {more}"))?;
+    }
+    // The warm-up has five steps.
+    assert_exact(&column(&folder.path().join("log"), "lr")?, &[0.1, 0.02, 0.03]);
+    Ok(())
+}
+
+#[cfg(unix)]
+#[test]
+fn a_signal_that_comes_twice_saves_and_nohup_holds() -> Result<()> {
+    use std::io::BufRead;
+    let folder = tempfile::tempdir()?;
+    let mut train = Command::new("sh")
+        .args([
+            "-c",
+            "trap '' HUP; exec \"$0\" --steps 20000 --batch-size 2 --context 4 --checkpoint . --metrics log",
+        ])
+        .arg(example("train")?)
+        .current_dir(&folder)
+        .stdout(Stdio::piped())
+        .spawn()?;
+    let mut lines =
+        std::io::BufReader::new(train.stdout.take().context("a pipe")?).lines().map_while(Result::ok);
+    while !folder.path().join("log").exists() {
+        ensure!(train.try_wait()?.is_none(), "it ended early");
+        std::thread::sleep(std::time::Duration::from_millis(10));
+    }
+    let signal = |names: &str| {
+        let script = format!("for name in {names}; do kill -$name {}; done", train.id());
+        Command::new("sh").args(["-c", &script]).status()
+    };
+    signal("HUP")?;
+    std::thread::sleep(std::time::Duration::from_millis(200));
+    assert!(Manager::open(&folder, 1)?.steps()?.is_empty());
+    signal("TERM TERM TERM")?;
+    assert!(lines.any(|line| line.starts_with("saved and stopped")));
+    assert_eq!((train.wait()?.code(), Manager::open(&folder, 1)?.steps()?.len()), (Some(130), 1));
+    Ok(())
+}
+
+#[test]
 fn every_optimizer_learns() -> Result<()> {
     let folder = tempfile::tempdir()?;
     for choice in ["lamb", "sgd", "adagrad", "novograd", "muon", "adam --adam-state stochastic"] {
@@ -98,6 +148,9 @@ fn bad_flags_are_named_and_the_doctor_finds_nothing() -> Result<()> {
     for (ranks, line, words) in [
         (3, "train --batch-size 8", "8 rows cannot be shared out to 3 replicas"),
         (3, "pipeline --devices cpu,cpu", "3 ranks cannot form pipelines of 2 workers"),
+        (2, "train --seed RANK", "the ranks differ in their flags or text"),
+        #[cfg(target_os = "linux")]
+        (1, "train --checkpoint /proc", "cannot write to --checkpoint"),
         (2, "train --metrics no/such/file", "cannot write --metrics"),
         (1, "train --text text --plot text", "--plot would overwrite the --text file"),
         (1, "train --plot log --metrics ./log", "the same file"),

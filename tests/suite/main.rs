@@ -57,6 +57,7 @@ mod captured;
 mod checkpoint_faults;
 mod checkpoint_manager;
 mod checkpoint_resume;
+mod checkpoint_versions;
 mod distributed;
 mod distributed_faults;
 mod endurance;

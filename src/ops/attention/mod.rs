@@ -66,13 +66,14 @@ impl Attention {
     }
 
     /// Any mask that broadcasts to `[batch, heads, queries, keys]`. Floats are added to the scaled
-    /// scores; of integers, 0 hides a score. It gets no gradient, so it must not want one.
+    /// scores; of integers, 0 hides a score, so a mask that was made for `masked_fill` needs `eq(0u8)`. It
+    /// gets no gradient, so it must not want one.
     #[must_use]
     pub fn mask(self, mask: &Tensor) -> Self {
         Self { mask: Some(mask.clone()), ..self }
     }
 
-    /// Drops attention weights, with one draw for each call.
+    /// Drops attention weights, with one draw for each call. To evaluate, use an `Attention` without it.
     #[must_use]
     pub fn dropout(self, drop_p: f32, generator: &Generator) -> Self {
         Self { dropout: Some((drop_p, generator.clone())), ..self }

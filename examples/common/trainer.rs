@@ -133,10 +133,13 @@ impl Run<'_> {
             .unwrap_or(Plan { steps: self.default_steps, lr: args.optimizer.lr_factor() * self.default_lr });
         let plan @ Plan { steps, lr } =
             Plan { steps: args.steps.unwrap_or(usual.steps), lr: args.lr.unwrap_or(usual.lr) };
-        let recipe = format!("{} --seed {} {}", self.model_flag, args.seed, self.corpus.describe());
+        let data = format!("--seed {} {}", args.seed, self.corpus.describe());
+        let recipe = format!("{} {data}", self.model_flag);
+        // A model may lie at another path on each machine, but a checkpoint holds one.
+        let shared = if checkpoints.is_some() { &recipe } else { &data };
         ensure!(
-            launch::is_alike(world, &recipe)?,
-            "the ranks differ in their flags or text, and this one has {recipe}; give all the same"
+            launch::is_alike(world, shared)?,
+            "the ranks differ in their flags or text, and this one has {shared}; give all the same"
         );
         let choice = Choice {
             algorithm: args.optimizer,

@@ -164,6 +164,11 @@ impl Parameter {
                 .filter(|key| self.var.dtype() != DType::F32 && input.layout(key).is_some())
                 .zip(Some(form))
         });
+        // A map and an optimizer of its plain variables both have it, and a change of form must be made once.
+        if !input.masters.insert(Arc::as_ptr(self).addr()) {
+            saved.inspect(|(key, _)| input.pass_over(key));
+            return Ok(());
+        }
         match saved {
             None => input.then(move || match &master.tensor {
                 Some(target) if master.form == Form::Full => {

@@ -31,7 +31,7 @@ use std::thread::JoinHandle;
 #[derive(Debug)]
 pub struct Manager {
     folder: Folder,
-    pending: Option<JoinHandle<Result<()>>>,
+    pending: Option<(u64, JoinHandle<Result<()>>)>,
     /// The step that it last loaded or saved, and so may save again. Any other is another run's.
     own_step: Option<u64>,
 }
@@ -100,12 +100,16 @@ impl Manager {
     }
 
     fn save_now(&mut self, step: u64, contents: &Contents, earlier: Result<()>) -> Result<()> {
-        self.claim(step)?;
-        self.folder.write(step, contents, workers::count())?;
-        earlier.map_err(|error| error.context(format!("step {step} was saved, but before it")))
+        let saved = self.check_free(step).and_then(|()| self.folder.write(step, contents, workers::count()));
+        self.own_step = saved.is_ok().then_some(step).or(self.own_step);
+        match (saved, earlier) {
+            (saved, Ok(())) => saved,
+            (Ok(()), Err(earlier)) => Err(earlier.context(format!("step {step} was saved, but before it"))),
+            (Err(error), Err(earlier)) => Err(error.context(format!("{earlier}; and then:"))),
+        }
     }
 
-    fn claim(&mut self, step: u64) -> Result<()> {
+    fn check_free(&self, step: u64) -> Result<()> {
         let is_own = || self.own_step == Some(step) && self.folder.own_file(step).is_some();
         if let Some(latest) =
             self.steps()?.pop().filter(|&latest| latest > step || (latest == step && !is_own()))
@@ -115,7 +119,6 @@ impl Manager {
                 self.path(latest).display()
             );
         }
-        self.own_step = Some(step);
         Ok(())
     }
 
@@ -129,25 +132,28 @@ impl Manager {
             if let earlier @ Err(_) = self.wait() {
                 return self.save_now(step, &contents, earlier);
             }
-            self.claim(step)?;
+            self.check_free(step)?;
             let (contents, folder) = (contents.snapshot()?, self.folder.clone());
             let thread = std::thread::Builder::new().name("checkpoint".into());
-            self.pending = Some(thread.spawn(move || {
+            let thread = thread.spawn(move || {
                 let (saved, devices) = (folder.write(step, &contents, 1), contents.devices());
                 between_captures(|| drop(contents));
                 saved.and(devices.iter().try_for_each(finish_thread))
-            })?);
+            })?;
+            self.pending = Some((step, thread));
             Ok(())
         })
     }
 
     /// Waits for the save in the background, if there is one, and returns its result.
     pub fn wait(&mut self) -> Result<()> {
-        match self.pending.take().map(JoinHandle::join) {
-            None => Ok(()),
-            Some(Ok(saved)) => saved.map_err(|error| error.context("a save in the background failed:")),
-            Some(Err(panic)) => bail!("a save in the background panicked: {}", panic_message(&*panic)),
+        let Some((step, thread)) = self.pending.take() else { return Ok(()) };
+        match thread.join() {
+            Ok(saved) => saved.map_err(|error| error.context("a save in the background failed:"))?,
+            Err(panic) => bail!("a save in the background panicked: {}", panic_message(&*panic)),
         }
+        self.own_step = Some(step);
+        Ok(())
     }
 }
 

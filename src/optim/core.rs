@@ -36,6 +36,7 @@ pub struct Core {
     missing: MissingGrads,
     /// The map that the parameters came from, and its size at the time.
     pub(super) source: Option<(MixedVarMap, usize)>,
+    pub(super) groups: usize,
     /// Those that match no name here. In a pipeline of ranks, they may on another worker.
     pub(super) unmatched_groups: Vec<usize>,
     pub(super) last_verdict: Option<Tensor>,
@@ -125,6 +126,7 @@ impl Core {
             storages,
             missing: if named { MissingGrads::Refuse } else { MissingGrads::Warn },
             source,
+            groups: config.groups.len(),
             unmatched_groups,
             last_verdict: None,
             history: History::default(),

@@ -246,6 +246,7 @@ impl CommonConfig {
 
 pub fn refuse_unmatched(group: Option<&usize>) -> Result<()> {
     group.map_or(Ok(()), |index| {
-        bail!("parameter group {index} matches no parameter; compare its test with `MixedVarMap::names()`")
+        bail!("parameter group {index} matches no parameter; compare its test with `MixedVarMap::names()`, and in a \
+             pipeline of ranks make the DataParallel first")
     })
 }

@@ -145,11 +145,20 @@ fn plan(world: &World, core: &Core, grads: &[Grads]) -> Result<Plan> {
     let mut digests = BTreeMap::<_, DefaultHasher>::new();
     for (slot, team, takes_part) in members(core, grads) {
         let digest = digests.entry(&team.ranks).or_default();
-        (&slot.key, takes_part, &slot.owners, slot.hyper.to_numbers().map(f64::to_bits)).hash(digest);
+        (
+            &slot.key,
+            &slot.parameter.name,
+            takes_part,
+            &slot.owners,
+            slot.hyper.to_numbers().map(f64::to_bits),
+        )
+            .hash(digest);
     }
-    let Core { rule, lr, clip_norm, schedule, history, .. } = core;
-    let mut settings =
-        format!("{} at lr {lr}, clip_norm {clip_norm:?}, schedule {schedule:?}, {history:?}", rule.name());
+    let Core { rule, lr, clip_norm, schedule, groups, history, .. } = core;
+    let mut settings = format!(
+        "{} at lr {lr}, clip_norm {clip_norm:?}, schedule {schedule:?}, {groups} groups, {history:?}",
+        rule.name()
+    );
     if rule.multiplies_matrices() && core.slots().all(|slot| slot.owners.is_empty()) && world.replicas() > 1 {
         let kind = crate::kernels::device::kind(world.device())?;
         settings += &format!(", on {kind} (other GPUs round differently, and need shard_state)");

@@ -2,7 +2,7 @@
 
 use super::{History, full_name};
 use candle_core::{DType, Result, Tensor};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 use std::str::FromStr;
 
@@ -43,6 +43,8 @@ pub struct Restorer<'a> {
     pub fills: Vec<(String, Tensor)>,
     /// For those of which only a share is wanted, its first element.
     pub starts: BTreeMap<String, usize>,
+    /// The parameters whose masters are planned for, by address.
+    pub masters: HashSet<usize>,
     /// What to do after the fills.
     pub commits: Vec<Box<dyn FnOnce() -> Result<()> + 'a>>,
 }
@@ -50,6 +52,11 @@ pub struct Restorer<'a> {
 impl<'a> Restorer<'a> {
     pub fn layout(&self, key: &str) -> Option<Layout> {
         self.tensors.get(&full_name(&self.part, key)).cloned()
+    }
+
+    /// Takes a tensor as expected, and does not read it.
+    pub fn pass_over(&mut self, key: &str) {
+        self.tensors.remove(&full_name(&self.part, key));
     }
 
     /// Plans to overwrite `target`. Returns whether the file has a tensor that fits it.

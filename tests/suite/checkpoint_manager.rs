@@ -135,6 +135,9 @@ fn a_write_that_runs_out_of_room_loses_nothing() -> Result<()> {
     assert_eq!(listing(&folder)?, ["step-000000004.safetensors"]);
     manager.save_in_background(5, &[("values", &large)])?;
     assert_error(manager.save(6, &[("values", &small)]), &["step 6 was saved", "step-000000005"]);
+    manager.save_in_background(7, &[("values", &large)])?;
+    assert_error(manager.save_in_background(8, &[("values", &large)]), &["step-000000007", "step-000000008"]);
+    manager.save(6, &[("values", &small)])?;
     assert_eq!(manager.steps()?, [6]);
     Ok(())
 }

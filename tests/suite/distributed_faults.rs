@@ -191,6 +191,21 @@ fn damage_to_one_ranks_share_is_a_bad_file_on_all() -> Result<()> {
 }
 
 #[test]
+fn plain_variables_must_come_in_one_order() -> Result<()> {
+    in_threads(2, CPU, |world| {
+        let vars = MixedVarMap::new(Precision::F32);
+        let weights = [["a", "b"], ["b", "a"]][world.rank()]
+            .map(|name| vars.var_builder(CPU).get(8, name).expect("a weight"));
+        let mut parallel = DataParallel::new(&world, &vars, DataParallelConfig::default())?;
+        let mut optimizer = FusedAdam::new(vars.all_vars(), AdamConfig::default().shard_state(true))?;
+        let grads = parallel.backward(&Tensor::cat(&weights, 0)?.sum_all()?, &unscaled(CPU)?)?;
+        assert_error(optimizer.step(&grads), &["ranks 0 and 1 differ in their parameters"]);
+        Ok(())
+    })
+    .map(drop)
+}
+
+#[test]
 fn workers_share_only_the_names_that_are_tied() -> Result<()> {
     in_threads(2, CPU, |world| {
         let (world, vars) = (world.with_workers(2)?, MixedVarMap::new(Precision::F32));

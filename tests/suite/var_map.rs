@@ -3,7 +3,7 @@ use crate::support::*;
 use anyhow::Result;
 use candle_apex::amp::{LossScaler, MixedVarMap, Precision};
 use candle_apex::checkpoint;
-use candle_apex::optim::{FusedAdam, FusedOptimizer, ParamGroup};
+use candle_apex::optim::{AdamState, FusedAdam, FusedOptimizer, ParamGroup};
 use candle_core::DType::{BF16, F16, F32, F64};
 use candle_core::{Device, Module, ModuleT, Tensor};
 use candle_nn::{Init, Optimizer, init};
@@ -188,6 +188,15 @@ fn an_optimizer_of_the_plain_variables_keeps_to_the_map(device: &Device) -> Resu
     step(&mut *optimizer, &vars)?;
     checkpoint::load(&file, &mut [("model", &mut vars), ("optimizer", &mut *optimizer)])?;
     assert_exact(&step(&mut *optimizer, &vars)?, &[1.0, 0.998]);
+
+    // Halfway between two bf16 values, which the two forms of a master round apart.
+    let halfway = f32::from_bits(0x3f80_8000);
+    let lean = FusedAdam::new(vars.all_vars(), adam().state(AdamState::Remainder))?;
+    vars.set("trained", &Tensor::new(&[halfway], device)?)?;
+    checkpoint::save(&file, &[("model", &vars), ("optimizer", &lean)])?;
+    let mut full = FusedAdam::new(vars.all_vars(), adam())?;
+    checkpoint::load(&file, &mut [("model", &mut vars), ("optimizer", &mut full)])?;
+    assert_eq!(vars.master("trained")?.to_vec1::<f32>()?, [halfway]);
 
     let stock = candle_nn::VarMap::new();
     stock.data().lock().expect("no panic").insert("lent".into(), vars.var("trained")?);

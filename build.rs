@@ -1,12 +1,15 @@
 //! Compiles each `cuda/*.cu` to a fat binary that the library embeds.
 
+#[path = "src/nvcc.rs"]
+mod nvcc;
+
+use nvcc::{TOOLKIT_VARIABLES, release};
 use std::collections::BTreeSet;
 use std::env;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
 const OLDEST_GPU: u32 = 75;
-const TOOLKIT_VARIABLES: [&str; 3] = ["CUDA_HOME", "CUDA_PATH", "CUDA_ROOT"];
 
 fn main() -> ExitCode {
     println!("cargo::rerun-if-changed=build.rs");
@@ -69,8 +72,8 @@ fn targets(sm: u32, uses_wgmma: bool) -> Vec<String> {
 
 /// As the driver counts them: 13000 for 13.0.
 fn toolkit_version(nvcc: &Path) -> Option<u32> {
-    let text = String::from_utf8(Command::new(nvcc).arg("--version").output().ok()?.stdout).ok()?;
-    let (major, minor) = text.split_once("release ")?.1.split(',').next()?.split_once('.')?;
+    let release = release(nvcc)?;
+    let (major, minor) = release.split_once('.')?;
     Some(1000 * major.parse::<u32>().ok()? + 10 * minor.parse::<u32>().ok()?)
 }
 

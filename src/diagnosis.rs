@@ -1,9 +1,9 @@
 //! Says what this machine has, and whether this build runs on it.
 
+use crate::nvcc::{TOOLKIT_VARIABLES, release};
 use crate::{device, loss, multi_tensor, ops};
 use candle_core::{Result, Tensor, bail};
 use std::path::PathBuf;
-use std::process::Command;
 
 /// What [`diagnose`] found. It prints as a report to read, or to send with a bug.
 #[derive(Clone, Debug)]
@@ -60,18 +60,14 @@ pub fn diagnose() -> Diagnosis {
 
 /// In every build, since a CUDA build without nvcc fails in cudarc, before this crate can give the fix.
 fn describe_nvcc() -> String {
-    let release = |nvcc: PathBuf| {
-        let text = String::from_utf8(Command::new(nvcc).arg("--version").output().ok()?.stdout).ok()?;
-        Some(text.split_once("release ")?.1.split(',').next()?.to_owned())
-    };
-    if let Some(release) = release("nvcc".into()) {
+    if let Some(release) = release("nvcc".as_ref()) {
         return format!("nvcc: CUDA {release}, on PATH");
     }
-    let named = ["CUDA_HOME", "CUDA_PATH", "CUDA_ROOT"].into_iter().filter_map(std::env::var_os);
+    let named = TOOLKIT_VARIABLES.into_iter().filter_map(std::env::var_os);
     let roots = named.chain(["/usr/local/cuda".into(), "/opt/cuda".into()]);
     let fix = match roots
         .map(|root| PathBuf::from(root).join("bin"))
-        .find(|bin| release(bin.join("nvcc")).is_some())
+        .find(|bin| release(&bin.join("nvcc")).is_some())
     {
         Some(bin) => format!("add {} to PATH", bin.display()),
         None => "install the CUDA toolkit, and add its bin folder to PATH".into(),

@@ -19,6 +19,7 @@ mod check;
 mod comm;
 pub mod device;
 mod error;
+mod nvcc;
 mod random;
 mod state;
 

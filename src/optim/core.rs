@@ -36,9 +36,8 @@ pub struct Core {
     missing: MissingGrads,
     /// The map that the parameters came from, and its size at the time.
     pub(super) source: Option<(MixedVarMap, usize)>,
-    pub(super) groups: usize,
-    /// Those that match no name here. In a pipeline of ranks, they may on another worker.
-    pub(super) unmatched_groups: Vec<usize>,
+    /// For each group, whether it matches no name here. In a pipeline of ranks, it may on another worker.
+    pub(super) unmatched_groups: Vec<bool>,
     pub(super) last_verdict: Option<Tensor>,
     pub(super) history: History,
 }
@@ -100,7 +99,7 @@ impl Core {
         let (settings, unmatched_groups) = config.resolve(&parameters, named, &*rule)?;
         let world = parameters.iter().find_map(|parameter| parameter.world());
         if world.is_none_or(|world| world.workers() == 1) {
-            refuse_unmatched(unmatched_groups.first())?;
+            refuse_unmatched(unmatched_groups.iter().copied())?;
         }
         rule.check(&parameters)?;
         let owners = match config.shard_state {
@@ -126,7 +125,6 @@ impl Core {
             storages,
             missing: if named { MissingGrads::Refuse } else { MissingGrads::Warn },
             source,
-            groups: config.groups.len(),
             unmatched_groups,
             last_verdict: None,
             history: History::default(),

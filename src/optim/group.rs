@@ -187,19 +187,20 @@ impl CommonConfig {
             .any(|value| value != 0.0)
     }
 
-    /// Checks the config, and gives each parameter's settings and the groups that match no name. `named` says
+    /// Checks the config, and gives each parameter's settings and for each group whether it matches no name. `named` says
     /// whether the names are real.
     pub fn resolve(
         &self,
         parameters: &[Arc<Parameter>],
         named: bool,
         rule: &dyn Rule,
-    ) -> Result<(Vec<Hyper>, Vec<usize>)> {
+    ) -> Result<(Vec<Hyper>, Vec<bool>)> {
         check::non_negative("the learning rate", self.lr)?;
         self.clip_norm.map_or(Ok(()), |max_norm| check::positive("clip_norm", max_norm))?;
         self.hyper.check()?;
         self.schedule.as_ref().map_or(Ok(()), LrSchedule::check)?;
-        let (mut settings, mut unmatched) = (vec![self.hyper; parameters.len()], Vec::new());
+        let (mut settings, mut unmatched) =
+            (vec![self.hyper; parameters.len()], vec![false; self.groups.len()]);
         for (index, group) in self.groups.iter().enumerate() {
             let set = [
                 ("betas", group.betas.is_some()),
@@ -232,7 +233,7 @@ impl CommonConfig {
                 Members::Named(_) if !named => bail!(
                     "parameter group {index} goes by name, but plain variables have none; use `for_vars` or `ParamGroup::of`"
                 ),
-                Members::Named(_) if members == 0 => unmatched.push(index),
+                Members::Named(_) if members == 0 => unmatched[index] = true,
                 Members::Listed(ids) if members < ids.len() => bail!(
                     "parameter group {index} lists {} variables that the optimizer does not have; give it them too",
                     ids.len() - members
@@ -244,8 +245,9 @@ impl CommonConfig {
     }
 }
 
-pub fn refuse_unmatched(group: Option<&usize>) -> Result<()> {
-    group.map_or(Ok(()), |index| {
+/// Takes, for each group, whether it matches no name.
+pub fn refuse_unmatched(unmatched: impl IntoIterator<Item = bool>) -> Result<()> {
+    unmatched.into_iter().position(|unmatched| unmatched).map_or(Ok(()), |index| {
         bail!("parameter group {index} matches no parameter; compare its test with `MixedVarMap::names()`, and in a \
              pipeline of ranks make the DataParallel first")
     })

@@ -110,15 +110,15 @@ fn compare(all: &[(Vec<Plan>, String, bool)]) -> Result<()> {
         }
     }
     all[0].0.iter().enumerate().try_for_each(|(index, (.., unmatched))| {
-        refuse_unmatched(
-            unmatched.iter().find(|group| all.iter().all(|(plans, ..)| plans[index].2.contains(group))),
-        )
+        let on_all_ranks =
+            |group: usize| all.iter().all(|(plans, ..)| plans[index].2.get(group) == Some(&true));
+        refuse_unmatched((0..unmatched.len()).map(on_all_ranks))
     })
 }
 
 /// An optimizer's settings in words, for each team a digest of what it does to that team's parameters, and
-/// its groups that match no name.
-type Plan = (String, Vec<(Vec<usize>, u64)>, Vec<usize>);
+/// for each group whether it matches no name.
+type Plan = (String, Vec<(Vec<usize>, u64)>, Vec<bool>);
 
 fn plan(world: &World, core: &Core, grads: &[Grads]) -> Result<Plan> {
     if core.source.is_none() && world.workers() > 1 {
@@ -154,7 +154,8 @@ fn plan(world: &World, core: &Core, grads: &[Grads]) -> Result<Plan> {
         )
             .hash(digest);
     }
-    let Core { rule, lr, clip_norm, schedule, groups, history, .. } = core;
+    let Core { rule, lr, clip_norm, schedule, unmatched_groups, history, .. } = core;
+    let groups = unmatched_groups.len();
     let mut settings = format!(
         "{} at lr {lr}, clip_norm {clip_norm:?}, schedule {schedule:?}, {groups} groups, {history:?}",
         rule.name()
@@ -164,7 +165,7 @@ fn plan(world: &World, core: &Core, grads: &[Grads]) -> Result<Plan> {
         settings += &format!(", on {kind} (other GPUs round differently, and need shard_state)");
     }
     let digests = digests.into_iter().map(|(team, digest)| (team.clone(), digest.finish()));
-    Ok((settings, digests.collect(), core.unmatched_groups.clone()))
+    Ok((settings, digests.collect(), unmatched_groups.clone()))
 }
 
 /// Adds up each optimizer's sum of squares over the workers of a pipeline.

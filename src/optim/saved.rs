@@ -47,10 +47,11 @@ impl Part for Core {
     }
 
     fn restore<'a>(&'a mut self, input: &mut Restorer<'a>) -> Result<()> {
-        let mut settings = Settings::read(self, input);
-        if self.keep_settings {
-            settings = Settings::of(self);
-        } else if let Some(change) = Settings::of(self).first_change(&settings, self) {
+        let built = Settings::of(self);
+        let saved = built.read(self, input);
+        if !self.keep_settings
+            && let Some(change) = built.first_change(&saved, self)
+        {
             let part = input.part.clone();
             input.assign(move || {
                 eprintln!(
@@ -59,6 +60,7 @@ impl Part for Core {
                 );
             });
         }
+        let settings = if self.keep_settings { built } else { saved };
         let Self { lr, clip_norm, schedule, rule, shards, source, history, .. } = self;
         input.note_in(history);
         if let Some(saved) = schedule.as_ref().and_then(|_| input.value::<u64>("scheduled_steps")) {
@@ -78,6 +80,7 @@ impl Part for Core {
 }
 
 /// What a config chose, and a load may replace.
+#[derive(Clone)]
 struct Settings {
     lr: f64,
     clip_norm: Option<f64>,
@@ -90,9 +93,9 @@ impl Settings {
         Self { lr: core.lr, clip_norm: core.clip_norm, hypers: core.slots().map(|slot| slot.hyper).collect() }
     }
 
-    /// The file's, or the optimizer's own where the file has none that is valid.
-    fn read(core: &Core, input: &mut Restorer) -> Self {
-        let mut settings = Self::of(core);
+    /// The file's, or these where the file has none that is valid.
+    fn read(&self, core: &Core, input: &mut Restorer) -> Self {
+        let mut settings = self.clone();
         if let Some([lr]) = input.numbers("lr") {
             input.checked("lr", check::non_negative("the learning rate", lr));
             settings.lr = lr;

@@ -111,14 +111,14 @@ fn idleness() -> Result<()> {
         ("interleaved", Schedule::interleaved(STAGES, 2, 8)?),
     ] {
         let (ideal, stages) = (
-            schedule.simulate(1.0, 1.0)?.idle_share(),
+            schedule.simulate(1.0, 1.0)?.bubble_fraction(),
             (0..schedule.stages()).map(|_| Stage::new(&cpu, sleeper)),
         );
         let pipeline = Pipeline::new(stages.collect(), schedule, |ys, _| ys[0].mean_all())?;
         let (_, _, timeline) = pipeline.trace(&[Tensor::ones(8, DType::F32, &cpu)?], &[], &scaler)?;
         println!(
             "{name}, {STAGES} workers, 8 micro-batches: idle {:.1}%, in theory {:.1}%",
-            100.0 * timeline.idle_share(),
+            100.0 * timeline.bubble_fraction(),
             100.0 * ideal
         );
         if let Some(folder) = std::env::var_os("TRACES") {

@@ -1,4 +1,4 @@
-// Activations and their slopes. Each takes one exponential, which keeps them bound by memory.
+// Activations and their row_stats. Each takes one exponential, which keeps them bound by memory.
 #pragma once
 #include "pack.cuh"
 

@@ -18,8 +18,8 @@ struct View {
 struct AttentionArgs {
   View q, k, v, out, dout, dq, dk, dv;
   // Both [batch·heads][queries, padded to whole tiles].
-  float* log_sums;                // log2 of each softmax's denominator; infinite for a query that sees no key.
-  float2* slopes;                 // That again, with the sum of dout·out. The queries' backward writes it for the keys'.
+  float* lse;                // log2 of each softmax's denominator; infinite for a query that sees no key.
+  float2* row_stats;                 // That again, with the sum of dout·out. The queries' backward writes it for the keys'.
   const unsigned char* key_mask;  // [batch][keys], or null.
   u32 batches, heads, kv_heads, size;
   int queries, keys;
@@ -35,9 +35,9 @@ __device__ __forceinline__ int tiles_of(int length) { return (length + TILE - 1)
 
 // This block's head and its rank among that head's tiles. Blocks of rank 0 start first, and callers
 // give them the most work. Heads go in sections, so that those at work stay in L2.
-struct Place {
+struct BlockIndex {
   u32 batch, head, rank;
-  __device__ Place(u32 batches, u32 heads, u32 tiles) {
+  __device__ BlockIndex(u32 batches, u32 heads, u32 tiles) {
     constexpr u32 SECTION = 128;
     const u32 first = blockIdx.x / tiles / SECTION * SECTION, within = blockIdx.x - first * tiles;
     const u32 members = min(SECTION, batches * heads - first), matrix = first + within % members;
@@ -103,7 +103,7 @@ __device__ __forceinline__ void pin(Sums (&sums)[PANELS]) {
 
 // What the two kernels that own queries share. Shared memory holds two stages of k and v, then their own tiles.
 template <class T, int PANELS>
-struct QueryBlock : Place {
+struct QueryBlock : BlockIndex {
   static constexpr u32 BYTES = PANELS * TILE_BYTES;
   const AttentionArgs& args;
   int first, key_tiles;
@@ -112,7 +112,7 @@ struct QueryBlock : Place {
   const T *k, *v;
 
   __device__ __forceinline__ explicit QueryBlock(const AttentionArgs& args)
-      : Place(args.batches, args.heads, tiles_of(args.queries)), args(args), stages(shared_tiles()), own(stages + 4 * BYTES) {
+      : BlockIndex(args.batches, args.heads, tiles_of(args.queries)), args(args), stages(shared_tiles()), own(stages + 4 * BYTES) {
     first = (tiles_of(args.queries) - 1 - rank) * TILE;
     key_tiles = tiles_of(max(0, min(args.keys, first + int(TILE) + args.lead)));
     first_stat = u64(batch * args.heads + head) * tiles_of(args.queries) * TILE + first;
@@ -186,7 +186,7 @@ __device__ __forceinline__ void forward(const AttentionArgs& args) {
     const float sum = across_row(sums[row], [](float a, float b) { return a + b; });
     const bool empty = sum == 0 || block.first + int(Sums::row(2 * row)) >= args.queries;
     inverse[row] = empty ? 0 : 1 / sum;
-    if (threadIdx.x % 4 == 0) args.log_sums[block.first_stat + Sums::row(2 * row)] = empty ? INFINITY : largest[row] + log2f(sum);
+    if (threadIdx.x % 4 == 0) args.lse[block.first_stat + Sums::row(2 * row)] = empty ? INFINITY : largest[row] + log2f(sum);
   }
   block.store(out, inverse, args.out);
 }
@@ -199,7 +199,7 @@ __device__ __forceinline__ void backward_queries(const AttentionArgs& args) {
   block.load_own(dout_tile, args.dout);
   block.load_keys(0);
 
-  float2 slopes[2];
+  float2 row_stats[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const u32 row = Sums::row(2 * half);
@@ -212,8 +212,8 @@ __device__ __forceinline__ void backward_queries(const AttentionArgs& args) {
 #pragma unroll
       for (int i = 0; i < 8; ++i) dot = fmaf(out[i], dout[i], dot);
     }
-    slopes[half] = {args.log_sums[block.first_stat + row], across_row(dot, [](float a, float b) { return a + b; })};
-    if (threadIdx.x % 4 == 0) args.slopes[block.first_stat + row] = slopes[half];
+    row_stats[half] = {args.lse[block.first_stat + row], across_row(dot, [](float a, float b) { return a + b; })};
+    if (threadIdx.x % 4 == 0) args.row_stats[block.first_stat + row] = row_stats[half];
   }
 
   const float scale = args.scale * LOG2_E;
@@ -229,12 +229,12 @@ __device__ __forceinline__ void backward_queries(const AttentionArgs& args) {
     pin(scores);
     mask<false>(scores, args, block.batch, block.first, tile * TILE);
 #pragma unroll
-    for (int i = 0; i < 32; ++i) scores[i] = fast_exp2(fmaf(scores[i], scale, -slopes[i % 4 / 2].x));
+    for (int i = 0; i < 32; ++i) scores[i] = fast_exp2(fmaf(scores[i], scale, -row_stats[i % 4 / 2].x));
     pin(scores);
     await_products<0>();
     pin(dweights);
 #pragma unroll
-    for (int i = 0; i < 32; ++i) scores[i] *= dweights[i] - slopes[i % 4 / 2].y;
+    for (int i = 0; i < 32; ++i) scores[i] *= dweights[i] - row_stats[i % 4 / 2].y;
     Halves<T> dscores(scores);
     multiply_add(dq, dscores, block.k_tile(tile));
     await_products<0>();
@@ -246,26 +246,26 @@ __device__ __forceinline__ void backward_queries(const AttentionArgs& args) {
 // Works on transposed scores, so that they come out as left operands. It walks all heads of its group.
 template <class T, int PANELS>
 __device__ __forceinline__ void backward_keys(const AttentionArgs& args) {
-  constexpr u32 BYTES = PANELS * TILE_BYTES, SLOPE_BYTES = TILE * sizeof(float2);
-  const Place place(args.batches, args.kv_heads, tiles_of(args.keys));
-  const u32 stages = shared_tiles(), k_tile = stages + 4 * BYTES, v_tile = k_tile + BYTES, slopes = v_tile + BYTES;
-  const int first = place.rank * TILE, query_tiles = tiles_of(args.queries), first_tile = max(0, first - args.lead) / TILE;
-  const u32 group = args.heads / args.kv_heads, last_head = (place.head + 1) * group;
-  const auto own = [&](const View& view) { return view.at<T>(place.batch, place.head, first); };
+  constexpr u32 BYTES = PANELS * TILE_BYTES, STATS_BYTES = TILE * sizeof(float2);
+  const BlockIndex index(args.batches, args.kv_heads, tiles_of(args.keys));
+  const u32 stages = shared_tiles(), k_tile = stages + 4 * BYTES, v_tile = k_tile + BYTES, row_stats = v_tile + BYTES;
+  const int first = index.rank * TILE, query_tiles = tiles_of(args.queries), first_tile = max(0, first - args.lead) / TILE;
+  const u32 group = args.heads / args.kv_heads, last_head = (index.head + 1) * group;
+  const auto own = [&](const View& view) { return view.at<T>(index.batch, index.head, first); };
   const auto load_queries = [&](u32 stage, u32 head, int tile) {
     const int rows = args.queries - tile * TILE;
-    load_tiles<PANELS>(stages + stage * 2 * BYTES, args.q.at<T>(place.batch, head, tile * TILE), args.q.stride, rows, args.size);
-    load_tiles<PANELS>(stages + (stage * 2 + 1) * BYTES, args.dout.at<T>(place.batch, head, tile * TILE), args.dout.stride, rows, args.size);
-    const float2* source = args.slopes + (u64(place.batch * args.heads + head) * query_tiles + tile) * TILE;
-    if (threadIdx.x < SLOPE_BYTES / 16) copy_async_or_zero(slopes + stage * SLOPE_BYTES + threadIdx.x * 16, source + 2 * threadIdx.x, true);
+    load_tiles<PANELS>(stages + stage * 2 * BYTES, args.q.at<T>(index.batch, head, tile * TILE), args.q.stride, rows, args.size);
+    load_tiles<PANELS>(stages + (stage * 2 + 1) * BYTES, args.dout.at<T>(index.batch, head, tile * TILE), args.dout.stride, rows, args.size);
+    const float2* source = args.row_stats + (u64(index.batch * args.heads + head) * query_tiles + tile) * TILE;
+    if (threadIdx.x < STATS_BYTES / 16) copy_async_or_zero(row_stats + stage * STATS_BYTES + threadIdx.x * 16, source + 2 * threadIdx.x, true);
   };
   load_tiles<PANELS>(k_tile, own(args.k), args.k.stride, args.keys - first, args.size);
   load_tiles<PANELS>(v_tile, own(args.v), args.v.stride, args.keys - first, args.size);
-  load_queries(0, place.head * group, first_tile);
+  load_queries(0, index.head * group, first_tile);
 
   const float scale = args.scale * LOG2_E;
   Sums dk[PANELS] = {}, dv[PANELS] = {};
-  for (u32 stage = 0, head = place.head * group, tile = first_tile; head < last_head; stage ^= 1) {
+  for (u32 stage = 0, head = index.head * group, tile = first_tile; head < last_head; stage ^= 1) {
     const u32 q_tile = stages + stage * 2 * BYTES, dout_tile = q_tile + BYTES, first_query = tile * TILE;
     await_tiles();
     Sums scores, dweights;
@@ -275,9 +275,9 @@ __device__ __forceinline__ void backward_keys(const AttentionArgs& args) {
     if (head < last_head) load_queries(stage ^ 1, head, tile);
     await_products<0>();
     pin(scores), pin(dweights);
-    mask<true>(scores, args, place.batch, first_query, first);
+    mask<true>(scores, args, index.batch, first_query, first);
 
-    const auto* pairs = static_cast<const float4*>(__cvta_shared_to_generic(slopes + stage * SLOPE_BYTES));
+    const auto* pairs = static_cast<const float4*>(__cvta_shared_to_generic(row_stats + stage * STATS_BYTES));
 #pragma unroll
     for (int i = 0; i < 32; ++i) {
       const float4 pair = pairs[Sums::column(i) / 2];

@@ -14,7 +14,7 @@ constexpr int resident_blocks(int wanted) {
 }
 
 // How a bf16 weight keeps what it cannot hold. Other weights always use a master, or are one.
-enum class Keeping { MASTER, REMAINDER, STOCHASTIC };
+enum class MasterFormat { FULL, REMAINDER, ABSENT };
 
 // A NaN whose low bits cannot carry into the sign.
 __device__ __forceinline__ u32 bits_to_round(float value) { return isnan(value) ? 0x7fc00000u : __float_as_uint(value); }
@@ -114,15 +114,15 @@ __device__ __forceinline__ void update_stochastically(const Chunk& chunk, const 
 }
 
 // Calls `rule(gradient, parameter&, moments&)` for each element of the chunk, unless its row sits the step out.
-template <int MOMENTS, Keeping KEEPING = Keeping::MASTER, class Rule>
+template <int MOMENTS, MasterFormat FORMAT = MasterFormat::FULL, class Rule>
 __device__ __forceinline__ void update_elements(const Chunk& chunk, const Coefficients& c, Rule rule) {
   if (c.active == 0) return;
   with_param_types(chunk, [&](auto weight_type, auto grad_type) {
     using W = decltype(weight_type);
     using G = decltype(grad_type);
-    if constexpr (KEEPING == Keeping::MASTER || std::is_same_v<W, f32>) {
+    if constexpr (FORMAT == MasterFormat::FULL || std::is_same_v<W, f32>) {
       update_exactly<MOMENTS, G>(chunk, c, Param<W>(chunk), rule);
-    } else if constexpr (std::is_same_v<W, bf16> && KEEPING == Keeping::REMAINDER) {
+    } else if constexpr (std::is_same_v<W, bf16> && FORMAT == MasterFormat::REMAINDER) {
       update_exactly<MOMENTS, G>(chunk, c, SplitParam(chunk), rule);
     } else if constexpr (std::is_same_v<W, bf16>) {
       update_stochastically<MOMENTS, G>(chunk, c, rule);

@@ -5,7 +5,7 @@ struct Policy { double growth, backoff, growth_interval, hysteresis, floor, ceil
 
 struct UpdateArgs {
   ScalerState* state;
-  const Verdict* verdict;
+  const Decision* decision;
   volatile u32* stalled;  // In host memory, where the host reads it without waiting.
   Policy policy;
 };
@@ -15,7 +15,7 @@ KERNEL(update_scale, UpdateArgs, 1) {
   ScalerState s = *args.state;
   const bool was_stalled = s.floor_run >= policy.patience;
   s.steps += 1;
-  if (args.verdict->skip != 0) {
+  if (args.decision->skip != 0) {
     s.skipped += 1;
     s.clean_run = 0;
     s.overflow_run += 1;

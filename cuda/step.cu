@@ -2,25 +2,25 @@
 #include "random.cuh"
 #include "step.cuh"
 
-struct JudgeArgs {
+struct DecideArgs {
   const double *own_squares, *all_squares;
   const ScalerState* scaler;  // Null when the loss was not scaled.
-  Verdict* verdict;
+  Decision* decision;
   double max_norm, norm_guard;
 };
 
-KERNEL(judge, JudgeArgs, 1) {
+KERNEL(decide_step, DecideArgs, 1) {
   const double scale = args.scaler ? args.scaler->scale : 1.0;
   const double norm = sqrt(*args.own_squares) / scale;
   const bool finite = isfinite(float(sqrt(*args.all_squares) / scale));
   const double clip = args.max_norm / (norm + args.norm_guard);
-  *args.verdict = {(clip < 1 ? clip : isnan(clip) ? clip : 1.0) / scale, finite ? 0.0 : 1.0, norm};
+  *args.decision = {(clip < 1 ? clip : isnan(clip) ? clip : 1.0) / scale, finite ? 0.0 : 1.0, norm};
 }
 
 struct ScheduleArgs {
   double *lr, *steps;
   const double* peak;
-  const Verdict* verdict;  // Null for a step with no check.
+  const Decision* decision;  // Null for a step with no check.
   Curve curve;
 };
 
@@ -29,12 +29,12 @@ KERNEL(advance_schedule, ScheduleArgs, 1) {
   const double step = *args.steps + 1, progress = (step - curve.warm_up) / (curve.steps - curve.warm_up);
   const double height = progress >= 1 ? 0 : curve.cosine ? (1 + cospi(progress)) / 2 : 1 - progress;
   *args.lr = *args.peak * (step <= curve.warm_up ? step / curve.warm_up : curve.floor + (1 - curve.floor) * height);
-  if (!args.verdict || args.verdict->skip == 0) *args.steps = step;
+  if (!args.decision || args.decision->skip == 0) *args.steps = step;
 }
 
 struct PrepareArgs {
   Table table;
-  const Verdict* verdict;  // Null for a step with no check.
+  const Decision* decision;  // Null for a step with no check.
   const double* lr;
   const Settings* settings;  // [rows]
   double* steps;             // [rows]
@@ -44,13 +44,13 @@ struct PrepareArgs {
 KERNEL(prepare, PrepareArgs, 32) {
   const u32 row = blockIdx.x * blockDim.x + threadIdx.x;
   if (row >= args.table.rows) return;
-  const Verdict verdict = args.verdict ? *args.verdict : Verdict{1, 0, 0};
+  const Decision decision = args.decision ? *args.decision : Decision{1, 0, 0};
   const Settings s = args.settings[row];
-  const bool active = verdict.skip == 0 && args.table.at(Table::LENGTH, row) != 0;
+  const bool active = decision.skip == 0 && args.table.at(Table::LENGTH, row) != 0;
   const double t = args.steps[row] + 1;
   if (active) args.steps[row] = t;
   args.coefficients[row] = {
-      float(active), float(verdict.grad_factor), float(*args.lr * s.lr_scale), float(s.weight_decay),
+      float(active), float(decision.grad_factor), float(*args.lr * s.lr_scale), float(s.weight_decay),
       float(s.beta1), float(s.grad_weight), float(s.beta2), float(1 - s.beta2),
       float(1 / (1 - pow(s.beta1, t))), float(1 / (1 - pow(s.beta2, t))), float(s.eps), float(t),
       random_word(u64(s.stream), u64(t)) + u64(s.first_element) * RANDOM_STRIDE, float(s.update_scale), 0};

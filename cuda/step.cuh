@@ -2,7 +2,7 @@
 #pragma once
 #include "table.cuh"
 
-struct Verdict { double grad_factor, skip, norm; };
+struct Decision { double grad_factor, skip, norm; };
 
 struct Settings { double lr_scale, beta1, beta2, grad_weight, eps, weight_decay, update_scale, stream, first_element; };
 

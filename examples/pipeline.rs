@@ -128,7 +128,7 @@ fn train(args: &Args, world: &World) -> Result<ExitCode> {
     if let (Some(path), Some(timeline)) = (&args.trace, timeline) {
         std::fs::write(path, timeline.to_trace_json())
             .with_context(|| format!("cannot write --trace {}", path.display()))?;
-        println!("the devices were idle for {:.0}% of the last step", 100.0 * timeline.idle_share());
+        println!("the devices were idle for {:.0}% of the last step", 100.0 * timeline.bubble_fraction());
     }
     if let ControlFlow::Break(status) = flow {
         return Ok(status);

@@ -23,8 +23,8 @@ impl Diagnosis {
             .as_ref()
             .map_err(ToString::to_string)
             .and_then(|_| exercise(name).map_err(|error| error.to_string()));
-        let verdict = if outcome.is_ok() { "kernels run" } else { "FAILED" };
-        self.facts.push(format!("{name}: {}; {verdict}", description.as_deref().unwrap_or("unknown")));
+        let decision = if outcome.is_ok() { "kernels run" } else { "FAILED" };
+        self.facts.push(format!("{name}: {}; {decision}", description.as_deref().unwrap_or("unknown")));
         self.problems.extend(outcome.err().map(|problem| format!("{name}: {problem}")));
     }
 }

@@ -1,12 +1,12 @@
 //! The bits of a half weight's f32 value that the weight itself cannot hold.
 
 use crate::kernels::axpby::cast;
-use crate::kernels::step::Form;
-use crate::kernels::{remainder, share};
+use crate::kernels::step::MasterFormat;
+use crate::kernels::{flat_view, remainder};
 use candle_core::{DType, Result, Tensor};
 use std::ops::Range;
 
-impl Form {
+impl MasterFormat {
     /// What a checkpoint calls it.
     pub fn key(self, name: &str) -> Option<String> {
         match self {
@@ -34,25 +34,25 @@ impl Form {
 
 #[derive(Clone, Debug)]
 pub struct Master {
-    pub form: Form,
+    pub format: MasterFormat,
     /// The elements that this rank keeps it for.
-    pub share: Range<usize>,
+    pub shard: Range<usize>,
     /// Only a half weight that has been trainable has one. It is never handed to users.
     pub tensor: Option<Tensor>,
 }
 
 impl Master {
     pub fn is_wanted(&self) -> bool {
-        self.form != Form::Absent && !self.share.is_empty()
+        self.format != MasterFormat::Absent && !self.shard.is_empty()
     }
 
-    /// A whole f32 value as a weight of `dtype`, and as this rank's share of what is kept beside it.
+    /// A whole f32 value as a weight of `dtype`, and as this rank's shard of what is kept beside it.
     pub fn split(&self, exact: &Tensor, dtype: DType) -> Result<(Tensor, Option<Tensor>)> {
-        let (weight, kept) = match self.form {
-            Form::Remainder => remainder::split_tensor(exact)?,
-            Form::Full | Form::Absent => (cast(exact, dtype)?, exact.clone()),
+        let (weight, kept) = match self.format {
+            MasterFormat::Remainder => remainder::split_tensor(exact)?,
+            MasterFormat::Full | MasterFormat::Absent => (cast(exact, dtype)?, exact.clone()),
         };
-        let own = || crate::kernels::device::copy_of(&share(&kept, &self.share)?, exact.device());
+        let own = || crate::kernels::device::copy_of(&flat_view(&kept, &self.shard)?, exact.device());
         Ok((weight, self.is_wanted().then(own).transpose()?))
     }
 }

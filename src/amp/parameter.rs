@@ -1,11 +1,11 @@
 //! One weight with its master, shared by a variable map and its optimizers.
 
 use super::master::Master;
-use crate::comm::{Team, World};
+use crate::comm::{Group, World};
 use crate::kernels::axpby::{cast, copy_into};
 use crate::kernels::device::{copy_to, overwrite};
-use crate::kernels::share;
-use crate::kernels::step::Form;
+use crate::kernels::flat_view;
+use crate::kernels::step::MasterFormat;
 use crate::state::{Restorer, Saver};
 use candle_core::{DType, Device, Result, Tensor, Var, bail};
 use std::ops::Range;
@@ -16,7 +16,7 @@ pub struct Parameter {
     pub name: String,
     pub var: Var,
     master: Mutex<Master>,
-    /// How often the master has been replaced by one of another form or share.
+    /// How often the master has been replaced by one of another format or shard.
     reformed: AtomicUsize,
     frozen: AtomicBool,
     /// Whether the last model to ask for the weight got it detached, and so gives it no gradient.
@@ -28,7 +28,7 @@ pub struct Parameter {
 /// A weight's place in a job.
 pub struct Placement {
     /// The ranks that have it.
-    pub team: Team,
+    pub group: Group,
     /// Whether its gradient has been averaged since the last step.
     pub averaged: AtomicBool,
 }
@@ -36,9 +36,9 @@ pub struct Placement {
 impl Parameter {
     /// A variable from outside, whose master starts from its rounded value.
     pub fn adopt(name: String, var: Var) -> Self {
-        let form = if var.dtype() == DType::F32 { Form::Absent } else { Form::Full };
+        let format = if var.dtype() == DType::F32 { MasterFormat::Absent } else { MasterFormat::Full };
         Self {
-            master: Mutex::new(Master { form, share: 0..var.elem_count(), tensor: None }),
+            master: Mutex::new(Master { format, shard: 0..var.elem_count(), tensor: None }),
             reformed: 0.into(),
             frozen: false.into(),
             detached: false.into(),
@@ -76,7 +76,7 @@ impl Parameter {
 
     /// The job of several ranks that it is a part of.
     pub fn world(&self) -> Option<&World> {
-        self.placement.get().map(|placement| &placement.team.world).filter(|world| world.size() > 1)
+        self.placement.get().map(|placement| &placement.group.world).filter(|world| world.size() > 1)
     }
 
     /// The weight for a model. A frozen one is detached, so that backward spends nothing on it.
@@ -94,10 +94,10 @@ impl Parameter {
         self.reformed.load(Relaxed)
     }
 
-    /// From now on a half weight's master has this form, and covers only `share`.
-    pub fn reform(&self, form: Form, share: Range<usize>) -> Result<()> {
-        let (old, mut new) = (self.master(), Master { form, share, tensor: None });
-        if self.var.dtype() == DType::F32 || (old.form, &old.share) == (new.form, &new.share) {
+    /// From now on a half weight's master has this format, and covers only `shard`.
+    pub fn reform(&self, format: MasterFormat, shard: Range<usize>) -> Result<()> {
+        let (old, mut new) = (self.master(), Master { format, shard, tensor: None });
+        if self.var.dtype() == DType::F32 || (old.format, &old.shard) == (new.format, &new.shard) {
             return Ok(());
         }
         if old.tensor.is_some() || !self.is_frozen() {
@@ -122,14 +122,14 @@ impl Parameter {
 
     /// One that adds nothing to the weight.
     fn new_master(&self, master: &Master) -> Result<Tensor> {
-        let weight = share(&self.var, &master.share)?;
-        if master.form == Form::Remainder { weight.zeros_like() } else { cast(&weight, DType::F32) }
+        let weight = flat_view(&self.var, &master.shard)?;
+        if master.format == MasterFormat::Remainder { weight.zeros_like() } else { cast(&weight, DType::F32) }
     }
 
     /// An f32 copy of the value that the next step starts from.
     pub fn exact_value(&self) -> Result<Tensor> {
         let master = self.master();
-        if master.form != Form::Absent && master.share.len() != self.var.elem_count() {
+        if master.format != MasterFormat::Absent && master.shard.len() != self.var.elem_count() {
             bail!(
                 "the master of {:?} is sharded over the ranks, so no one of them has it; to read it, or to give it to \
                  an optimizer that shards it otherwise, save a checkpoint and load that into a new map",
@@ -140,7 +140,7 @@ impl Parameter {
             // A step that was queued when the job failed has left garbage.
             self.var.device().synchronize().and_then(|()| world.check())?;
         }
-        master.form.join(&self.var, master.tensor.as_ref())
+        master.format.join(&self.var, master.tensor.as_ref())
     }
 
     /// Sets the weight and its master from a float tensor of its shape, on its device.
@@ -152,45 +152,49 @@ impl Parameter {
     }
 
     pub fn save_master(&self, name: &str, out: &mut Saver) -> Result<()> {
-        let Master { form, share, tensor } = self.master();
-        form.key(name).zip(tensor).map_or(Ok(()), |(key, tensor)| out.share(&key, &self.var, &share, &tensor))
+        let Master { format, shard, tensor } = self.master();
+        format
+            .key(name)
+            .zip(tensor)
+            .map_or(Ok(()), |(key, tensor)| out.shard(&key, &self.var, &shard, &tensor))
     }
 
-    /// Either side may lack a master, where the weight has always been frozen, or have another form of one.
+    /// Either side may lack a master, where the weight has always been frozen, or have another format of one.
     pub fn restore_master(self: &Arc<Self>, name: &str, input: &mut Restorer) -> Result<()> {
         let (master, this) = (self.master(), self.clone());
-        let saved = [Form::Full, Form::Remainder].into_iter().find_map(|form| {
-            form.key(name)
+        let saved = [MasterFormat::Full, MasterFormat::Remainder].into_iter().find_map(|format| {
+            format
+                .key(name)
                 .filter(|key| self.var.dtype() != DType::F32 && input.layout(key).is_some())
-                .zip(Some(form))
+                .zip(Some(format))
         });
-        // A map and an optimizer of its plain variables both have it, and a change of form must be made once.
+        // A map and an optimizer of its plain variables both have it, and a change of format must be made once.
         if !input.masters.insert(Arc::as_ptr(self).addr()) {
             saved.inspect(|(key, _)| input.pass_over(key));
             return Ok(());
         }
         match saved {
             None => input.then(move || match &master.tensor {
-                Some(target) if master.form == Form::Full => {
-                    copy_into(target, &share(&this.var, &master.share)?)
+                Some(target) if master.format == MasterFormat::Full => {
+                    copy_into(target, &flat_view(&this.var, &master.shard)?)
                 }
                 Some(target) if target.elem_count() != 0 => target.zero_set(),
                 _ => Ok(()),
             }),
             // Other ranks load it.
-            Some((_, form))
-                if form == master.form && master.share.is_empty() && self.var.elem_count() != 0 => {}
-            Some((key, form)) if form == master.form => {
+            Some((_, format))
+                if format == master.format && master.shard.is_empty() && self.var.elem_count() != 0 => {}
+            Some((key, format)) if format == master.format => {
                 let target = master.tensor.clone().map_or_else(|| self.new_master(&master), Ok)?;
-                input.fill_share(&key, &self.var, &master.share, &target)?;
+                input.fill_shard(&key, &self.var, &master.shard, &target)?;
                 input.assign(move || this.lock().tensor = Some(target));
             }
-            Some((key, form)) => {
-                let kept = Tensor::zeros(self.var.shape(), form.dtype(), &Device::Cpu)?;
+            Some((key, format)) => {
+                let kept = Tensor::zeros(self.var.shape(), format.dtype(), &Device::Cpu)?;
                 input.fill(&key, &kept)?;
                 input.then(move || {
                     this.ensure_master()?;
-                    this.set(&form.join(&this.var, Some(&copy_to(&kept, this.var.device())?))?)
+                    this.set(&format.join(&this.var, Some(&copy_to(&kept, this.var.device())?))?)
                 });
             }
         }

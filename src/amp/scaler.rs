@@ -135,10 +135,10 @@ impl LossScaler {
         };
         let stepped = step_together(optimizers, grads, Some(&scaling))?;
         self.stall_on_any_rank = stepped.stalled_on_any_rank;
-        let Some(verdict) = stepped.verdict else {
+        let Some(decision) = stepped.decision else {
             bail!("LossScaler::step_all: the list of optimizers is empty; give at least one");
         };
-        scaler::update(&self.state, &verdict, &self.policy, &mut self.stall)?;
+        scaler::update(&self.state, &decision, &self.policy, &mut self.stall)?;
         *self.scaled() = None;
         self.history.steps += 1;
         Ok(())

@@ -41,7 +41,7 @@ impl BadFile {
     }
 
     /// Gives all ranks an error if any has one. A bad file stays one, so that they all react alike.
-    pub(super) fn share<T>(world: &World, call: &str, own: Result<T>) -> Result<T> {
+    pub(super) fn broadcast<T>(world: &World, call: &str, own: Result<T>) -> Result<T> {
         const FAULTS: [Fault; 4] = [Fault::Truncated, Fault::Corrupt, Fault::NewerVersion, Fault::Mismatch];
         let bad_file = own.as_ref().err().and_then(Self::find);
         let described = bad_file.map(|Self { path, fault, detail }| {
@@ -49,7 +49,8 @@ impl BadFile {
         });
         // The meeting itself passes on any other error.
         let own = if described.is_some() { Ok((own, described)) } else { own.map(|own| (Ok(own), None)) };
-        let (own, first) = world.meet_keeping(call, own, |all| Ok(all.into_iter().flatten().next()))?;
+        let (own, first) =
+            world.all_reduce_object_with(call, own, |all| Ok(all.into_iter().flatten().next()))?;
         first.map_or(own, |(path, fault, detail)| {
             Err(FAULTS[fault % FAULTS.len()].in_file(path.as_ref(), detail))
         })
@@ -101,7 +102,7 @@ pub struct LoadReport {
 
 impl LoadReport {
     /// Refuses conflicts, and any missing or unexpected name unless `partial`. `option` says how to allow those.
-    pub(super) fn judge(
+    pub(super) fn check(
         mut self,
         path: &Path,
         conflicts: &[String],

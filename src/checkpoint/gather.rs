@@ -2,7 +2,7 @@
 
 use crate::comm::World;
 use crate::kernels::device::{copy_to, empty, overwrite};
-use crate::kernels::share;
+use crate::kernels::flat_view;
 use crate::state::{Layout, Saver};
 use candle_core::{Device, Error, Result, Tensor, bail};
 use std::collections::BTreeMap;
@@ -20,7 +20,7 @@ type Sources = Vec<(usize, Range<usize>)>;
 pub struct Scattered {
     world: World,
     tensors: BTreeMap<String, (Layout, Sources)>,
-    own_shares: BTreeMap<String, Tensor>,
+    own_shards: BTreeMap<String, Tensor>,
 }
 
 /// Rank 0 runs `write` on the state of all ranks, while the others serve it. All get its result.
@@ -36,32 +36,32 @@ pub fn save(
     // Only rank 0 decides, and so only it has this.
     let mut merged = None;
     let (mut saver, ()) =
-        world.meet_keeping(CALL, listed, |all| merge(world, all).map(|all| merged = Some(all)))?;
+        world.all_reduce_object_with(CALL, listed, |all| merge(world, all).map(|all| merged = Some(all)))?;
     let outcome = match merged {
         Some((values, mut scattered)) => {
-            let shares = std::mem::take(&mut saver.shares).into_keys();
-            scattered.own_shares = shares.filter_map(|name| saver.tensors.remove_entry(&name)).collect();
+            let shards = std::mem::take(&mut saver.shards).into_keys();
+            scattered.own_shards = shards.filter_map(|name| saver.tensors.remove_entry(&name)).collect();
             scattered.tensors.retain(|name, _| !saver.tensors.contains_key(name));
             let outcome = write(Saver { values, ..saver }, scattered);
-            (1..world.size()).try_for_each(|rank| world.tell(rank, &None::<String>)).and(outcome)
+            (1..world.size()).try_for_each(|rank| world.send_object(rank, &None::<String>)).and(outcome)
         }
         None => world.or_fail(CALL, || {
-            while let Some(name) = world.hear::<Option<String>>(0, CALL)? {
+            while let Some(name) = world.recv_object::<Option<String>>(0, CALL)? {
                 let tensor = saver
                     .tensors
                     .get(&name)
                     .ok_or_else(|| Error::msg(format!("it has no tensor {name:?}")))?;
-                world.tell_tensor(0, tensor)?;
+                world.send_tensor(0, tensor)?;
             }
             Ok(())
         }),
     };
-    world.meet(CALL, outcome, |_| Ok(()))
+    world.all_reduce_object(CALL, outcome, |_| Ok(()))
 }
 
 fn list(saver: &Saver) -> Listing {
     let entry = |(name, tensor): (&String, &Tensor)| {
-        let (shape, start) = saver.shares.get(name).cloned().unwrap_or((tensor.dims().into(), 0));
+        let (shape, start) = saver.shards.get(name).cloned().unwrap_or((tensor.dims().into(), 0));
         (name.clone(), tensor.dtype().as_str().into(), shape, start..start + tensor.elem_count())
     };
     (saver.values.clone(), saver.tensors.iter().map(entry).collect())
@@ -101,7 +101,7 @@ fn merge(world: &World, all: Vec<Listing>) -> Result<(BTreeMap<String, String>, 
         }
     }
     let values = values.into_iter().map(|(name, (_, value))| (name, value)).collect();
-    Ok((values, Scattered { world: world.clone(), tensors, own_shares: BTreeMap::new() }))
+    Ok((values, Scattered { world: world.clone(), tensors, own_shards: BTreeMap::new() }))
 }
 
 /// Short excerpts, which begin a little before the first difference.
@@ -123,11 +123,11 @@ impl Scattered {
         let (world, (Layout { dtype, shape }, sources)) = (&self.world, &self.tensors[name]);
         let whole = empty(&shape[..], *dtype, &Device::Cpu)?;
         for (rank, elements) in sources {
-            let target = share(&whole, elements)?;
-            match self.own_shares.get(name).filter(|_| *rank == 0) {
+            let target = flat_view(&whole, elements)?;
+            match self.own_shards.get(name).filter(|_| *rank == 0) {
                 Some(own) => overwrite(&target, &copy_to(own, &Device::Cpu)?),
                 None => world.or_fail(CALL, || {
-                    world.tell(*rank, &Some(name)).and_then(|()| world.hear_tensor(*rank, &target))
+                    world.send_object(*rank, &Some(name)).and_then(|()| world.recv_tensor(*rank, &target))
                 }),
             }?;
         }

@@ -1,7 +1,7 @@
 use super::error::{Fault, LoadReport};
 use super::export::{Rename, Test, narrowed};
 use super::file::TensorFile;
-use super::{format, shards};
+use super::{format, index};
 use crate::amp::MixedVarMap;
 use candle_core::{DType, Device, Result, Tensor, bail};
 use safetensors::Dtype;
@@ -68,7 +68,7 @@ impl<'a> Import<'a> {
         if names.is_empty() {
             bail!("Import::load: the MixedVarMap is empty; build the model first");
         }
-        let files = shards::open(path)?;
+        let files = index::open(path)?;
         let sources = self.sources(&files)?;
         let (mut report, mut conflicts) = (LoadReport::default(), Vec::new());
         let (mut plan, mut used) = (Vec::new(), BTreeSet::new());
@@ -85,7 +85,7 @@ impl<'a> Import<'a> {
         }
         let unused = sources.iter().filter(|(root, _)| !used.contains(root)).flat_map(|(_, sources)| sources);
         report.unexpected = unused.map(|source| source.name.into()).collect();
-        let report = report.judge(path, &conflicts, self.partial, "`rename` or `partial`")?;
+        let report = report.check(path, &conflicts, self.partial, "`rename` or `partial`")?;
         for (name, source) in plan {
             vars.set(name, &source.read()?)?;
         }

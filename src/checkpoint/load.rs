@@ -39,7 +39,7 @@ fn restore(path: &Path, parts: &mut [(&str, &mut dyn Stateful)], partial: bool) 
     }?;
     let unexpected = plan.tensors.into_keys().chain(plan.values.into_keys()).collect();
     let report = LoadReport { missing: plan.missing, unexpected };
-    let report = report.judge(path, &plan.conflicts, partial, "`load_partial`")?;
+    let report = report.check(path, &plan.conflicts, partial, "`load_partial`")?;
 
     // Two passes, since holding the tensors until all are known to be sound would double the memory.
     let fills = || plan.fills.iter().map(|(name, target)| (name, target));
@@ -48,7 +48,7 @@ fn restore(path: &Path, parts: &mut [(&str, &mut dyn Stateful)], partial: bool) 
         false => Err(Fault::Corrupt.in_file(path, format!("tensor {name:?} {problem}"))),
     };
     let on_all_ranks = |own: Result<()>| match &world {
-        Some(world) => BadFile::share(world, CALL, own),
+        Some(world) => BadFile::broadcast(world, CALL, own),
         None => own,
     };
     let checked = workers::for_each(workers::count(), fills(), |name, _| {
@@ -92,7 +92,7 @@ fn plan_together<'a>(
     world: &World,
     own: Result<(TensorFile, Restorer<'a>)>,
 ) -> Result<(TensorFile, Restorer<'a>)> {
-    let own = Ok(BadFile::share(world, CALL, own)?);
+    let own = Ok(BadFile::broadcast(world, CALL, own)?);
     let (file, mut plan) =
         world.agree(CALL, own, |(file, _)| format!("a file with the checksum {}", format::identity(file)))?;
     let unclaimed = BTreeSet::from_iter(plan.tensors.keys().chain(plan.values.keys()).cloned());
@@ -101,7 +101,7 @@ fn plan_together<'a>(
         BTreeSet::from_iter(plan.missing.drain(..)),
         BTreeSet::from_iter(plan.conflicts.drain(..)),
     );
-    let (unclaimed, missing, conflicts) = world.meet(CALL, Ok(faults), |all| {
+    let (unclaimed, missing, conflicts) = world.all_reduce_object(CALL, Ok(faults), |all| {
         Ok(all.into_iter().reduce(|a, b| (&a.0 & &b.0, &a.1 | &b.1, &a.2 | &b.2)).unwrap_or_default())
     })?;
     plan.tensors.retain(|name, _| unclaimed.contains(name));

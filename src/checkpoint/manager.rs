@@ -1,6 +1,6 @@
 use super::error::cannot;
 use super::save::Contents;
-use super::{Stateful, aside, format, load, workers};
+use super::{Stateful, atomic_file, format, load, workers};
 use crate::error::panic_message;
 use crate::kernels::graph::between_captures;
 use crate::kernels::transfer::finish_thread;
@@ -50,7 +50,7 @@ impl Manager {
         }
         let folder = folder.as_ref();
         fs::create_dir_all(folder).map_err(cannot("make the folder", folder))?;
-        aside::remove_leftovers(folder);
+        atomic_file::remove_leftovers(folder);
         // Absolute, since the working directory may change while a save goes on.
         let path = std::path::absolute(folder).map_err(cannot("find", folder))?;
         Ok(Self { folder: Folder { path, keep }, pending: None, own_step: None })
@@ -73,7 +73,7 @@ impl Manager {
         let world = world_of(parts);
         if let Some(world) = &world {
             // Rank 0's save is over before any rank looks.
-            waited = world.meet(load::CALL, waited, |_| Ok(()));
+            waited = world.all_reduce_object(load::CALL, waited, |_| Ok(()));
         }
         let mut latest = waited.and_then(|()| Ok(self.steps()?.pop()));
         if let Some(world) = &world {

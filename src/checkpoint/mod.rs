@@ -19,17 +19,17 @@
 //! # Ok::<(), candle_core::Error>(())
 //! ```
 
-mod aside;
+mod atomic_file;
 mod error;
 mod export;
 mod file;
 mod format;
 mod gather;
 mod import;
+mod index;
 mod load;
 mod manager;
 mod save;
-mod shards;
 mod workers;
 mod writer;
 

@@ -1,6 +1,6 @@
 //! Writes a safetensors file a tensor at a time, in any order and from any thread.
 
-use super::aside::Aside;
+use super::atomic_file::AtomicFile;
 use super::error::cannot;
 use super::file::{MAX_HEADER_BYTES, METADATA_KEY};
 use crate::kernels::bytes;
@@ -33,7 +33,7 @@ pub fn arrange(layouts: impl Iterator<Item = (String, Layout)>) -> Result<Infos>
 }
 
 pub struct Writer<'a> {
-    aside: Aside,
+    target: AtomicFile,
     infos: &'a Infos,
     data_start: u64,
 }
@@ -42,7 +42,7 @@ impl<'a> Writer<'a> {
     /// `metadata` only sizes the header: it must be as long as what [`finish`](Self::finish) gets.
     pub fn create(path: &Path, infos: &'a Infos, metadata: &BTreeMap<String, String>) -> Result<Self> {
         let data_start = header(infos, metadata)?.len() as u64;
-        Ok(Self { aside: Aside::create(path)?, infos, data_start })
+        Ok(Self { target: AtomicFile::create(path)?, infos, data_start })
     }
 
     /// Writes the contiguous tensor that was arranged under `name`, and returns its CRC-32.
@@ -54,7 +54,7 @@ impl<'a> Writer<'a> {
             self.write_at(piece, offset)?;
             offset += piece.len() as u64;
             if offset - started >= WRITEBACK_BYTES {
-                bytes::start_writeback(&self.aside.file, started, (offset - started) as usize);
+                bytes::start_writeback(&self.target.file, started, (offset - started) as usize);
                 started = offset;
             }
             Ok(())
@@ -68,19 +68,19 @@ impl<'a> Writer<'a> {
         if header.len() as u64 != self.data_start {
             bail!(
                 "the header of {} changed its length while the file was written",
-                self.aside.target.display()
+                self.target.path.display()
             );
         }
         self.write_at(&header, 0)?;
-        self.aside.commit()
+        self.target.commit()
     }
 
     fn write_at(&self, bytes: &[u8], offset: u64) -> Result<()> {
-        let failed = cannot("write", &self.aside.target);
+        let failed = cannot("write", &self.target.path);
         #[cfg(unix)]
-        return std::os::unix::fs::FileExt::write_all_at(&self.aside.file, bytes, offset).map_err(failed);
+        return std::os::unix::fs::FileExt::write_all_at(&self.target.file, bytes, offset).map_err(failed);
         #[cfg(windows)]
-        match std::os::windows::fs::FileExt::seek_write(&self.aside.file, bytes, offset).map_err(&failed)? {
+        match std::os::windows::fs::FileExt::seek_write(&self.target.file, bytes, offset).map_err(&failed)? {
             written if written == bytes.len() => Ok(()),
             0 => Err(failed(std::io::ErrorKind::WriteZero.into())),
             written => self.write_at(&bytes[written..], offset + written as u64),

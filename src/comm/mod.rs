@@ -1,16 +1,16 @@
 //! How ranks find and talk to each other.
 //!
-//! Hosts exchange small messages by [`mail`], with a time limit. Tensors go by a [`Transport`]. Ranks
-//! agree by mail on what they are about to do before they give it to the transport, so that a
+//! Hosts exchange small messages over a [`channel`], with a time limit. Tensors go by a [`Transport`]. Ranks
+//! agree there on what they are about to do before they give it to the transport, so that a
 //! disagreement is an error and not a hang.
 
+mod channel;
 mod failed;
 mod host;
 mod launch;
-mod mail;
-mod meeting;
 #[cfg(feature = "nccl")]
 mod nccl;
+mod objects;
 mod rendezvous;
 mod star;
 mod start;
@@ -20,6 +20,6 @@ mod world;
 pub use failed::RankFailed;
 pub use start::WorldConfig;
 pub use transport::{Op, Pending};
-pub use world::{Team, World, or_fail};
+pub use world::{Group, World, or_fail};
 
 use transport::Transport;

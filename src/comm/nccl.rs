@@ -1,9 +1,9 @@
 //! The transport between GPUs, and the watch that turns a lost peer into an error.
 //!
 //! An NCCL kernel waits for its peers for ever, and with it any host that waits for the device. So
-//! threads watch the progress of the stream and the mail, and abort the communicators on a failure.
+//! threads watch the progress of the stream and the channel, and abort the communicators on a failure.
 
-use super::mail::{Kind, Mail};
+use super::channel::{Channel, Kind};
 use super::{Op, Pending, RankFailed, Transport};
 use crate::kernels::clock::Mark;
 use crate::kernels::nccl::{self, Call, Comm};
@@ -24,7 +24,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 /// What a process's communicators share. One stream keeps their kernels in one order.
 pub struct Nccl {
-    mail: Arc<Mail>,
+    channel: Arc<Channel>,
     device: CudaDevice,
     stream: Arc<CudaStream>,
     /// The end of each batch of ops that has not been seen to finish.
@@ -40,7 +40,7 @@ struct Communicator {
 }
 
 impl Nccl {
-    pub fn new(mail: Arc<Mail>, device: &CudaDevice) -> Result<Arc<Self>> {
+    pub fn new(channel: Arc<Channel>, device: &CudaDevice) -> Result<Arc<Self>> {
         let version = nccl::version()?;
         if version < nccl::OLDEST_VERSION {
             bail!("libnccl is version {}; install NCCL 2.27 or newer", nccl::version_name(version));
@@ -49,7 +49,7 @@ impl Nccl {
             bail!("NCCL_COMM_BLOCKING is 1, under which a lost rank would hang the others; unset it");
         }
         let nccl = Arc::new(Self {
-            mail,
+            channel,
             device: device.clone(),
             stream: nccl::urgent_stream(device)?,
             unfinished: Mutex::default(),
@@ -65,16 +65,16 @@ impl Nccl {
 
     /// Called by all of `ranks`.
     pub fn connect(self: &Arc<Self>, ranks: &[usize]) -> Result<Arc<dyn Transport>> {
-        let (mail, place) = (&self.mail, ranks.partition_point(|&rank| rank < self.mail.rank));
+        let (channel, place) = (&self.channel, ranks.partition_point(|&rank| rank < self.channel.rank));
         let id = if place == 0 {
             nccl::new_id()
         } else {
-            mail.receive(ranks[0], Kind::Data, "starting NCCL", mail.limit)
+            channel.receive(ranks[0], Kind::Data, "starting NCCL", channel.limit)
         }?;
         ranks[1..]
             .iter()
             .filter(|_| place == 0)
-            .try_for_each(|&rank| mail.send(rank, Kind::Data, id.clone()))?;
+            .try_for_each(|&rank| channel.send(rank, Kind::Data, id.clone()))?;
         let comm = Mutex::new(Some(Comm::new(self.stream.clone(), &id, place, ranks.len())?));
         let communicator = Arc::new(Communicator { nccl: self.clone(), comm });
         // A thread for each, since one abort waits for kernels that may be queued behind another's.
@@ -90,7 +90,7 @@ impl Nccl {
     }
 
     fn is_over(&self) -> bool {
-        self.closed.load(Relaxed) || self.mail.check().is_err()
+        self.closed.load(Relaxed) || self.channel.check().is_err()
     }
 
     fn retire_finished(&self) {
@@ -100,8 +100,9 @@ impl Nccl {
                 Ok(true) => drop(lock(&self.unfinished).pop_front()),
                 Ok(false) => thread::sleep(WATCH_INTERVAL),
                 Err(cause) => {
-                    let rank = self.mail.rank;
-                    self.mail.fail(RankFailed::new(rank, format!("the GPU of rank {rank} failed: {cause}")));
+                    let rank = self.channel.rank;
+                    self.channel
+                        .fail(RankFailed::new(rank, format!("the GPU of rank {rank} failed: {cause}")));
                 }
             }
         }
@@ -116,14 +117,14 @@ impl Nccl {
                 Some(oldest) if oldest.ptr_eq(&last) => {}
                 oldest => (progressed, last) = (Instant::now(), oldest.unwrap_or_default()),
             }
-            if progressed.elapsed() > self.mail.limit {
-                self.mail.fail(self.timed_out());
+            if progressed.elapsed() > self.channel.limit {
+                self.channel.fail(self.timed_out());
             }
         }
     }
 
     fn timed_out(&self) -> RankFailed {
-        let Mail { rank, limit, .. } = &*self.mail;
+        let Channel { rank, limit, .. } = &*self.channel;
         let detail = format!(
             "an NCCL operation of rank {rank} did not end within {limit:?}; a rank, its GPU or the network hangs, or the job needs a longer timeout"
         );
@@ -163,27 +164,27 @@ impl Communicator {
     }
 
     fn blame(&self, cause: &candle_core::Error) -> candle_core::Error {
-        // If a peer died, the mail is about to say which.
+        // If a peer died, the channel is about to say which.
         thread::sleep(5 * WATCH_INTERVAL);
-        let mail = &self.nccl.mail;
-        mail.fail(RankFailed::new(
+        let channel = &self.nccl.channel;
+        channel.fail(RankFailed::new(
             None,
-            format!("on rank {}, {cause}; NCCL_DEBUG=INFO shows more", mail.rank),
+            format!("on rank {}, {cause}; NCCL_DEBUG=INFO shows more", channel.rank),
         ))
     }
 
     /// Makes a call, and waits until NCCL's own threads have carried it out as far as the stream.
     fn when_ready(&self, call: impl FnOnce(&mut Comm) -> Result<()>) -> Result<()> {
-        let (started, mut call, mail) = (Instant::now(), Some(call), &self.nccl.mail);
+        let (started, mut call, channel) = (Instant::now(), Some(call), &self.nccl.channel);
         loop {
-            mail.check()?;
+            channel.check()?;
             let state = match lock(&self.comm).as_mut() {
                 Some(comm) => call.take().map_or(Ok(()), |call| call(comm)).and_then(|()| comm.is_ready()),
                 None => Err(candle_core::Error::msg("the communicator has been closed")),
             };
             match (state.map_err(|cause| self.blame(&cause))?, started.elapsed()) {
                 (true, _) => return Ok(()),
-                (false, waited) if waited > mail.limit => return Err(mail.fail(self.nccl.timed_out())),
+                (false, waited) if waited > channel.limit => return Err(channel.fail(self.nccl.timed_out())),
                 (false, waited) if waited > WATCH_INTERVAL => thread::sleep(Duration::from_millis(1)),
                 (false, _) => thread::yield_now(),
             }

@@ -28,7 +28,7 @@ const PAUSE: Duration = Duration::from_millis(5);
 const PROBE: Duration = Duration::from_secs(1);
 
 /// The connection to each neighbour.
-pub fn meet(launch: &Launch, limit: Duration) -> Result<BTreeMap<usize, TcpStream>> {
+pub fn connect(launch: &Launch, limit: Duration) -> Result<BTreeMap<usize, TcpStream>> {
     match launch.rank {
         _ if launch.size == 1 => Ok(BTreeMap::new()),
         0 => host(launch, limit),
@@ -156,7 +156,7 @@ fn visit(launch: &Launch, limit: Duration) -> Result<TcpStream> {
     let left = || limit.saturating_sub(started.elapsed());
     while !left().is_zero() {
         for address in found.iter().flatten().take_while(|_| !left().is_zero()) {
-            // Rank 0's own limit has begun by now, and its verdict says who is missing.
+            // Rank 0's own limit has begun by now, and its decision says who is missing.
             match hail(address, launch, left().clamp(PAUSE, PROBE))
                 .and_then(|link| join(link, launch, limit + PROBE))
             {
@@ -189,7 +189,7 @@ fn hail(address: &SocketAddr, launch: &Launch, probe: Duration) -> io::Result<Tc
     if heard[..] == greeting(launch) { Ok(link) } else { Err(io::ErrorKind::InvalidData.into()) }
 }
 
-/// Returns the connection and rank 0's verdict.
+/// Returns the connection and rank 0's decision.
 fn join(mut link: TcpStream, launch: &Launch, limit: Duration) -> io::Result<(TcpStream, Vec<u8>)> {
     let place = [launch.rank, launch.size].map(|number| (number as u32).to_le_bytes());
     link.write_all(&[&greeting(launch), place.as_flattened()].concat())?;

@@ -1,7 +1,7 @@
-//! Carries mail over TCP. Every rank has one connection, to rank 0, which passes on what is not its own.
+//! Carries the hosts' messages over TCP. Every rank has one connection, to rank 0, which passes on what is not its own.
 
 use super::RankFailed;
-use super::mail::{Inbox, Kind, MAX_MESSAGE_BYTES, Mail, Message};
+use super::channel::{Channel, Inbox, Kind, MAX_MESSAGE_BYTES, Message};
 use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpStream};
@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 /// A message is four little-endian u32 (sender, receiver, kind, length) and then its bytes.
-const KINDS: [Kind; 4] = [Kind::Meeting, Kind::Data, Kind::Failure, Kind::Farewell];
+const KINDS: [Kind; 4] = [Kind::Control, Kind::Data, Kind::Failure, Kind::Shutdown];
 const ALL: u32 = u32::MAX;
 
 struct Star {
@@ -36,7 +36,7 @@ pub fn connect(
     size: usize,
     limit: Duration,
     links: BTreeMap<usize, TcpStream>,
-) -> io::Result<Mail> {
+) -> io::Result<Channel> {
     let mut readers = Vec::new();
     for (&neighbour, link) in &links {
         link.set_nonblocking(false)?;
@@ -49,7 +49,7 @@ pub fn connect(
     let owner = Owner(Arc::new(Star { rank, size, inbox: Arc::default(), links }));
     for (neighbour, link) in readers {
         let star = owner.0.clone();
-        let thread = std::thread::Builder::new().name(format!("mail from rank {neighbour}"));
+        let thread = std::thread::Builder::new().name(format!("channel from rank {neighbour}"));
         thread.spawn(move || star.listen(neighbour, link))?;
     }
     let inbox = owner.0.inbox.clone();
@@ -57,7 +57,7 @@ pub fn connect(
         let Owner(star) = &owner;
         star.pass_on(&message, rank);
     });
-    Ok(Mail { rank, size, limit, inbox, wire })
+    Ok(Channel { rank, size, limit, inbox, wire })
 }
 
 impl Star {

@@ -1,7 +1,7 @@
 //! Making a world: under a launcher, alone, or of threads.
 
+use super::channel::Channel;
 use super::launch::{Launch, MAX_RANKS};
-use super::mail::Mail;
 use super::world::{Shared, World};
 use super::{rendezvous, star};
 use crate::{device, kernels};
@@ -73,24 +73,25 @@ impl World {
     pub fn from_variables(config: WorldConfig, lookup: impl Fn(&str) -> Option<String>) -> Result<Self> {
         config.check()?;
         let Some(launch) = Launch::read(&lookup)? else { return Ok(Self::threads(1, config)?.remove(0)) };
-        let links = rendezvous::meet(&launch, config.timeout)?;
-        let mail = Arc::new(star::connect(launch.rank, launch.size, config.timeout, links)?);
+        let links = rendezvous::connect(&launch, config.timeout)?;
+        let channel = Arc::new(star::connect(launch.rank, launch.size, config.timeout, links)?);
 
         // On the CPU first, so that all ranks hear of a device that one cannot open.
-        let mut world = Self::new(mail, Device::Cpu, true);
+        let mut world = Self::new(channel, Device::Cpu, true);
         let opened = config.open(launch.local_rank).and_then(|device| {
             let gpu = kernels::device::gpu_id(&device)?;
             Ok((device, gpu.map(|id| id + &lookup("NCCL_HOSTID").unwrap_or_default())))
         });
-        let (device, ()) = world.meet_keeping("World::from_env", opened, |gpus| check_devices(&gpus))?;
+        let (device, ()) =
+            world.all_reduce_object_with("World::from_env", opened, |gpus| check_devices(&gpus))?;
         if let Some(shared) = Arc::get_mut(&mut world.shared) {
             #[cfg(feature = "nccl")]
             if let Device::Cuda(gpu) = &device {
-                shared.nccl = Some(super::nccl::Nccl::new(shared.mail.clone(), gpu)?);
+                shared.nccl = Some(super::nccl::Nccl::new(shared.channel.clone(), gpu)?);
             }
             shared.device = device;
         }
-        world.or_fail("World::from_env", || world.everyone())?;
+        world.or_fail("World::from_env", || world.all_ranks())?;
         Ok(world)
     }
 
@@ -101,13 +102,15 @@ impl World {
         if !(1..=MAX_RANKS).contains(&size) {
             bail!("a job cannot have {size} ranks; it needs from 1 to {MAX_RANKS}");
         }
-        let of_rank = |mail: Mail| config.open(mail.rank).map(|device| Self::new(mail.into(), device, false));
-        Mail::between_threads(size, config.timeout).into_iter().map(of_rank).collect()
+        let of_rank = |channel: Channel| {
+            config.open(channel.rank).map(|device| Self::new(channel.into(), device, false))
+        };
+        Channel::between_threads(size, config.timeout).into_iter().map(of_rank).collect()
     }
 
-    fn new(mail: Arc<Mail>, device: Device, lingers: bool) -> Self {
+    fn new(channel: Arc<Channel>, device: Device, lingers: bool) -> Self {
         let shared = Shared {
-            mail,
+            channel,
             device,
             lingers,
             #[cfg(feature = "nccl")]

@@ -3,7 +3,7 @@
 use crate::kernels::clock::Mark;
 use candle_core::{Result, Tensor};
 
-/// Work on a contiguous tensor, in place. Ranks are counted within the transport's team.
+/// Work on a contiguous tensor, in place. Ranks are counted within the transport's group.
 #[derive(Clone)]
 pub enum Op {
     /// Of floats. Every member ends with the same bits.

@@ -1,7 +1,7 @@
 //! A rank's handle on its job.
 
-use super::host::ByMail;
-use super::mail::Mail;
+use super::channel::Channel;
+use super::host::HostTransport;
 use super::{Op, Pending, RankFailed, Transport};
 use crate::kernels::device::{copy_of, copy_to};
 use crate::kernels::{self, dense};
@@ -20,7 +20,7 @@ pub struct World {
 }
 
 pub(super) struct Shared {
-    pub mail: Arc<Mail>,
+    pub channel: Arc<Channel>,
     pub device: Device,
     /// Whether the other ranks are processes, and so may need this one until they end.
     pub lingers: bool,
@@ -32,15 +32,15 @@ pub(super) struct Shared {
 impl Drop for Shared {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            let rank = self.mail.rank;
-            self.mail.fail(RankFailed::new(rank, format!("rank {rank} panicked; see its own output")));
+            let rank = self.channel.rank;
+            self.channel.fail(RankFailed::new(rank, format!("rank {rank} panicked; see its own output")));
         }
         #[cfg(feature = "nccl")]
         self.nccl.iter().for_each(|nccl| nccl.drain());
-        self.mail.say_farewell();
-        // Rank 0 passes on the others' mail, and NCCL may still be sending what its kernels have let go of.
+        self.channel.announce_shutdown();
+        // Rank 0 passes on the others' messages, and NCCL may still be sending what its kernels have let go of.
         if self.lingers {
-            self.mail.linger();
+            self.channel.linger();
         }
         #[cfg(feature = "nccl")]
         self.nccl.iter().for_each(|nccl| nccl.close());
@@ -49,16 +49,16 @@ impl Drop for Shared {
 
 /// Some ranks, this one among them, and their transport.
 #[derive(Clone)]
-pub struct Team {
+pub struct Group {
     pub world: World,
     /// Sorted.
     pub ranks: Vec<usize>,
     transport: Arc<dyn Transport>,
 }
 
-impl Team {
+impl Group {
     /// This rank's index in `ranks`.
-    pub fn place(&self) -> usize {
+    pub fn rank(&self) -> usize {
         self.ranks.partition_point(|&rank| rank < self.world.rank())
     }
 
@@ -76,12 +76,12 @@ impl Team {
 impl World {
     /// This process's number, from 0.
     pub fn rank(&self) -> usize {
-        self.shared.mail.rank
+        self.shared.channel.rank
     }
 
     /// The number of ranks.
     pub fn size(&self) -> usize {
-        self.shared.mail.size
+        self.shared.channel.size
     }
 
     /// The device to build this rank's model on.
@@ -132,37 +132,37 @@ impl World {
 
     /// Whether `flag` is set on any rank. It waits for their hosts, so it is a barrier too.
     pub fn any(&self, flag: bool) -> Result<bool> {
-        self.meet("World::any", Ok(flag), |flags| Ok(flags.contains(&true)))
+        self.all_reduce_object("World::any", Ok(flag), |flags| Ok(flags.contains(&true)))
     }
 
     /// The sum over all ranks of a float tensor on this rank's device, on whose shape they have agreed.
     pub(crate) fn sum(&self, call: &str, tensor: &Tensor) -> Result<Tensor> {
         self.or_fail(call, || {
             let total = copy_of(&dense(tensor)?, self.device())?;
-            self.everyone()?.run(vec![Op::Sum(total.clone())]).map(|()| total)
+            self.all_ranks()?.run(vec![Op::Sum(total.clone())]).map(|()| total)
         })
     }
 
     pub(crate) fn check(&self) -> Result<()> {
-        self.shared.mail.check()
+        self.shared.channel.check()
     }
 
     pub(crate) fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.shared, &other.shared)
     }
 
-    pub(crate) fn everyone(&self) -> Result<Team> {
-        self.team((0..self.size()).collect())
+    pub(crate) fn all_ranks(&self) -> Result<Group> {
+        self.group((0..self.size()).collect())
     }
 
     /// The first time, all of `ranks` must call it.
-    pub(crate) fn team(&self, ranks: Vec<usize>) -> Result<Team> {
+    pub(crate) fn group(&self, ranks: Vec<usize>) -> Result<Group> {
         let mut known = self.shared.transports.lock().unwrap_or_else(PoisonError::into_inner);
         let transport = match known.get(&ranks) {
             Some(transport) => transport.clone(),
             None => known.entry(ranks.clone()).insert_entry(self.connect(&ranks)?).get().clone(),
         };
-        Ok(Team { world: self.clone(), ranks, transport })
+        Ok(Group { world: self.clone(), ranks, transport })
     }
 
     fn connect(&self, ranks: &[usize]) -> Result<Arc<dyn Transport>> {
@@ -170,7 +170,7 @@ impl World {
         if let Some(nccl) = self.shared.nccl.as_ref().filter(|_| ranks.len() > 1 || self.size() == 1) {
             return nccl.connect(ranks);
         }
-        Ok(Arc::new(ByMail { mail: self.shared.mail.clone(), ranks: ranks.into() }))
+        Ok(Arc::new(HostTransport { channel: self.shared.channel.clone(), ranks: ranks.into() }))
     }
 
     /// Runs work that other ranks are waiting for. If it fails or panics, that ends the job.
@@ -178,7 +178,7 @@ impl World {
         let fail = |cause: &dyn std::fmt::Display| {
             if self.size() > 1 {
                 let detail = format!("rank {} failed in {call}: {cause}", self.rank());
-                self.shared.mail.fail(RankFailed::new(self.rank(), detail));
+                self.shared.channel.fail(RankFailed::new(self.rank(), detail));
             }
         };
         match std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)) {

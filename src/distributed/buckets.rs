@@ -3,7 +3,7 @@
 use super::DataParallelConfig;
 use super::members::Members;
 use crate::amp::Parameter;
-use crate::comm::{Team, World};
+use crate::comm::{Group, World};
 use candle_core::{DType, Result, TensorId, bail};
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -18,17 +18,17 @@ const FIRST: u32 = 2;
 const GRAIN: usize = 8;
 
 pub struct Bucket {
-    pub team: Team,
+    pub group: Group,
     pub dtype: DType,
     /// Each with the index of its first element.
     pub parameters: Vec<(Arc<Parameter>, usize)>,
     pub len: usize,
     /// When its first and last gradient come.
-    turns: (u32, u32),
+    ready_order: (u32, u32),
 }
 
 /// When the gradients that this rank has come, by their variables.
-pub type Turns = HashMap<TensorId, usize>;
+pub type ReadyOrder = HashMap<TensorId, usize>;
 
 /// Buckets for the weights that have a gradient on any rank, in the order in which to average them. What
 /// comes with this rank's turns is handed back.
@@ -37,38 +37,38 @@ pub fn agree<K>(
     call: &str,
     members: &[Members],
     config: &DataParallelConfig,
-    own: Result<(K, Turns)>,
+    own: Result<(K, ReadyOrder)>,
 ) -> Result<(K, Vec<Bucket>)> {
-    let own = own.map(|(kept, turns)| (kept, mark(members, &turns)));
-    let (kept, agreed) = world.meet_keeping(call, own, |all| merge(call, members, all))?;
-    let of_team = |members: &Members| {
-        let marks = agreed.iter().find(|(ranks, _)| *ranks == members.team.ranks);
+    let own = own.map(|(kept, ready_order)| (kept, mark(members, &ready_order)));
+    let (kept, agreed) = world.all_reduce_object_with(call, own, |all| merge(call, members, all))?;
+    let of_group = |members: &Members| {
+        let marks = agreed.iter().find(|(ranks, _)| *ranks == members.group.ranks);
         fill(members, marks.map_or(&[], |(_, marks)| marks), config)
     };
-    Ok((kept, members.iter().flat_map(of_team).collect()))
+    Ok((kept, members.iter().flat_map(of_group).collect()))
 }
 
-/// For each team, its ranks and a mark for each of its weights.
+/// For each group, its ranks and a mark for each of its weights.
 type Marks = Vec<(Vec<usize>, Vec<u32>)>;
 
-fn mark(members: &[Members], turns: &Turns) -> Marks {
-    let mark = |parameter: &Arc<Parameter>| match turns.get(&parameter.var.id()) {
+fn mark(members: &[Members], ready_order: &ReadyOrder) -> Marks {
+    let mark = |parameter: &Arc<Parameter>| match ready_order.get(&parameter.var.id()) {
         _ if parameter.is_frozen() => FROZEN,
         Some(&turn) if parameter.var.elem_count() != 0 => FIRST + turn as u32,
         _ => NO_GRADIENT,
     };
-    let of_team =
-        |members: &Members| (members.team.ranks.clone(), members.parameters.iter().map(mark).collect());
-    members.iter().map(of_team).collect()
+    let of_group =
+        |members: &Members| (members.group.ranks.clone(), members.parameters.iter().map(mark).collect());
+    members.iter().map(of_group).collect()
 }
 
 fn merge(call: &str, known: &[Members], all: Vec<Marks>) -> Result<Marks> {
     let mut merged = BTreeMap::<Vec<usize>, Vec<u32>>::new();
-    for (rank, (team, marks)) in
+    for (rank, (group, marks)) in
         all.into_iter().enumerate().flat_map(|(rank, own)| own.into_iter().map(move |one| (rank, one)))
     {
-        let (first, members) = (team[0], known.iter().find(|members| members.team.ranks == team));
-        let so_far = merged.entry(team).or_insert_with(|| marks.clone());
+        let (first, members) = (group[0], known.iter().find(|members| members.group.ranks == group));
+        let so_far = merged.entry(group).or_insert_with(|| marks.clone());
         if so_far.len() != marks.len() {
             bail!(
                 "{call}: ranks {first} and {rank} called it for different models; make the same calls on all ranks"
@@ -88,7 +88,7 @@ fn merge(call: &str, known: &[Members], all: Vec<Marks>) -> Result<Marks> {
     Ok(merged.into_iter().collect())
 }
 
-fn fill(Members { team, parameters }: &Members, marks: &[u32], config: &DataParallelConfig) -> Vec<Bucket> {
+fn fill(Members { group, parameters }: &Members, marks: &[u32], config: &DataParallelConfig) -> Vec<Bucket> {
     // Neighbours by name may lie far apart in the model, and the later would hold up the earlier.
     let reach = marks.iter().max().map_or(0, |last| last / 2).max(8);
     let mut buckets = Vec::<Bucket>::new();
@@ -96,21 +96,27 @@ fn fill(Members { team, parameters }: &Members, marks: &[u32], config: &DataPara
         let dtype = if config.reduce_in_f32 { DType::F32 } else { parameter.var.dtype() };
         let len = parameter.var.elem_count().next_multiple_of(GRAIN);
         let open = buckets.iter_mut().rfind(|bucket| bucket.dtype == dtype).filter(|bucket| {
-            let spread = bucket.turns.1.max(turn) - bucket.turns.0.min(turn);
+            let spread = bucket.ready_order.1.max(turn) - bucket.ready_order.0.min(turn);
             (bucket.len + len) * dtype.size_in_bytes() <= config.bucket_bytes && spread <= reach
         });
         match open {
             Some(bucket) => {
                 bucket.parameters.push((parameter.clone(), bucket.len));
-                (bucket.len, bucket.turns) =
-                    (bucket.len + len, (bucket.turns.0.min(turn), bucket.turns.1.max(turn)));
+                (bucket.len, bucket.ready_order) =
+                    (bucket.len + len, (bucket.ready_order.0.min(turn), bucket.ready_order.1.max(turn)));
             }
             None => {
                 let parameters = vec![(parameter.clone(), 0)];
-                buckets.push(Bucket { team: team.clone(), dtype, parameters, len, turns: (turn, turn) });
+                buckets.push(Bucket {
+                    group: group.clone(),
+                    dtype,
+                    parameters,
+                    len,
+                    ready_order: (turn, turn),
+                });
             }
         }
     }
-    buckets.sort_by_key(|bucket| bucket.turns.1);
+    buckets.sort_by_key(|bucket| bucket.ready_order.1);
     buckets
 }

@@ -3,7 +3,7 @@
 use super::DataParallelConfig;
 use crate::amp::Parameter;
 use crate::check;
-use crate::comm::{Op, Team, World};
+use crate::comm::{Group, Op, World};
 use crate::error::list;
 use crate::state::Layout;
 use candle_core::{Result, bail};
@@ -14,14 +14,14 @@ const CALL: &str = "DataParallel::new";
 
 /// The weights that the same ranks have, in the order of their names.
 pub struct Members {
-    pub team: Team,
+    pub group: Group,
     pub parameters: Vec<Arc<Parameter>>,
 }
 
 /// A rank's settings, and each of its weights in words.
 type Manifest = (String, BTreeMap<String, String>);
 
-/// In one order on all ranks. Every weight then has the value that it had on the first rank of its team.
+/// In one order on all ranks. Every weight then has the value that it had on the first rank of its group.
 pub fn gather(
     world: &World,
     mut parameters: Vec<Arc<Parameter>>,
@@ -29,7 +29,7 @@ pub fn gather(
 ) -> Result<Vec<Members>> {
     let own = describe(world, &parameters)
         .map(|weights| (format!("{} workers and {config:?}", world.workers()), weights));
-    let workers_of: BTreeMap<String, Vec<usize>> = world.meet(CALL, own, |all| {
+    let workers_of: BTreeMap<String, Vec<usize>> = world.all_reduce_object(CALL, own, |all| {
         let workers_of = compare(&all, world.replicas())?;
         check_ties(&workers_of, &config.tied).map(|()| workers_of)
     })?;
@@ -45,11 +45,11 @@ pub fn gather(
     let connect = |(workers, parameters): (Vec<usize>, Vec<Arc<Parameter>>)| {
         let ranks =
             workers.iter().flat_map(|worker| worker * world.replicas()..(worker + 1) * world.replicas());
-        let team = world.team(ranks.collect())?;
+        let group = world.group(ranks.collect())?;
         let tensors =
             parameters.iter().flat_map(|parameter| [Some(parameter.var.detach()), parameter.master().tensor]);
-        team.run(tensors.flatten().map(|tensor| Op::Broadcast { tensor, from: 0 }).collect())?;
-        Ok(Members { team, parameters })
+        group.run(tensors.flatten().map(|tensor| Op::Broadcast { tensor, from: 0 }).collect())?;
+        Ok(Members { group, parameters })
     };
     world.or_fail(CALL, || by_workers.into_iter().map(connect).collect())
 }

@@ -1,4 +1,4 @@
-use super::buckets::{self, Turns};
+use super::buckets::{self, ReadyOrder};
 use super::members::{self, Members};
 use super::reduction::{Reduction, Timing};
 use super::trace::Trace;
@@ -65,9 +65,11 @@ impl DataParallel {
     pub fn new(world: &World, vars: &MixedVarMap, config: DataParallelConfig) -> Result<Self> {
         let members = members::gather(world, vars.parameters(), &config)?;
         let mut ids = HashSet::new();
-        for Members { team, parameters } in &members {
+        for Members { group, parameters } in &members {
             for parameter in parameters {
-                parameter.placement.get_or_init(|| Placement { team: team.clone(), averaged: false.into() });
+                parameter
+                    .placement
+                    .get_or_init(|| Placement { group: group.clone(), averaged: false.into() });
                 ids.insert(parameter.var.id());
             }
         }
@@ -97,7 +99,7 @@ impl DataParallel {
         self.sums = Sums::default();
     }
 
-    /// Turns gradients that were computed some other way into their average over the replicas.
+    /// ReadyOrder gradients that were computed some other way into their average over the replicas.
     pub fn average(&self, grads: GradStore) -> Result<GradStore> {
         let mut averages = GradStore::default();
         self.reduce("DataParallel::average", &grads, &mut averages, false).map(|_| averages)
@@ -140,9 +142,9 @@ impl DataParallel {
             }
             let pass = Pass::of_loss(&scaler.scale(loss)?, 1.0)?;
             let fused = pass.fused_variables().into_iter().filter(|id| self.ids.contains(id));
-            let turns: Turns = fused.zip(0..).collect();
-            let watched: HashSet<_> = turns.keys().copied().collect();
-            Ok(((pass, watched), turns))
+            let ready_order: ReadyOrder = fused.zip(0..).collect();
+            let watched: HashSet<_> = ready_order.keys().copied().collect();
+            Ok(((pass, watched), ready_order))
         });
         let ((pass, watched), buckets) =
             buckets::agree(&self.world, CALL, &self.members, &self.config, ready)?;

@@ -53,7 +53,7 @@ impl Reduction {
     }
 
     fn start(&mut self, bucket: Bucket) -> Result<()> {
-        let (world, Bucket { len, dtype, .. }) = (&bucket.team.world, &bucket);
+        let (world, Bucket { len, dtype, .. }) = (&bucket.group.world, &bucket);
         let terms = Vec::from_iter(
             bucket
                 .parameters
@@ -74,7 +74,7 @@ impl Reduction {
         );
         // Divided before the sum, which might overflow f16 where the mean does not.
         axpby::pack(world.device(), &rows, 1.0 / world.replicas() as f64)?;
-        let pending = bucket.team.start(vec![Op::Sum(flat)], self.timed)?;
+        let pending = bucket.group.start(vec![Op::Sum(flat)], self.timed)?;
         self.started.push((bucket, views, pending));
         Ok(())
     }

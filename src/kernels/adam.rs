@@ -1,10 +1,10 @@
 //! Adam's update.
 
-use super::step::{Form, Update};
+use super::step::{MasterFormat, Update};
 use candle_core::Result;
 
 /// `l2_decay` adds the weight decay to the gradient instead of to the update. With `amsgrad`, every
 /// row has its last column.
-pub fn adam(update: Update, l2_decay: bool, amsgrad: bool, form: Form) -> Result<()> {
-    on_device!(update.device, adam::adam(update, l2_decay, amsgrad, form))
+pub fn adam(update: Update, l2_decay: bool, amsgrad: bool, format: MasterFormat) -> Result<()> {
+    on_device!(update.device, adam::adam(update, l2_decay, amsgrad, format))
 }

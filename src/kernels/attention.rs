@@ -42,11 +42,11 @@ impl Flash<'_> {
     }
 
     /// Writes `grads`, which are views like `qkv`.
-    pub fn backward(&self, log_sums: &Tensor, dout: &Tensor, grads: &[Tensor; 3]) -> Result<()> {
+    pub fn backward(&self, lse: &Tensor, dout: &Tensor, grads: &[Tensor; 3]) -> Result<()> {
         match self.out.device() {
             #[cfg(feature = "cuda")]
             candle_core::Device::Cuda(gpu) => {
-                super::cuda::attention::backward(&super::cuda::Gpu::new(gpu), self, log_sums, dout, grads)
+                super::cuda::attention::backward(&super::cuda::Gpu::new(gpu), self, lse, dout, grads)
             }
             other => Err(super::unsupported(other)),
         }

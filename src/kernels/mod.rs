@@ -59,7 +59,7 @@ use candle_core::{DType, Device, Error, Result, Tensor};
 pub use cuda::nccl;
 #[cfg(feature = "cuda")]
 pub use cuda::setup;
-pub use storage::{Output, dense, share, storage_key};
+pub use storage::{Output, dense, flat_view, storage_key};
 
 /// A line of a multi-tensor kernel's table: tensors of one length, of which the first sets it.
 /// A row without its first tensor is passed over. A tensor that is written shares its storage

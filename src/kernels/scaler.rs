@@ -62,7 +62,7 @@ impl StallSignal {
     }
 }
 
-/// Advances `state` by a step on which `verdict` was given. All three are on one device.
-pub fn update(state: &Tensor, verdict: &Tensor, policy: &Policy, signal: &mut StallSignal) -> Result<()> {
-    on_device!(state.device(), scaler::update(state, verdict, policy, signal))
+/// Advances `state` by a step on which `decision` was given. All three are on one device.
+pub fn update(state: &Tensor, decision: &Tensor, policy: &Policy, signal: &mut StallSignal) -> Result<()> {
+    on_device!(state.device(), scaler::update(state, decision, policy, signal))
 }

@@ -5,7 +5,7 @@ use super::{Row, Workspace};
 use candle_core::{Device, Result, Tensor};
 
 /// The fields of the decision on one step.
-pub mod verdict {
+pub mod decision {
     /// Multiplies each gradient, to unscale and clip it.
     pub const GRAD_FACTOR: usize = 0;
     /// 1 if the step must change nothing, else 0.
@@ -33,19 +33,19 @@ impl Clip {
 
 /// Decides on a step, from the sum of squares of its own gradients and that of all gradients which
 /// share the decision. `scaler` is the state of the scaler that scaled them.
-pub fn judge(
+pub fn decide_step(
     own_squares: &Tensor,
     all_squares: &Tensor,
     scaler: Option<&Tensor>,
     clip: Clip,
-    verdict: &Tensor,
+    decision: &Tensor,
 ) -> Result<()> {
-    on_device!(own_squares.device(), step::judge(own_squares, all_squares, scaler, clip, verdict))
+    on_device!(own_squares.device(), step::decide_step(own_squares, all_squares, scaler, clip, decision))
 }
 
-/// Where [`judge`] can write.
-pub fn new_verdict(device: &Device) -> Result<Tensor> {
-    super::device::empty(verdict::LEN, candle_core::DType::F64, device)
+/// Where [`decide_step`] can write.
+pub fn new_decision(device: &Device) -> Result<Tensor> {
+    super::device::empty(decision::LEN, candle_core::DType::F64, device)
 }
 
 /// A learning rate's course, as a share of its peak.
@@ -80,10 +80,10 @@ pub fn advance_schedule(
     lr: &Tensor,
     steps: &Tensor,
     peak: &Tensor,
-    verdict: Option<&Tensor>,
+    decision: Option<&Tensor>,
     curve: Curve,
 ) -> Result<()> {
-    on_device!(lr.device(), step::advance_schedule(lr, steps, peak, verdict, curve))
+    on_device!(lr.device(), step::advance_schedule(lr, steps, peak, decision, curve))
 }
 
 /// One parameter's hyperparameters.
@@ -147,7 +147,7 @@ pub(super) struct Coefficients {
 
 /// What a half weight has in the master's column.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Form {
+pub enum MasterFormat {
     /// The whole f32 value. Where it does not round to the weight, the weight was set from outside and is the truth.
     Full,
     /// A [`remainder`](super::remainder): 16 bits to add to a bf16 weight, in a bf16 tensor.
@@ -168,7 +168,7 @@ pub struct Update<'a> {
     pub workspace: &'a mut Workspace,
     pub rows: &'a [Row<'a, COLUMNS>],
     /// `None` for a step that neither unscales, clips nor skips.
-    pub verdict: Option<&'a Tensor>,
+    pub decision: Option<&'a Tensor>,
     /// `[1]`
     pub lr: &'a Tensor,
     /// `[rows, Settings::LEN]`

@@ -90,7 +90,7 @@ pub fn dense(tensor: &Tensor) -> Result<Tensor> {
 }
 
 /// A view of some `elements` of a contiguous tensor, outside any graph. Only the whole keeps its shape.
-pub fn share(tensor: &Tensor, elements: &std::ops::Range<usize>) -> Result<Tensor> {
+pub fn flat_view(tensor: &Tensor, elements: &std::ops::Range<usize>) -> Result<Tensor> {
     match elements.len() == tensor.elem_count() {
         true => Ok(tensor.detach()),
         false => tensor.detach().flatten_all()?.narrow(0, elements.start, elements.len()),

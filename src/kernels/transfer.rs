@@ -20,38 +20,38 @@ pub enum Route {
 }
 
 /// The values that a tensor had when it was sent. The tensor itself may be changed or dropped.
-pub enum Parcel {
+pub enum Sent {
     Host(Tensor),
     #[cfg(feature = "cuda")]
     Gpu(super::cuda::transfer::InFlight),
 }
 
-pub fn send(tensor: &Tensor, target: &Device, route: Route) -> Result<Parcel> {
+pub fn send(tensor: &Tensor, target: &Device, route: Route) -> Result<Sent> {
     super::check_device(tensor.device())?;
     super::check_device(target)?;
     match (tensor.device(), target, route) {
-        (Device::Cpu, ..) => tensor.detach().force_contiguous().map(Parcel::Host),
+        (Device::Cpu, ..) => tensor.detach().force_contiguous().map(Sent::Host),
         #[cfg(feature = "cuda")]
         (Device::Cuda(from), Device::Cuda(to), _) => {
             use super::cuda::{Gpu, transfer};
             join_threads(tensor.device())?;
-            transfer::send(&Gpu::new(from), &dense(tensor)?, &Gpu::new(to), route).map(Parcel::Gpu)
+            transfer::send(&Gpu::new(from), &dense(tensor)?, &Gpu::new(to), route).map(Sent::Gpu)
         }
         (source, ..) => {
             join_threads(source)?;
             // candle would move a view's whole storage.
-            device::copy_of(&dense(tensor)?, source)?.to_device(&Device::Cpu).map(Parcel::Host)
+            device::copy_of(&dense(tensor)?, source)?.to_device(&Device::Cpu).map(Sent::Host)
         }
     }
 }
 
-impl Parcel {
+impl Sent {
     /// `target` is the device that it was sent to.
     pub fn receive(self, target: &Device) -> Result<Output> {
         let output = match self {
             Self::Host(tensor) => Output::take(tensor.to_device(target)?)?,
             #[cfg(feature = "cuda")]
-            Self::Gpu(parcel) => parcel.receive(&super::cuda::Gpu::new(target.as_cuda_device()?))?,
+            Self::Gpu(sent) => sent.receive(&super::cuda::Gpu::new(target.as_cuda_device()?))?,
         };
         join_threads(target).map(|()| output)
     }

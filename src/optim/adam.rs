@@ -2,7 +2,7 @@ use super::core::Core;
 use super::group::CommonConfig;
 use super::rule::{Rule, rule_name};
 use crate::amp::Parameter;
-use crate::kernels::step::{Form, Update};
+use crate::kernels::step::{MasterFormat, Update};
 use crate::kernels::{self, device::zeros_like};
 use candle_core::{DType, Result, Tensor, bail};
 use candle_nn::ParamsAdamW;
@@ -118,11 +118,11 @@ impl Rule for Adam {
         }
     }
 
-    fn form(&self) -> Form {
+    fn format(&self) -> MasterFormat {
         match self.state {
-            AdamState::F32 => Form::Full,
-            AdamState::Remainder => Form::Remainder,
-            AdamState::Stochastic => Form::Absent,
+            AdamState::F32 => MasterFormat::Full,
+            AdamState::Remainder => MasterFormat::Remainder,
+            AdamState::Stochastic => MasterFormat::Absent,
         }
     }
 
@@ -136,6 +136,6 @@ impl Rule for Adam {
     }
 
     fn apply(&self, update: Update) -> Result<()> {
-        kernels::adam::adam(update, self.l2_decay, self.amsgrad, self.form())
+        kernels::adam::adam(update, self.l2_decay, self.amsgrad, self.format())
     }
 }

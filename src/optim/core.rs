@@ -1,14 +1,14 @@
 //! What all optimizers share: their parameters and settings, and checking gradients.
 
+use super::device_state::{DeviceState, Grads};
 use super::group::{CommonConfig, refuse_unmatched};
 use super::missing::{self, MissingGrads};
 use super::rule::Rule;
-use super::shard::{Grads, Shard};
 use super::slot::{Owners, Slot};
 use super::{LrSchedule, ParamState, StepReport, ranks};
 use crate::amp::{MixedVarMap, Parameter};
 use crate::comm::World;
-use crate::kernels::step::verdict;
+use crate::kernels::step::decision;
 use crate::kernels::{self, storage_key};
 use crate::state::History;
 use crate::{autograd, check, device, multi_tensor};
@@ -30,7 +30,7 @@ pub struct Core {
     pub(super) clip_norm: Option<f64>,
     pub(super) schedule: Option<LrSchedule>,
     pub(super) keep_settings: bool,
-    pub(super) shards: Vec<Shard>,
+    pub(super) states: Vec<DeviceState>,
     /// The weights' storage keys, sorted.
     pub(super) storages: Vec<usize>,
     missing: MissingGrads,
@@ -38,7 +38,7 @@ pub struct Core {
     pub(super) source: Option<(MixedVarMap, usize)>,
     /// For each group, whether it matches no name here. In a pipeline of ranks, it may on another worker.
     pub(super) unmatched_groups: Vec<bool>,
-    pub(super) last_verdict: Option<Tensor>,
+    pub(super) last_decision: Option<Tensor>,
     pub(super) history: History,
 }
 
@@ -115,29 +115,29 @@ impl Core {
         };
         let slots = parameters.into_iter().zip(settings).zip(owners).enumerate().map(slot);
         let groups = device::group(slots.collect::<Result<Vec<_>>>()?, |slot| slot.parameter.var.device());
-        let shards = groups.into_iter().map(|(device, members)| Shard::new(device, members, &*rule));
+        let states = groups.into_iter().map(|(device, members)| DeviceState::new(device, members, &*rule));
         Ok(Self {
             lr: config.lr,
             clip_norm: config.clip_norm,
             schedule: config.schedule.clone(),
             keep_settings: config.keep_settings,
-            shards: shards.collect::<Result<_>>()?,
+            states: states.collect::<Result<_>>()?,
             storages,
             missing: if named { MissingGrads::Refuse } else { MissingGrads::Warn },
             source,
             unmatched_groups,
-            last_verdict: None,
+            last_decision: None,
             history: History::default(),
             rule,
         })
     }
 
     pub(crate) fn devices(&self) -> impl Iterator<Item = &Device> {
-        self.shards.iter().map(Shard::device)
+        self.states.iter().map(DeviceState::device)
     }
 
     pub(super) fn slots(&self) -> impl Iterator<Item = &Slot> {
-        self.shards.iter().flat_map(|shard| &shard.slots)
+        self.states.iter().flat_map(|state| &state.slots)
     }
 
     pub(super) fn world(&self) -> Option<&World> {
@@ -159,7 +159,7 @@ impl Core {
     }
 
     pub(super) fn scheduled_steps(&self) -> Result<u64> {
-        self.shards.first().map_or(Ok(0), |shard| Ok(shard.scheduled_steps.to_vec1::<f64>()?[0] as u64))
+        self.states.first().map_or(Ok(0), |state| Ok(state.scheduled_steps.to_vec1::<f64>()?[0] as u64))
     }
 
     /// Does what a replay of a captured step cannot, and returns which parameters are frozen.
@@ -168,15 +168,15 @@ impl Core {
         Ok(self.slots().map(|slot| slot.parameter.is_frozen()).collect())
     }
 
-    /// Everything that can refuse a step. Gives each shard's gradients.
+    /// Everything that can refuse a step. Gives each device's gradients.
     pub(super) fn gather(&mut self, grads: &GradStore) -> Result<Vec<Grads>> {
         self.send_lr()?;
         let mut missing = Vec::new();
         let gathered =
-            self.shards.iter().map(|shard| shard.gather(grads, &mut missing)).collect::<Result<Vec<_>>>()?;
+            self.states.iter().map(|state| state.gather(grads, &mut missing)).collect::<Result<Vec<_>>>()?;
         self.missing.report(&missing)?;
-        for (shard, grads) in self.shards.iter_mut().zip(&gathered) {
-            shard.make_ready(grads, &*self.rule)?;
+        for (state, grads) in self.states.iter_mut().zip(&gathered) {
+            state.make_ready(grads, &*self.rule)?;
         }
         Ok(gathered)
     }
@@ -193,20 +193,20 @@ impl Core {
                 vars.len() - known
             );
         }
-        self.shards.iter_mut().try_for_each(|shard| shard.send_lr(self.lr))
+        self.states.iter_mut().try_for_each(|state| state.send_lr(self.lr))
     }
 
     pub(super) fn last_step(&self) -> Result<Option<StepReport>> {
-        let values = self.last_verdict.as_ref().map(Tensor::to_vec1::<f64>).transpose()?;
+        let values = self.last_decision.as_ref().map(Tensor::to_vec1::<f64>).transpose()?;
         Ok(values.map(|values| StepReport {
-            grad_norm: values[verdict::NORM],
-            skipped: values[verdict::SKIP] != 0.0,
+            grad_norm: values[decision::NORM],
+            skipped: values[decision::SKIP] != 0.0,
         }))
     }
 
     pub(super) fn param_state(&self, var: &Var) -> Result<ParamState> {
-        match self.shards.iter().find_map(|shard| shard.param_state(var, &*self.rule).transpose()) {
-            Some(state) => state,
+        match self.states.iter().find_map(|state| state.param_state(var, &*self.rule).transpose()) {
+            Some(found) => found,
             None => {
                 bail!("param_state: the variable of shape {:?} is not one of this optimizer's", var.dims())
             }

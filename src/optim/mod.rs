@@ -10,6 +10,7 @@ mod surface;
 mod adagrad;
 mod adam;
 mod core;
+mod device_state;
 mod group;
 mod lamb;
 mod missing;
@@ -20,9 +21,8 @@ mod rule;
 mod saved;
 mod schedule;
 mod sgd;
-mod shard;
 mod slot;
-mod together;
+mod step;
 
 pub use adagrad::{AdagradConfig, FusedAdagrad};
 pub use adam::{AdamConfig, AdamState, FusedAdam};
@@ -33,7 +33,7 @@ pub use novograd::{FusedNovoGrad, NovoGradConfig};
 pub use schedule::LrSchedule;
 pub use sgd::{FusedSgd, SgdConfig};
 
-pub(crate) use together::{Scaling, step_together};
+pub(crate) use step::{Scaling, step_together};
 
 use candle_core::{Result, Tensor, Var};
 use std::collections::BTreeMap;

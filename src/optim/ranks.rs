@@ -2,12 +2,12 @@
 
 use super::Scaling;
 use super::core::Core;
+use super::device_state::Grads;
 use super::group::refuse_unmatched;
-use super::shard::Grads;
 use super::slot::{Owners, Slot};
 use crate::amp::Parameter;
-use crate::comm::{Op, Team, World};
-use crate::kernels::share;
+use crate::comm::{Group, Op, World};
+use crate::kernels::flat_view;
 use candle_core::{Result, Tensor, bail};
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -30,7 +30,7 @@ pub fn deal(parameters: &[Arc<Parameter>], elementwise: bool) -> Result<Vec<Owne
             );
         };
         piles
-            .entry((&placement.team.ranks, parameter.is_frozen()))
+            .entry((&placement.group.ranks, parameter.is_frozen()))
             .or_default()
             .push((index, parameter.var.elem_count()));
     }
@@ -62,10 +62,10 @@ pub fn deal(parameters: &[Arc<Parameter>], elementwise: bool) -> Result<Vec<Owne
     Ok(owners)
 }
 
-/// Each slot with its team, and whether it takes part in the step.
-fn members<'a>(core: &'a Core, grads: &'a [Grads]) -> impl Iterator<Item = (&'a Slot, &'a Team, bool)> {
+/// Each slot with its group, and whether it takes part in the step.
+fn members<'a>(core: &'a Core, grads: &'a [Grads]) -> impl Iterator<Item = (&'a Slot, &'a Group, bool)> {
     let slots = core.slots().zip(grads.iter().flatten());
-    slots.filter_map(|(slot, grad)| Some((slot, &slot.parameter.placement.get()?.team, grad.is_some())))
+    slots.filter_map(|(slot, grad)| Some((slot, &slot.parameter.placement.get()?.group, grad.is_some())))
 }
 
 /// Passes on the gradients if every rank has gathered its own, and is about to make the same step. With
@@ -83,7 +83,9 @@ pub fn agree(
         let own = (plans.collect::<Result<Vec<_>>>()?, scaler.unwrap_or_default(), stalled);
         Ok((gathered, own))
     });
-    world.meet_keeping(CALL, own, |all| compare(&all).map(|()| all.iter().any(|(.., stalled)| *stalled)))
+    world.all_reduce_object_with(CALL, own, |all| {
+        compare(&all).map(|()| all.iter().any(|(.., stalled)| *stalled))
+    })
 }
 
 /// Takes each rank's plans and its scaler in words.
@@ -98,8 +100,8 @@ fn compare(all: &[(Vec<Plan>, String, bool)]) -> Result<()> {
             bail!("rank 0 steps {expected}, but rank {rank} steps {}; they must be the same", describe(rank));
         }
         for (index, (_, digests, _)) in plans.iter().enumerate() {
-            for (team, digest) in digests {
-                let (first, expected) = *known.entry((index, team)).or_insert((rank, digest));
+            for (group, digest) in digests {
+                let (first, expected) = *known.entry((index, group)).or_insert((rank, digest));
                 if digest != expected {
                     bail!(
                         "the optimizers of ranks {first} and {rank} differ in their parameters, gradients, groups or \
@@ -116,7 +118,7 @@ fn compare(all: &[(Vec<Plan>, String, bool)]) -> Result<()> {
     })
 }
 
-/// An optimizer's settings in words, for each team a digest of what it does to that team's parameters, and
+/// An optimizer's settings in words, for each group a digest of what it does to that group's parameters, and
 /// for each group whether it matches no name.
 type Plan = (String, Vec<(Vec<usize>, u64)>, Vec<bool>);
 
@@ -127,7 +129,7 @@ fn plan(world: &World, core: &Core, grads: &[Grads]) -> Result<Plan> {
         );
     }
     for (Slot { parameter, .. }, grad) in core.slots().zip(grads.iter().flatten()) {
-        let Some(placement) = parameter.placement.get().filter(|placement| placement.team.world.is(world))
+        let Some(placement) = parameter.placement.get().filter(|placement| placement.group.world.is(world))
         else {
             bail!(
                 "step: {:?} is not in the DataParallel of the other parameters; give that the whole map",
@@ -143,8 +145,8 @@ fn plan(world: &World, core: &Core, grads: &[Grads]) -> Result<Plan> {
         }
     }
     let mut digests = BTreeMap::<_, DefaultHasher>::new();
-    for (slot, team, takes_part) in members(core, grads) {
-        let digest = digests.entry(&team.ranks).or_default();
+    for (slot, group, takes_part) in members(core, grads) {
+        let digest = digests.entry(&group.ranks).or_default();
         (
             &slot.key,
             &slot.parameter.name,
@@ -164,7 +166,7 @@ fn plan(world: &World, core: &Core, grads: &[Grads]) -> Result<Plan> {
         let kind = crate::kernels::device::kind(world.device())?;
         settings += &format!(", on {kind} (other GPUs round differently, and need shard_state)");
     }
-    let digests = digests.into_iter().map(|(team, digest)| (team.clone(), digest.finish()));
+    let digests = digests.into_iter().map(|(group, digest)| (group.clone(), digest.finish()));
     Ok((settings, digests.collect(), unmatched_groups.clone()))
 }
 
@@ -178,14 +180,14 @@ pub fn add_squares(world: &World, squares: Vec<Tensor>) -> Result<Vec<Tensor>> {
 
 /// Has each owner send the weights that it has updated.
 pub fn finish(core: &Core, grads: &[Grads]) -> Result<()> {
-    // Teams in one order on all ranks, or they would wait for each other.
-    let mut batches = BTreeMap::<_, (&Team, Vec<Op>)>::new();
-    for (slot, team, _) in members(core, grads).filter(|(.., takes_part)| *takes_part) {
+    // Groups in one order on all ranks, or they would wait for each other.
+    let mut batches = BTreeMap::<_, (&Group, Vec<Op>)>::new();
+    for (slot, group, _) in members(core, grads).filter(|(.., takes_part)| *takes_part) {
         slot.parameter.placement.get().inspect(|placement| placement.averaged.store(false, Relaxed));
         for (owner, elements) in &slot.owners {
-            let op = Op::Broadcast { tensor: share(&slot.parameter.var, elements)?, from: *owner };
-            batches.entry(&team.ranks).or_insert((team, Vec::new())).1.push(op);
+            let op = Op::Broadcast { tensor: flat_view(&slot.parameter.var, elements)?, from: *owner };
+            batches.entry(&group.ranks).or_insert((group, Vec::new())).1.push(op);
         }
     }
-    batches.into_values().try_for_each(|(team, ops)| team.run(ops))
+    batches.into_values().try_for_each(|(group, ops)| group.run(ops))
 }

@@ -2,7 +2,7 @@
 
 use crate::amp::Parameter;
 use crate::kernels::device::zeros_like;
-use crate::kernels::step::{Clip, Form, Update};
+use crate::kernels::step::{Clip, MasterFormat, Update};
 use candle_core::{Result, Tensor};
 
 pub trait Rule: std::fmt::Debug + Send + Sync {
@@ -25,8 +25,8 @@ pub trait Rule: std::fmt::Debug + Send + Sync {
     }
 
     /// Of half weights' masters.
-    fn form(&self) -> Form {
-        Form::Full
+    fn format(&self) -> MasterFormat {
+        MasterFormat::Full
     }
 
     /// Whether an element's update needs no other element, so that ranks can share a tensor.

@@ -1,9 +1,9 @@
 //! An optimizer as a part of a checkpoint. Everything is keyed by parameter name, never by device.
 
 use super::core::Core;
+use super::device_state::{DeviceState, settings_of};
 use super::group::Hyper;
 use super::rule::Rule;
-use super::shard::{Shard, settings_of};
 use super::slot::Slot;
 use crate::check;
 use crate::comm::World;
@@ -23,17 +23,17 @@ impl Part for Core {
         out.value("algorithm", self.rule.name());
         out.numbers("lr", &[self.lr]);
         out.numbers("clip_norm", &[self.clip_norm.unwrap_or(f64::INFINITY)]);
-        for shard in &self.shards {
-            join_threads(shard.device())?;
-            for (slot, step) in shard.slots.iter().zip(shard.steps.to_vec1::<f64>()?) {
-                let Slot { parameter, key, hyper, moments, share, .. } = slot;
+        for state in &self.states {
+            join_threads(state.device())?;
+            for (slot, step) in state.slots.iter().zip(state.steps.to_vec1::<f64>()?) {
+                let Slot { parameter, key, hyper, moments, shard, .. } = slot;
                 if slot.is_elsewhere() {
                     continue;
                 }
                 out.value(&format!("step/{key}"), step as u64);
                 out.numbers(&format!("settings/{key}"), &hyper.to_numbers());
                 for (name, moment) in self.rule.moments().iter().zip(moments) {
-                    out.share(&format!("{name}/{key}"), &parameter.var, share, moment)?;
+                    out.shard(&format!("{name}/{key}"), &parameter.var, shard, moment)?;
                 }
                 if self.source.is_none() {
                     parameter.save_master(key, out)?;
@@ -61,10 +61,10 @@ impl Part for Core {
             });
         }
         let settings = if self.keep_settings { built } else { saved };
-        let Self { lr, clip_norm, schedule, rule, shards, source, history, .. } = self;
+        let Self { lr, clip_norm, schedule, rule, states, source, history, .. } = self;
         input.note_in(history);
         if let Some(saved) = schedule.as_ref().and_then(|_| input.value::<u64>("scheduled_steps")) {
-            for target in shards.iter().map(|shard| shard.scheduled_steps.clone()) {
+            for target in states.iter().map(|state| state.scheduled_steps.clone()) {
                 input.then(move || write_values(&target, &[saved as f64]));
             }
         }
@@ -73,9 +73,9 @@ impl Part for Core {
         }
         input.assign(move || (*lr, *clip_norm) = (settings.lr, settings.clip_norm));
         let mut hypers = settings.hypers.into_iter();
-        shards
+        states
             .iter_mut()
-            .try_for_each(|shard| restore_shard(shard, &**rule, &mut hypers, source.is_none(), input))
+            .try_for_each(|state| restore_state(state, &**rule, &mut hypers, source.is_none(), input))
     }
 }
 
@@ -138,18 +138,18 @@ impl Settings {
 }
 
 /// `owns_masters` is for variables that were given without a map to save their masters.
-fn restore_shard<'a>(
-    shard: &'a mut Shard,
+fn restore_state<'a>(
+    state: &'a mut DeviceState,
     rule: &dyn Rule,
     hypers: &mut impl Iterator<Item = Hyper>,
     owns_masters: bool,
     input: &mut Restorer<'a>,
 ) -> Result<()> {
-    let (mut steps, mut settings) = (shard.steps.to_vec1::<f64>()?, Vec::new());
-    for ((slot, step), saved) in shard.slots.iter_mut().zip(&mut steps).zip(hypers) {
+    let (mut steps, mut settings) = (state.steps.to_vec1::<f64>()?, Vec::new());
+    for ((slot, step), saved) in state.slots.iter_mut().zip(&mut steps).zip(hypers) {
         settings.extend(settings_of(slot, saved, rule));
         let elsewhere = slot.is_elsewhere();
-        let Slot { parameter, key, hyper, moments, share, weight, .. } = slot;
+        let Slot { parameter, key, hyper, moments, shard, weight, .. } = slot;
         input.assign(move || *hyper = saved);
 
         let Some(saved_step) = input.value::<u64>(&format!("step/{key}")).filter(|_| !elsewhere) else {
@@ -169,11 +169,11 @@ fn restore_shard<'a>(
         }
         let targets = if moments.is_empty() { rule.new_moments(weight)? } else { moments.clone() };
         for (key, target) in keys.iter().zip(&targets) {
-            input.fill_share(key, &parameter.var, share, target)?;
+            input.fill_shard(key, &parameter.var, shard, target)?;
         }
         input.assign(move || *moments = targets);
     }
-    let (settings_target, steps_target) = (&shard.settings, &shard.steps);
+    let (settings_target, steps_target) = (&state.settings, &state.steps);
     input.then(move || {
         write_values(settings_target, &settings).and_then(|()| write_values(steps_target, &steps))
     });

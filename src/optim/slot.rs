@@ -3,12 +3,12 @@
 use super::group::Hyper;
 use super::rule::Rule;
 use crate::amp::Parameter;
-use crate::kernels::share;
+use crate::kernels::flat_view;
 use candle_core::{Result, Tensor, bail};
 use std::ops::Range;
 use std::sync::Arc;
 
-/// The elements that each owner of a sharded parameter updates, with its place in the team.
+/// The elements that each owner of a sharded parameter updates, with its place in the group.
 pub type Owners = Vec<(usize, Range<usize>)>;
 
 pub struct Slot {
@@ -19,7 +19,7 @@ pub struct Slot {
     /// Empty unless the state is sharded.
     pub owners: Owners,
     /// The elements that this rank updates. The tensors below cover only those.
-    pub share: Range<usize>,
+    pub shard: Range<usize>,
     pub weight: Tensor,
     /// These two are empty until the parameter is first trainable.
     pub master: Option<Tensor>,
@@ -36,17 +36,17 @@ impl Slot {
         owners: Owners,
         rule: &dyn Rule,
     ) -> Result<Self> {
-        let place = parameter.placement.get().map(|placement| placement.team.place());
+        let place = parameter.placement.get().map(|placement| placement.group.rank());
         let own = match owners.iter().find(|(owner, _)| Some(*owner) == place) {
             Some((_, own)) => own.clone(),
             None if owners.is_empty() => 0..parameter.var.elem_count(),
             None => 0..0,
         };
-        parameter.reform(rule.form(), own.clone())?;
+        parameter.reform(rule.format(), own.clone())?;
         Ok(Self {
-            weight: share(&parameter.var, &own)?,
+            weight: flat_view(&parameter.var, &own)?,
             times_reformed: parameter.times_reformed(),
-            share: own,
+            shard: own,
             master: None,
             moments: Vec::new(),
             allocated: false,
@@ -58,25 +58,25 @@ impl Slot {
     }
 
     pub fn is_whole(&self) -> bool {
-        self.share.len() == self.parameter.var.elem_count()
+        self.shard.len() == self.parameter.var.elem_count()
     }
 
     /// Whether other ranks keep all of its state.
     pub fn is_elsewhere(&self) -> bool {
-        self.share.is_empty() && !self.is_whole()
+        self.shard.is_empty() && !self.is_whole()
     }
 
     /// Whether its gradient goes into this rank's part of the norm. In a pipeline the parts are
     /// added up, so each gradient is in one.
     pub fn is_counted(&self) -> bool {
-        let team = self.parameter.placement.get().map(|placement| &placement.team);
-        team.is_none_or(|team| team.world.workers() == 1 || team.place() == 0)
+        let group = self.parameter.placement.get().map(|placement| &placement.group);
+        group.is_none_or(|group| group.world.workers() == 1 || group.rank() == 0)
     }
 
     pub fn check_current(&self) -> Result<()> {
         if self.times_reformed != self.parameter.times_reformed() {
             bail!(
-                "a later optimizer keeps the master of {:?} in another form than this one; make this one anew",
+                "a later optimizer keeps the master of {:?} in another format than this one; make this one anew",
                 self.parameter.name
             );
         }

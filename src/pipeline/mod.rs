@@ -26,7 +26,7 @@
 
 mod balance;
 mod batch;
-mod post;
+mod exchange;
 mod ranks;
 mod remote;
 mod runner;

@@ -22,7 +22,7 @@ pub fn agree(
         let weight = own.iter().map(|batch| batch.weight).sum::<f64>().to_bits();
         (own, (digest.finish(), rows, weight))
     });
-    let (micro_batches, mean) = world.meet_keeping(call, own, |all| {
+    let (micro_batches, mean) = world.all_reduce_object_with(call, own, |all| {
         for (rank, (digest, rows, _)) in all.iter().enumerate() {
             let (first, first_rows) = (rank % world.replicas(), all[rank % world.replicas()].1);
             if *digest != all[0].0 {

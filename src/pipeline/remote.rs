@@ -4,9 +4,9 @@
 //! order, that in which the results are ready in a simulation. The first that is not done then never
 //! waits for a later one, and nothing deadlocks.
 
-use super::post::Letter;
+use super::exchange::Payload;
 use super::{Action, Schedule};
-use crate::comm::{Op, Pending, Team};
+use crate::comm::{Group, Op, Pending};
 use crate::kernels::device::empty;
 use crate::kernels::{Output, dense};
 use candle_core::{Error, Result, Tensor, bail};
@@ -14,11 +14,11 @@ use std::collections::{HashMap, VecDeque};
 
 pub const CALL: &str = "a pipeline's step";
 
-/// For each tensor of a letter: its dtype, its shape, and whether it wants a gradient.
+/// For each tensor of a payload: its dtype, its shape, and whether it wants a gradient.
 type Header = Vec<Option<(String, Vec<usize>, bool)>>;
 
-/// A letter that this rank sends or receives.
-struct Leg {
+/// A payload that this rank sends or receives.
+struct Hop {
     /// The action that takes it.
     to: Action,
     other_rank: usize,
@@ -26,33 +26,33 @@ struct Leg {
 }
 
 pub struct Remote {
-    everyone: Team,
-    legs: VecDeque<Leg>,
-    /// In the transport's order, each with the action that its letter is for.
+    all_ranks: Group,
+    hops: VecDeque<Hop>,
+    /// In the transport's order, each with the action that its payload is for.
     under_way: VecDeque<(Action, Pending)>,
     arrived: HashMap<Action, Vec<Option<(Tensor, bool)>>>,
 }
 
 impl Remote {
     /// `runs` says which of the schedule's actions this step has.
-    pub fn new(everyone: Team, schedule: &Schedule, runs: impl Fn(Action) -> bool) -> Result<Self> {
-        let (world, mut spans) = (&everyone.world, schedule.simulate(1.0, 2.0)?.spans().to_vec());
+    pub fn new(all_ranks: Group, schedule: &Schedule, runs: impl Fn(Action) -> bool) -> Result<Self> {
+        let (world, mut spans) = (&all_ranks.world, schedule.simulate(1.0, 2.0)?.spans().to_vec());
         spans.sort_by(|a, b| a.end.total_cmp(&b.end).then(a.worker.cmp(&b.worker)));
-        let legs = spans.into_iter().filter(|span| runs(span.action)).filter_map(|span| {
+        let hops = spans.into_iter().filter(|span| runs(span.action)).filter_map(|span| {
             let to = span.action.feeds(schedule.stages())?;
             let ends = [span.worker, schedule.worker_of(to.stage)?];
             let incoming = ends[1] == world.worker();
             let other_rank = ends[usize::from(!incoming)] * world.replicas() + world.replica();
-            (incoming != (ends[0] == world.worker())).then_some(Leg { to, other_rank, incoming })
+            (incoming != (ends[0] == world.worker())).then_some(Hop { to, other_rank, incoming })
         });
-        Ok(Self { legs: legs.collect(), everyone, under_way: VecDeque::new(), arrived: HashMap::new() })
+        Ok(Self { hops: hops.collect(), all_ranks, under_way: VecDeque::new(), arrived: HashMap::new() })
     }
 
-    pub fn send(&mut self, to: Action, letter: &[Option<Tensor>]) -> Result<()> {
+    pub fn send(&mut self, to: Action, payload: &[Option<Tensor>]) -> Result<()> {
         let rank = loop {
-            match self.legs.pop_front() {
-                Some(leg) if leg.incoming => self.post_receive(&leg)?,
-                Some(leg) if leg.to == to => break leg.other_rank,
+            match self.hops.pop_front() {
+                Some(hop) if hop.incoming => self.post_receive(&hop)?,
+                Some(hop) if hop.to == to => break hop.other_rank,
                 _ => bail!("the input of {to} is sent out of order"),
             }
         };
@@ -63,21 +63,21 @@ impl Remote {
                 tensor.track_op() && tensor.dtype().is_float(),
             )
         };
-        let header: Header = letter.iter().map(|tensor| tensor.as_ref().map(describe)).collect();
-        let ops = letter.iter().flatten().map(|tensor| Ok(Op::Send { tensor: dense(tensor)?, to: rank }));
+        let header: Header = payload.iter().map(|tensor| tensor.as_ref().map(describe)).collect();
+        let ops = payload.iter().flatten().map(|tensor| Ok(Op::Send { tensor: dense(tensor)?, to: rank }));
         let ops = ops.collect::<Result<_>>()?;
-        self.everyone.world.tell(rank, &header)?;
-        self.under_way.push_back((to, self.everyone.start(ops, false)?));
+        self.all_ranks.world.send_object(rank, &header)?;
+        self.under_way.push_back((to, self.all_ranks.start(ops, false)?));
         Ok(())
     }
 
-    pub fn receive(&mut self, action: Action) -> Result<Letter> {
+    pub fn receive(&mut self, action: Action) -> Result<Payload> {
         let tensors = loop {
             if let Some(tensors) = self.arrived.remove(&action) {
                 break tensors;
             }
-            match self.legs.pop_front() {
-                Some(leg) if leg.incoming => self.post_receive(&leg)?,
+            match self.hops.pop_front() {
+                Some(hop) if hop.incoming => self.post_receive(&hop)?,
                 _ => bail!("the input of {action} is awaited out of order"),
             }
         };
@@ -90,16 +90,16 @@ impl Remote {
         tensors.into_iter().map(|tensor| tensor.map(unpack).transpose()).collect()
     }
 
-    fn post_receive(&mut self, leg: &Leg) -> Result<()> {
-        let (world, from) = (&self.everyone.world, leg.other_rank);
+    fn post_receive(&mut self, hop: &Hop) -> Result<()> {
+        let (world, from) = (&self.all_ranks.world, hop.other_rank);
         let allocate = |(dtype, dims, wants_grad): (String, Vec<usize>, bool)| {
             Ok((empty(dims, dtype.parse().map_err(Error::wrap)?, world.device())?, wants_grad))
         };
-        let header = world.hear::<Header>(from, CALL)?.into_iter();
+        let header = world.recv_object::<Header>(from, CALL)?.into_iter();
         let tensors = header.map(|entry| entry.map(allocate).transpose()).collect::<Result<Vec<_>>>()?;
         let ops = tensors.iter().flatten().map(|(tensor, _)| Op::Receive { tensor: tensor.clone(), from });
-        self.under_way.push_back((leg.to, self.everyone.start(ops.collect(), false)?));
-        self.arrived.insert(leg.to, tensors);
+        self.under_way.push_back((hop.to, self.all_ranks.start(ops.collect(), false)?));
+        self.arrived.insert(hop.to, tensors);
         Ok(())
     }
 }

@@ -1,9 +1,9 @@
 //! Splits a batch, starts the workers and gathers what they made.
 
 use super::batch::{self, MicroBatch, Weigh};
-use super::post::Post;
+use super::exchange::Exchange;
 use super::remote::{CALL, Remote};
-use super::worker::{Step, Yield};
+use super::worker::{Step, WorkerOutput};
 use super::{Action, Route, Schedule, Span, Stage, Timeline, ranks, threads};
 use crate::amp::LossScaler;
 use crate::autograd::Sums;
@@ -202,14 +202,14 @@ impl<'a> Pipeline<'a> {
                 .map(|(index, stage)| Ok((*index, Mark::now(&stage.device)?)))
                 .collect::<Result<_>>()?;
         }
-        let mut yields = self.run(micro_batches, Some(&scale), timed)?;
+        let mut finished = self.run(micro_batches, Some(&scale), timed)?;
 
-        let loss = match &results_of(&mut yields).concat()[..] {
+        let loss = match &results_of(&mut finished).concat()[..] {
             [] => scale.zeros_like(),
             losses => Tensor::stack(losses, 0)?.sum_all(),
         }?;
         let (mut sums, mut spans) = (Sums::default(), Vec::new());
-        for Yield { sums: mut own, replicas, marks, .. } in yields {
+        for WorkerOutput { sums: mut own, replicas, marks, .. } in finished {
             replicas.map_or(Ok(()), |replicas| replicas.send_home(&mut own))?;
             sums.merge(own)?;
             for (action, start, end) in marks {
@@ -242,16 +242,21 @@ impl<'a> Pipeline<'a> {
     }
 
     /// Forward only, without a loss `scale`.
-    fn run(&self, micro_batches: &[MicroBatch], scale: Option<&Tensor>, timed: bool) -> Result<Vec<Yield>> {
+    fn run(
+        &self,
+        micro_batches: &[MicroBatch],
+        scale: Option<&Tensor>,
+        timed: bool,
+    ) -> Result<Vec<WorkerOutput>> {
         let runs = |action: Action| {
             action.micro_batch < micro_batches.len() && (scale.is_some() || !action.backward)
         };
         let remote =
-            self.world().map(|world| Remote::new(world.everyone()?, &self.schedule, runs)).transpose()?;
+            self.world().map(|world| Remote::new(world.all_ranks()?, &self.schedule, runs)).transpose()?;
         let devices = self.stages.iter().map(|(index, stage)| (*index, stage.device.clone()));
-        let post = Post::new(devices.collect(), remote, self.route);
+        let exchange = Exchange::new(devices.collect(), remote, self.route);
         self.stages.values().try_for_each(|stage| join_threads(&stage.device))?;
-        let step = Step { pipeline: self, micro_batches, post: &post, scale, timed };
+        let step = Step { pipeline: self, micro_batches, exchange: &exchange, scale, timed };
         let own = self
             .schedule
             .actions()
@@ -267,14 +272,14 @@ impl<'a> Pipeline<'a> {
         let devices = Vec::from_iter(
             self.stages.values().map(|stage| &stage.device).chain(tensors.map(Tensor::device)),
         );
-        let yields = threads::run(own, &devices, work, |error| post.fail(error));
-        post.take_failure().map_or(yields, Err)
+        let finished = threads::run(own, &devices, work, |error| exchange.fail(error));
+        exchange.take_failure().map_or(finished, Err)
     }
 }
 
 /// In the order of the micro-batches.
-fn results_of(yields: &mut [Yield]) -> Vec<Vec<Tensor>> {
-    BTreeMap::from_iter(yields.iter_mut().flat_map(|done| done.results.drain(..))).into_values().collect()
+fn results_of(finished: &mut [WorkerOutput]) -> Vec<Vec<Tensor>> {
+    BTreeMap::from_iter(finished.iter_mut().flat_map(|done| done.results.drain(..))).into_values().collect()
 }
 
 impl std::fmt::Debug for Pipeline<'_> {

@@ -41,8 +41,14 @@ impl Timeline {
         end - self.spans.first().map_or(0.0, |span| span.start)
     }
 
-    /// The share of that time in which workers wait, from 0 to 1.
+    /// The earlier name of [`bubble_fraction`](Self::bubble_fraction).
+    #[deprecated(since = "0.1.1", note = "renamed to `bubble_fraction`")]
     pub fn idle_share(&self) -> f64 {
+        self.bubble_fraction()
+    }
+
+    /// The fraction of the duration in which workers wait, from 0 to 1.
+    pub fn bubble_fraction(&self) -> f64 {
         let busy: f64 = self.spans.iter().map(|span| span.end - span.start).sum();
         let workers: std::collections::HashSet<_> = self.spans.iter().map(|span| span.worker).collect();
         (1.0 - busy / (self.duration() * workers.len() as f64)).max(0.0)

@@ -1,7 +1,7 @@
 //! One worker's way through its actions.
 
 use super::batch::MicroBatch;
-use super::post::Post;
+use super::exchange::Exchange;
 use super::runner::Pipeline;
 use super::stage::{Stage, StageFailed};
 use super::transfer::Replicas;
@@ -21,14 +21,14 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 pub struct Step<'s, 'a> {
     pub pipeline: &'s Pipeline<'a>,
     pub micro_batches: &'s [MicroBatch],
-    pub post: &'s Post,
+    pub exchange: &'s Exchange,
     /// In training, the loss scale, on the last stage's device.
     pub scale: Option<&'s Tensor>,
     pub timed: bool,
 }
 
 #[derive(Default)]
-pub struct Yield {
+pub struct WorkerOutput {
     pub sums: Sums,
     pub replicas: Option<Replicas>,
     /// By micro-batch: the weighted loss, or without training the last stage's outputs.
@@ -45,20 +45,20 @@ struct Held {
 struct Worker<'s, 'a> {
     step: Step<'s, 'a>,
     held: HashMap<(usize, usize), Held>,
-    done: Yield,
+    done: WorkerOutput,
 }
 
 impl Step<'_, '_> {
-    /// A failure goes to the post, which stops the other workers.
-    pub fn work(self, actions: &[Action]) -> Yield {
-        let mut worker = Worker { step: self, held: HashMap::new(), done: Yield::default() };
+    /// A failure goes to the exchange, which stops the other workers.
+    pub fn work(self, actions: &[Action]) -> WorkerOutput {
+        let mut worker = Worker { step: self, held: HashMap::new(), done: WorkerOutput::default() };
         let ((), replicas) = Replicas::collect(self.pipeline.route, || {
             for &action in actions {
                 let outcome = catch_unwind(AssertUnwindSafe(|| worker.act(action))).unwrap_or_else(|panic| {
                     Err(Error::Msg(format!("it panicked: {}", panic_message(&*panic))))
                 });
                 if let Err(cause) = outcome {
-                    return self.post.fail(StageFailed::error(
+                    return self.exchange.fail(StageFailed::error(
                         action,
                         &self.pipeline.stage(action).device,
                         cause,
@@ -66,16 +66,16 @@ impl Step<'_, '_> {
                 }
             }
         });
-        Yield { replicas: Some(replicas), ..worker.done }
+        WorkerOutput { replicas: Some(replicas), ..worker.done }
     }
 }
 
 impl Worker<'_, '_> {
     fn act(&mut self, action: Action) -> Result<()> {
-        let Step { pipeline, post, micro_batches, timed, .. } = self.step;
+        let Step { pipeline, exchange, micro_batches, timed, .. } = self.step;
         let (device, stages) = (&pipeline.stage(action).device, pipeline.schedule.stages());
-        post.check()?;
-        let letter = match action {
+        exchange.check()?;
+        let payload = match action {
             Action { backward: false, stage: 0, .. } => {
                 self.fetch(&micro_batches[action.micro_batch].inputs, action)?.into_iter().map(Some).collect()
             }
@@ -83,15 +83,15 @@ impl Worker<'_, '_> {
                 let scale = self.step.scale.ok_or_else(|| Error::msg("the last stage has no loss scale"))?;
                 vec![Some(scale.clone())]
             }
-            _ => post.receive(action)?,
+            _ => exchange.receive(action)?,
         };
         let start = timed.then(|| Mark::now(device)).transpose()?;
-        let letter =
-            if action.backward { self.backward(action, letter)? } else { self.forward(action, letter)? };
+        let payload =
+            if action.backward { self.backward(action, payload)? } else { self.forward(action, payload)? };
         if let Some(start) = start {
             self.done.marks.push((action, start, Mark::now(device)?));
         }
-        action.feeds(stages).map_or(Ok(()), |next| post.send(next, &letter))?;
+        action.feeds(stages).map_or(Ok(()), |next| exchange.send(next, &payload))?;
         join_threads(device)
     }
 
@@ -104,20 +104,20 @@ impl Worker<'_, '_> {
             .collect()
     }
 
-    fn forward(&mut self, action: Action, letter: Vec<Option<Tensor>>) -> Result<Vec<Option<Tensor>>> {
+    fn forward(&mut self, action: Action, payload: Vec<Option<Tensor>>) -> Result<Vec<Option<Tensor>>> {
         let Step { pipeline, scale, .. } = self.step;
-        let inputs: Vec<_> = letter.into_iter().flatten().collect();
+        let inputs: Vec<_> = payload.into_iter().flatten().collect();
         let (outputs, tape) = Tape::record(|| self.compute(action, &inputs));
         let outputs = outputs?;
         if action.stage + 1 == pipeline.schedule.stages() {
             self.done.results.push((action.micro_batch, outputs.iter().map(Tensor::detach).collect()));
         }
-        let letter = outputs.iter().cloned().map(Some).collect();
+        let payload = outputs.iter().cloned().map(Some).collect();
         if scale.is_some() {
             let outputs = if pipeline.recompute { Err(tape) } else { Ok(outputs) };
             self.held.insert((action.stage, action.micro_batch), Held { inputs, outputs });
         }
-        Ok(letter)
+        Ok(payload)
     }
 
     /// The stage's outputs; in training, the last stage's is the micro-batch's part of the loss.

@@ -77,8 +77,8 @@ pub struct Saver {
     pub part: String,
     /// Contiguous, and sharing the storage of the live tensors.
     pub tensors: BTreeMap<String, Tensor>,
-    /// For those that are only this rank's share: the shape of the whole, and the share's first element.
-    pub shares: BTreeMap<String, (Vec<usize>, usize)>,
+    /// For those that are only this rank's shard: the shape of the whole, and the shard's first element.
+    pub shards: BTreeMap<String, (Vec<usize>, usize)>,
     pub values: BTreeMap<String, String>,
 }
 
@@ -90,7 +90,7 @@ impl Saver {
     }
 
     /// `tensor` is the `elements` of a tensor that is shaped like `whole`.
-    pub fn share(
+    pub fn shard(
         &mut self,
         key: &str,
         whole: &Tensor,
@@ -98,7 +98,7 @@ impl Saver {
         tensor: &Tensor,
     ) -> Result<()> {
         if elements.len() != whole.elem_count() {
-            self.shares.insert(full_name(&self.part, key), (whole.dims().into(), elements.start));
+            self.shards.insert(full_name(&self.part, key), (whole.dims().into(), elements.start));
         }
         self.tensor(key, tensor)
     }

@@ -41,7 +41,7 @@ pub struct Restorer<'a> {
     pub conflicts: Vec<String>,
     /// The file's tensors, and the contiguous ones that they are to overwrite.
     pub fills: Vec<(String, Tensor)>,
-    /// For those of which only a share is wanted, its first element.
+    /// For those of which only a shard is wanted, its first element.
     pub starts: BTreeMap<String, usize>,
     /// The parameters whose masters are planned for, by address.
     pub masters: HashSet<usize>,
@@ -65,7 +65,7 @@ impl<'a> Restorer<'a> {
     }
 
     /// [`fill`](Self::fill) with the `elements` of a tensor that is shaped like `whole`.
-    pub fn fill_share(
+    pub fn fill_shard(
         &mut self,
         key: &str,
         whole: &Tensor,

@@ -11,7 +11,7 @@ fn built_in_schedules_have_the_known_idle_time_and_memory() -> Result<()> {
         let (gpipe, alternating) =
             (Schedule::gpipe(p, m)?.simulate(1.0, 2.0)?, Schedule::one_f_one_b(p, m)?.simulate(1.0, 2.0)?);
         for timeline in [&gpipe, &alternating] {
-            assert_within(&[timeline.idle_share()], &idle(1), (0.0, 1e-12), "idle share");
+            assert_within(&[timeline.bubble_fraction()], &idle(1), (0.0, 1e-12), "idle share");
         }
         assert_eq!(gpipe.peak_activations(), vec![m; p]);
         assert_eq!(alternating.peak_activations(), Vec::from_iter((0..p).map(|stage| m.min(p - stage))));
@@ -19,7 +19,12 @@ fn built_in_schedules_have_the_known_idle_time_and_memory() -> Result<()> {
             let interleaved = Schedule::interleaved(p, v, m)?.simulate(1.0, 2.0)?;
             assert_eq!(interleaved.spans().len(), 2 * p * v * m);
             if m % p == 0 {
-                assert_within(&[interleaved.idle_share()], &idle(v), (0.0, 1e-12), "interleaved idle share");
+                assert_within(
+                    &[interleaved.bubble_fraction()],
+                    &idle(v),
+                    (0.0, 1e-12),
+                    "interleaved idle share",
+                );
             }
         }
     }

@@ -1,8 +1,8 @@
 use super::elementwise::update_elements;
-use crate::kernels::step::{Form, Update};
+use crate::kernels::step::{MasterFormat, Update};
 use candle_core::Result;
 
-pub fn adam(update: Update, l2_decay: bool, amsgrad: bool, _: Form) -> Result<()> {
+pub fn adam(update: Update, l2_decay: bool, amsgrad: bool, _: MasterFormat) -> Result<()> {
     if amsgrad { with_moments::<3>(update, l2_decay) } else { with_moments::<2>(update, l2_decay) }
 }
 

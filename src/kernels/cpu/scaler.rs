@@ -1,15 +1,15 @@
 use super::table::modify_values;
 use crate::kernels::scaler::state::{CLEAN_RUN, FLOOR_RUN, OVERFLOW_RUN, SCALE, SKIPPED, STEPS};
 use crate::kernels::scaler::{Policy, StallSignal};
-use crate::kernels::step::verdict::SKIP;
+use crate::kernels::step::decision::SKIP;
 use candle_core::{Result, Tensor};
 
 pub fn stall_signal() -> Result<StallSignal> {
     Ok(StallSignal::Cpu(false))
 }
 
-pub fn update(state: &Tensor, verdict: &Tensor, policy: &Policy, signal: &mut StallSignal) -> Result<()> {
-    let skip = verdict.to_vec1::<f64>()?[SKIP] != 0.0;
+pub fn update(state: &Tensor, decision: &Tensor, policy: &Policy, signal: &mut StallSignal) -> Result<()> {
+    let skip = decision.to_vec1::<f64>()?[SKIP] != 0.0;
     let as_f32 = |scale: f64| f64::from(scale as f32);
     modify_values(state, |s| {
         s[STEPS] += 1.0;

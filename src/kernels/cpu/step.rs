@@ -1,46 +1,46 @@
 use super::table::modify_values;
 use crate::kernels::random::Stream;
 use crate::kernels::scaler::state;
-use crate::kernels::step::{Clip, Coefficients, Curve, Settings, Update, verdict};
+use crate::kernels::step::{Clip, Coefficients, Curve, Settings, Update, decision};
 use candle_core::{Result, Tensor};
 
-pub fn judge(
+pub fn decide_step(
     own_squares: &Tensor,
     all_squares: &Tensor,
     scaler: Option<&Tensor>,
     clip: Clip,
-    verdict: &Tensor,
+    decision: &Tensor,
 ) -> Result<()> {
     let field = |tensor: &Tensor, field: usize| tensor.to_vec1::<f64>().map(|values| values[field]);
     let scale = scaler.map_or(Ok(1.0), |scaler| field(scaler, state::SCALE))?;
     let norm = field(own_squares, 0)?.sqrt() / scale;
     let finite = ((field(all_squares, 0)?.sqrt() / scale) as f32).is_finite();
-    let mut values = [0.0; verdict::LEN];
-    values[verdict::GRAD_FACTOR] = (clip.max_norm / (norm + clip.guard)).clamp(0.0, 1.0) / scale;
-    values[verdict::SKIP] = f64::from(!finite);
-    values[verdict::NORM] = norm;
-    super::device::write_values(verdict, &values)
+    let mut values = [0.0; decision::LEN];
+    values[decision::GRAD_FACTOR] = (clip.max_norm / (norm + clip.guard)).clamp(0.0, 1.0) / scale;
+    values[decision::SKIP] = f64::from(!finite);
+    values[decision::NORM] = norm;
+    super::device::write_values(decision, &values)
 }
 
 pub fn advance_schedule(
     lr: &Tensor,
     steps: &Tensor,
     peak: &Tensor,
-    verdict: Option<&Tensor>,
+    decision: Option<&Tensor>,
     curve: Curve,
 ) -> Result<()> {
     let step = steps.to_vec1::<f64>()?[0] + 1.0;
     super::device::write_values(lr, &[peak.to_vec1::<f64>()?[0] * curve.factor(step)])?;
     let skipped =
-        verdict.map(Tensor::to_vec1::<f64>).transpose()?.is_some_and(|given| given[verdict::SKIP] != 0.0);
+        decision.map(Tensor::to_vec1::<f64>).transpose()?.is_some_and(|given| given[decision::SKIP] != 0.0);
     super::device::write_values(steps, &[step - f64::from(skipped)])
 }
 
 /// Advances the step counts and works out each row's coefficients, or gives `None` if the step is skipped.
 pub(super) fn prepare(update: &Update) -> Result<Option<Vec<Coefficients>>> {
-    let grad_factor = match update.verdict.map(Tensor::to_vec1::<f64>).transpose()? {
-        Some(given) if given[verdict::SKIP] != 0.0 => return Ok(None),
-        Some(given) => given[verdict::GRAD_FACTOR],
+    let grad_factor = match update.decision.map(Tensor::to_vec1::<f64>).transpose()? {
+        Some(given) if given[decision::SKIP] != 0.0 => return Ok(None),
+        Some(given) => given[decision::GRAD_FACTOR],
         None => 1.0,
     };
     let lr = update.lr.to_vec1::<f64>()?[0];

@@ -1,17 +1,17 @@
 use super::step::update_elements;
 use super::{Gpu, Module};
-use crate::kernels::step::{Form, Update};
+use crate::kernels::step::{MasterFormat, Update};
 use candle_core::Result;
 
 const MODULE: Module = module!("adam");
 
-pub fn adam(gpu: &Gpu, update: Update, l2_decay: bool, amsgrad: bool, form: Form) -> Result<()> {
+pub fn adam(gpu: &Gpu, update: Update, l2_decay: bool, amsgrad: bool, format: MasterFormat) -> Result<()> {
     // Short, so that the blocks at work at any moment cover one narrow stretch of memory. The
-    // stochastic form moves half the bytes, and gains more from fewer blocks.
-    let (state, chunk) = match form {
-        Form::Full => ("master", 2048),
-        Form::Remainder => ("remainder", 2048),
-        Form::Absent => ("stochastic", 16384),
+    // stochastic format moves half the bytes, and gains more from fewer blocks.
+    let (state, chunk) = match format {
+        MasterFormat::Full => ("master", 2048),
+        MasterFormat::Remainder => ("remainder", 2048),
+        MasterFormat::Absent => ("stochastic", 16384),
     };
     let kernel = format!("{}_{state}", if amsgrad { "amsgrad" } else { "adam" });
     // SAFETY: the rows have every column that this variant uses, in its dtypes.

@@ -11,8 +11,8 @@ const TILE: usize = 64;
 struct AttentionArgs {
     /// The address and three strides of q, k, v, out, dout, dq, dk and dv.
     views: [[u64; 4]; 8],
-    log_sums: u64,
-    slopes: u64,
+    lse: u64,
+    row_stats: u64,
     key_mask: u64,
     batches: u32,
     heads: u32,
@@ -30,7 +30,7 @@ pub fn exists(gpu: &Gpu) -> Result<bool> {
 }
 
 impl AttentionArgs {
-    fn new(gpu: &Gpu, scoring: &Scoring, tensors: &[&Tensor], log_sums: &Tensor) -> Result<Self> {
+    fn new(gpu: &Gpu, scoring: &Scoring, tensors: &[&Tensor], lse: &Tensor) -> Result<Self> {
         let mut views = [[0; 4]; 8];
         for (view, tensor) in views.iter_mut().zip(tensors) {
             let stride = |dim: usize| tensor.stride()[dim] as u64;
@@ -41,8 +41,8 @@ impl AttentionArgs {
             (scoring.shape.map(|n| n as i32), tensors[1].dims4()?);
         Ok(Self {
             views,
-            log_sums: gpu.address(log_sums)?,
-            slopes: 0,
+            lse: gpu.address(lse)?,
+            row_stats: 0,
             key_mask: gpu.address_or_null(scoring.key_mask.as_ref())?,
             batches: batches as u32,
             heads: heads as u32,
@@ -57,7 +57,7 @@ impl AttentionArgs {
 
     /// A block for each tile of `owned`, with shared memory for `tiles` tiles of the head's size.
     fn run(&self, gpu: &Gpu, pass: &str, owned: &Tensor, tiles: usize) -> Result<()> {
-        // For aligning the tiles, and for two tiles' slopes.
+        // For aligning the tiles, and for two tiles' row_stats.
         const EXTRA_BYTES: usize = 2048;
         let (batches, heads, len, size) = owned.dims4()?;
         let panels = size.div_ceil(TILE);
@@ -71,21 +71,21 @@ impl AttentionArgs {
 
 pub fn forward(gpu: &Gpu, scoring: &Scoring, [q, k, v]: &[Tensor; 3], out: &Tensor) -> Result<Tensor> {
     let [batches, heads, queries, _] = scoring.shape;
-    let log_sums = empty(batches * heads * queries.next_multiple_of(TILE), DType::F32, q.device())?;
-    AttentionArgs::new(gpu, scoring, &[q, k, v, out], &log_sums)?.run(gpu, "forward", q, 5)?;
-    Ok(log_sums)
+    let lse = empty(batches * heads * queries.next_multiple_of(TILE), DType::F32, q.device())?;
+    AttentionArgs::new(gpu, scoring, &[q, k, v, out], &lse)?.run(gpu, "forward", q, 5)?;
+    Ok(lse)
 }
 
 pub fn backward(
     gpu: &Gpu,
     call: &Flash,
-    log_sums: &Tensor,
+    lse: &Tensor,
     dout: &Tensor,
     [dq, dk, dv]: &[Tensor; 3],
 ) -> Result<()> {
-    let ([q, k, v], slopes) = (call.qkv, gpu.scratch(log_sums.elem_count() * size_of::<[f32; 2]>())?);
-    let args = AttentionArgs::new(gpu, call.scoring, &[q, k, v, call.out, dout, dq, dk, dv], log_sums)?;
-    let args = AttentionArgs { slopes: gpu.slice_address(&slopes), ..args };
+    let ([q, k, v], row_stats) = (call.qkv, gpu.scratch(lse.elem_count() * size_of::<[f32; 2]>())?);
+    let args = AttentionArgs::new(gpu, call.scoring, &[q, k, v, call.out, dout, dq, dk, dv], lse)?;
+    let args = AttentionArgs { row_stats: gpu.slice_address(&row_stats), ..args };
     args.run(gpu, "backward_queries", q, 6)?;
     args.run(gpu, "backward_keys", k, 6)
 }

@@ -54,7 +54,7 @@ pub fn stall_signal(gpu: &Gpu) -> Result<StallSignal> {
 #[repr(C)]
 struct UpdateArgs {
     state: u64,
-    verdict: u64,
+    decision: u64,
     stalled: u64,
     policy: Policy,
 }
@@ -62,7 +62,7 @@ struct UpdateArgs {
 pub fn update(
     gpu: &Gpu,
     state: &Tensor,
-    verdict: &Tensor,
+    decision: &Tensor,
     policy: &Policy,
     signal: &mut StallSignal,
 ) -> Result<()> {
@@ -71,10 +71,10 @@ pub fn update(
     };
     let args = UpdateArgs {
         state: gpu.address(state)?,
-        verdict: gpu.address(verdict)?,
+        decision: gpu.address(decision)?,
         stalled: word.pointer() as u64,
         policy: *policy,
     };
-    // SAFETY: the tensors are a whole state and a whole verdict, and the word outlives the kernel.
+    // SAFETY: the tensors are a whole state and a whole decision, and the word outlives the kernel.
     unsafe { gpu.launch(&MODULE, "update_scale", Launch::ONE_THREAD, &args) }
 }

@@ -6,33 +6,33 @@ use candle_core::{Result, Tensor};
 const MODULE: Module = module!("step");
 
 #[repr(C)]
-struct JudgeArgs {
+struct DecideArgs {
     own_squares: u64,
     all_squares: u64,
     scaler: u64,
-    verdict: u64,
+    decision: u64,
     max_norm: f64,
     norm_guard: f64,
 }
 
-pub fn judge(
+pub fn decide_step(
     gpu: &Gpu,
     own_squares: &Tensor,
     all_squares: &Tensor,
     scaler: Option<&Tensor>,
     clip: Clip,
-    verdict: &Tensor,
+    decision: &Tensor,
 ) -> Result<()> {
-    let args = JudgeArgs {
+    let args = DecideArgs {
         own_squares: gpu.address(own_squares)?,
         all_squares: gpu.address(all_squares)?,
         scaler: gpu.address_or_null(scaler)?,
-        verdict: gpu.address(verdict)?,
+        decision: gpu.address(decision)?,
         max_norm: clip.max_norm,
         norm_guard: clip.guard,
     };
-    // SAFETY: the kernel reads one f64 of each input and writes a whole verdict.
-    unsafe { gpu.launch(&MODULE, "judge", Launch::ONE_THREAD, &args) }
+    // SAFETY: the kernel reads one f64 of each input and writes a whole decision.
+    unsafe { gpu.launch(&MODULE, "decide_step", Launch::ONE_THREAD, &args) }
 }
 
 #[repr(C)]
@@ -40,7 +40,7 @@ struct ScheduleArgs {
     lr: u64,
     steps: u64,
     peak: u64,
-    verdict: u64,
+    decision: u64,
     curve: Curve,
 }
 
@@ -49,19 +49,19 @@ pub fn advance_schedule(
     lr: &Tensor,
     steps: &Tensor,
     peak: &Tensor,
-    verdict: Option<&Tensor>,
+    decision: Option<&Tensor>,
     curve: Curve,
 ) -> Result<()> {
     let (lr, steps, peak) = (gpu.address(lr)?, gpu.address(steps)?, gpu.address(peak)?);
-    let args = ScheduleArgs { lr, steps, peak, verdict: gpu.address_or_null(verdict)?, curve };
-    // SAFETY: the kernel uses one f64 of each tensor, and a whole verdict.
+    let args = ScheduleArgs { lr, steps, peak, decision: gpu.address_or_null(decision)?, curve };
+    // SAFETY: the kernel uses one f64 of each tensor, and a whole decision.
     unsafe { gpu.launch(&MODULE, "advance_schedule", Launch::ONE_THREAD, &args) }
 }
 
 #[repr(C)]
 struct PrepareArgs {
     table: Table,
-    verdict: u64,
+    decision: u64,
     lr: u64,
     settings: u64,
     steps: u64,
@@ -121,7 +121,7 @@ pub(super) fn prepare(gpu: &Gpu, update: Update, plan: &Plan, scratch_bytes: usi
     let (table, coefficients) = update.workspace.table.send(gpu, plan, coefficient_bytes + scratch_bytes)?;
     let args = PrepareArgs {
         table,
-        verdict: gpu.address_or_null(update.verdict)?,
+        decision: gpu.address_or_null(update.decision)?,
         lr: gpu.address(update.lr)?,
         settings: gpu.address(update.settings)?,
         steps: gpu.address(update.steps)?,

@@ -98,27 +98,27 @@ impl Attention {
         let layout = Layout::of(inputs, self.heads, self.kv_heads)?;
         let qkv = layout.split(&inputs.iter().map(|input| dense(input)).collect::<Result<Vec<_>>>()?)?;
         let (scoring, dtype) = (self.scoring(&qkv)?, qkv[0].dtype());
-        let (out, log_sums) = if supports(&qkv[0], &scoring)? {
+        let (out, lse) = if supports(&qkv[0], &scoring)? {
             let out = empty(layout.out_shape(), dtype, qkv[0].device())?;
-            let log_sums = Flash { scoring: &scoring, qkv: &qkv, out: &layout.by_head(&out)? }.forward()?;
-            (out, Some(log_sums))
+            let lse = Flash { scoring: &scoring, qkv: &qkv, out: &layout.by_head(&out)? }.forward()?;
+            (out, Some(lse))
         } else {
             (layout.as_given(&blocks::forward(&scoring, &qkv)?)?, None)
         };
         let shapes: Vec<_> = inputs.iter().map(|input| input.shape().clone()).collect();
         let [out] =
             attach(&Vec::from_iter(inputs.iter().copied().map(Some)), [Output::take(out)?], |[out]| {
-                let saved = log_sums.map(|log_sums| (log_sums, out));
+                let saved = lse.map(|lse| (lse, out));
                 move |grads: &[Option<Tensor>], _: &[bool]| {
                     let dout = layout.by_head(&dense(only(grads)?)?)?;
                     let grads = match &saved {
-                        Some((log_sums, out)) => {
+                        Some((lse, out)) => {
                             let grads = shapes
                                 .iter()
                                 .map(|shape| empty(shape, dtype, out.device()))
                                 .collect::<Result<Vec<_>>>()?;
                             let flash = Flash { scoring: &scoring, qkv: &qkv, out: &layout.by_head(out)? };
-                            flash.backward(log_sums, &dout, &layout.split(&grads)?).map(|()| grads)?
+                            flash.backward(lse, &dout, &layout.split(&grads)?).map(|()| grads)?
                         }
                         None => layout.join(&blocks::backward(&scoring, &qkv, &dout)?)?,
                     };

@@ -8,13 +8,13 @@ use crate::amp::Parameter;
 use crate::kernels::device::{copy_to, write_values};
 use crate::kernels::random::Stream;
 use crate::kernels::step::{Settings, Update, advance_schedule};
-use crate::kernels::{Workspace, l2norm, share};
+use crate::kernels::{Workspace, flat_view, l2norm};
 use crate::multi_tensor::checked_grad;
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Device, Result, Tensor, Var, bail};
 use std::sync::Arc;
 
-/// A gradient for each of a shard's parameters that takes part in a step.
+/// A gradient for each of a device's parameters that takes part in a step.
 pub type Grads = Vec<Option<Tensor>>;
 
 /// A row of `Update::settings`.
@@ -29,12 +29,12 @@ pub fn settings_of(slot: &Slot, hyper: Hyper, rule: &dyn Rule) -> [f64; Settings
         weight_decay,
         update_scale: rule.update_scale(slot.parameter.var.dims()),
         stream: (Stream::new(0, &slot.key).0 >> 12) as f64,
-        first_element: slot.share.start as f64,
+        first_element: slot.shard.start as f64,
     }
     .to_array()
 }
 
-pub struct Shard {
+pub struct DeviceState {
     device: Device,
     pub slots: Vec<Slot>,
     lr: Tensor,
@@ -49,7 +49,7 @@ pub struct Shard {
     update_workspace: Workspace,
 }
 
-impl Shard {
+impl DeviceState {
     pub fn new(device: Device, mut slots: Vec<Slot>, rule: &dyn Rule) -> Result<Self> {
         slots
             .iter_mut()
@@ -113,27 +113,30 @@ impl Shard {
         l2norm::sum_squares(&self.device, &mut self.norm_workspace, counted)
     }
 
-    pub fn receive(&self, verdict: Option<&Tensor>) -> Result<Option<Tensor>> {
-        verdict.map(|verdict| copy_to(verdict, &self.device)).transpose()
+    pub fn receive(&self, decision: Option<&Tensor>) -> Result<Option<Tensor>> {
+        decision.map(|decision| copy_to(decision, &self.device)).transpose()
     }
 
     pub fn update(
         &mut self,
         grads: &Grads,
-        verdict: Option<&Tensor>,
+        decision: Option<&Tensor>,
         schedule: Option<&LrSchedule>,
         rule: &dyn Rule,
     ) -> Result<()> {
         if let Some(&LrSchedule(curve)) = schedule {
-            advance_schedule(&self.scheduled_lr, &self.scheduled_steps, &self.lr, verdict, curve)?;
+            advance_schedule(&self.scheduled_lr, &self.scheduled_steps, &self.lr, decision, curve)?;
         }
         let cut = |(slot, grad): (&Slot, &Option<Tensor>)| {
-            grad.as_ref().filter(|_| !slot.share.is_empty()).map(|grad| share(grad, &slot.share)).transpose()
+            grad.as_ref()
+                .filter(|_| !slot.shard.is_empty())
+                .map(|grad| flat_view(grad, &slot.shard))
+                .transpose()
         };
         let sharded = self.slots.iter().any(|slot| !slot.is_whole());
-        let shares =
+        let shards =
             sharded.then(|| self.slots.iter().zip(grads).map(cut).collect::<Result<Grads>>()).transpose()?;
-        let rows = self.slots.iter().zip(shares.as_ref().unwrap_or(grads)).map(|(slot, grad)| {
+        let rows = self.slots.iter().zip(shards.as_ref().unwrap_or(grads)).map(|(slot, grad)| {
             let Slot { weight, master, moments, .. } = slot;
             [grad.as_ref(), Some(weight), master.as_ref(), moments.first(), moments.get(1), moments.get(2)]
         });
@@ -141,7 +144,7 @@ impl Shard {
             device: &self.device,
             workspace: &mut self.update_workspace,
             rows: &rows.collect::<Vec<_>>(),
-            verdict,
+            decision,
             lr: if schedule.is_some() { &self.scheduled_lr } else { &self.lr },
             settings: &self.settings,
             steps: &self.steps,

@@ -12,13 +12,13 @@ const PREFIX: &str = ".candle-apex-";
 const SUFFIX: &str = ".partial";
 
 /// Removed if it is dropped before [`commit`](Self::commit).
-pub struct Aside {
+pub struct AtomicFile {
     pub file: File,
-    pub target: PathBuf,
+    pub path: PathBuf,
     temporary: PathBuf,
 }
 
-impl Aside {
+impl AtomicFile {
     pub fn create(target: &Path) -> Result<Self> {
         static COUNT: AtomicU64 = AtomicU64::new(0);
         let create = || loop {
@@ -39,7 +39,7 @@ impl Aside {
             file.lock().ok();
             // Another writer may have swept it away before it was locked.
             if temporary.exists() {
-                return Ok(Self { file, target, temporary });
+                return Ok(Self { file, path: target, temporary });
             }
         };
         create().map_err(cannot("write", target))
@@ -47,18 +47,18 @@ impl Aside {
 
     pub fn commit(self) -> Result<()> {
         let commit = || {
-            if let Ok(old) = fs::metadata(&self.target) {
+            if let Ok(old) = fs::metadata(&self.path) {
                 self.file.set_permissions(old.permissions()).ok();
             }
             self.file.sync_all()?;
-            fs::rename(&self.temporary, &self.target)?;
-            sync_folder(folder_of(&self.target))
+            fs::rename(&self.temporary, &self.path)?;
+            sync_folder(folder_of(&self.path))
         };
-        commit().map_err(cannot("write", &self.target))
+        commit().map_err(cannot("write", &self.path))
     }
 }
 
-impl Drop for Aside {
+impl Drop for AtomicFile {
     fn drop(&mut self) {
         // After a commit there is nothing to remove; after a failure here, the next save tries again.
         fs::remove_file(&self.temporary).ok();

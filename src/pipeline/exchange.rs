@@ -2,15 +2,15 @@
 
 use super::remote::Remote;
 use super::{Action, Route};
-use crate::kernels::transfer::{Parcel, send};
+use crate::kernels::transfer::{Sent, send};
 use candle_core::{Device, Error, Result, Tensor, bail};
 use std::collections::HashMap;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
 /// Activations, or their gradients where they have one. A tensor that wants a gradient arrives as a variable.
-pub type Letter = Vec<Option<Tensor>>;
+pub type Payload = Vec<Option<Tensor>>;
 
-pub struct Post {
+pub struct Exchange {
     /// Of each stage that this process runs.
     devices: HashMap<usize, Device>,
     /// The way to the others.
@@ -22,11 +22,11 @@ pub struct Post {
 
 #[derive(Default)]
 struct Shared {
-    letters: HashMap<Action, Vec<Option<(Parcel, bool)>>>,
+    payloads: HashMap<Action, Vec<Option<(Sent, bool)>>>,
     failure: Option<Error>,
 }
 
-impl Post {
+impl Exchange {
     pub fn new(devices: HashMap<usize, Device>, remote: Option<Remote>, route: Route) -> Self {
         Self {
             devices,
@@ -55,9 +55,9 @@ impl Post {
     }
 
     /// Within a process, it never waits for the action that it is for.
-    pub fn send(&self, to: Action, letter: &[Option<Tensor>]) -> Result<()> {
+    pub fn send(&self, to: Action, payload: &[Option<Tensor>]) -> Result<()> {
         if let Some(mut remote) = self.way_to(to.stage) {
-            return remote.send(to, letter);
+            return remote.send(to, payload);
         }
         let pack = |tensor: &Tensor| {
             Ok((
@@ -65,32 +65,33 @@ impl Post {
                 tensor.track_op() && tensor.dtype().is_float(),
             ))
         };
-        let parcels =
-            letter.iter().map(|tensor| tensor.as_ref().map(pack).transpose()).collect::<Result<_>>()?;
-        self.lock().letters.insert(to, parcels);
+        let all_sent =
+            payload.iter().map(|tensor| tensor.as_ref().map(pack).transpose()).collect::<Result<_>>()?;
+        self.lock().payloads.insert(to, all_sent);
         self.changed.notify_all();
         Ok(())
     }
 
-    pub fn receive(&self, action: Action) -> Result<Letter> {
+    pub fn receive(&self, action: Action) -> Result<Payload> {
         if let Some(mut remote) =
             self.way_to(if action.backward { action.stage + 1 } else { action.stage - 1 })
         {
             return remote.receive(action);
         }
-        let waiting = |shared: &mut Shared| shared.failure.is_none() && !shared.letters.contains_key(&action);
-        let letter = self
+        let waiting =
+            |shared: &mut Shared| shared.failure.is_none() && !shared.payloads.contains_key(&action);
+        let payload = self
             .changed
             .wait_while(self.lock(), waiting)
             .unwrap_or_else(PoisonError::into_inner)
-            .letters
+            .payloads
             .remove(&action);
-        let Some(parcels) = letter else { bail!("another stage failed") };
-        let unpack = |(parcel, wants_grad): (Parcel, bool)| {
-            let value = parcel.receive(&self.devices[&action.stage])?;
+        let Some(all_sent) = payload else { bail!("another stage failed") };
+        let unpack = |(sent, wants_grad): (Sent, bool)| {
+            let value = sent.receive(&self.devices[&action.stage])?;
             Ok(if wants_grad { value.into_variable() } else { value.into_tensor() })
         };
-        parcels.into_iter().map(|parcel| parcel.map(unpack).transpose()).collect()
+        all_sent.into_iter().map(|sent| sent.map(unpack).transpose()).collect()
     }
 
     /// Ends every wait with an error. Only the first failure is kept, since the others follow from it.

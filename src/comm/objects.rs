@@ -1,6 +1,6 @@
-//! What the ranks' hosts say to each other: meetings of all, and words to one.
+//! Collectives and point-to-point messages of small values, between the ranks' hosts.
 
-use super::mail::Kind;
+use super::channel::Kind;
 use super::{World, host};
 use candle_core::{Error, Result, Tensor, bail};
 use serde::Serialize;
@@ -11,23 +11,28 @@ use std::time::{Duration, Instant};
 impl World {
     /// Every rank brings a value to `call`. Rank 0 `decide`s on them, and all get the result. An error that
     /// one brings, or that `decide` gives, is an error on all, after which the job can go on.
-    pub(crate) fn meet<T: Serialize + DeserializeOwned, R: Serialize + DeserializeOwned>(
+    pub(crate) fn all_reduce_object<T: Serialize + DeserializeOwned, R: Serialize + DeserializeOwned>(
         &self,
         call: &str,
         own: Result<T>,
         decide: impl FnOnce(Vec<T>) -> Result<R>,
     ) -> Result<R> {
-        self.meet_keeping(call, own.map(|brought| ((), brought)), decide).map(|((), decided)| decided)
+        self.all_reduce_object_with(call, own.map(|brought| ((), brought)), decide)
+            .map(|((), decided)| decided)
     }
 
-    /// [`meet`](Self::meet) for a rank that has a value to keep beside the one that it brings.
-    pub(crate) fn meet_keeping<K, T: Serialize + DeserializeOwned, R: Serialize + DeserializeOwned>(
+    /// [`all_reduce_object`](Self::all_reduce_object) for a rank that has a value to keep beside the one that it brings.
+    pub(crate) fn all_reduce_object_with<
+        K,
+        T: Serialize + DeserializeOwned,
+        R: Serialize + DeserializeOwned,
+    >(
         &self,
         call: &str,
         own: Result<(K, T)>,
         decide: impl FnOnce(Vec<T>) -> Result<R>,
     ) -> Result<(K, R)> {
-        let mail = &self.shared.mail;
+        let channel = &self.shared.channel;
         self.check()?;
         if self.size() == 1 {
             return own.and_then(|(kept, brought)| Ok((kept, decide(vec![brought])?)));
@@ -35,22 +40,22 @@ impl World {
         let brought = encode(&(call, own.as_ref().map(|(_, brought)| brought).map_err(ToString::to_string)))?;
         let answer = self.or_fail(call, || {
             if self.rank() != 0 {
-                mail.send(0, Kind::Meeting, brought)?;
+                channel.send(0, Kind::Control, brought)?;
                 // A little longer than rank 0 waits, since it knows who is missing.
-                let grace = (mail.limit / 4).min(Duration::from_secs(5));
-                return mail.receive(0, Kind::Meeting, call, mail.limit + grace);
+                let grace = (channel.limit / 4).min(Duration::from_secs(5));
+                return channel.receive(0, Kind::Control, call, channel.limit + grace);
             }
             let (started, mut all) = (Instant::now(), vec![brought]);
             for rank in 1..self.size() {
-                all.push(mail.receive(
+                all.push(channel.receive(
                     rank,
-                    Kind::Meeting,
+                    Kind::Control,
                     call,
-                    mail.limit.saturating_sub(started.elapsed()),
+                    channel.limit.saturating_sub(started.elapsed()),
                 )?);
             }
             let answer = encode(&values_of(call, &all).and_then(decide).map_err(|error| error.to_string()))?;
-            (1..self.size()).try_for_each(|rank| mail.send(rank, Kind::Meeting, answer.clone()))?;
+            (1..self.size()).try_for_each(|rank| channel.send(rank, Kind::Control, answer.clone()))?;
             Ok(answer)
         })?;
         Ok((own?.0, decode::<std::result::Result<R, String>>(&answer)?.map_err(Error::Msg)?))
@@ -70,25 +75,25 @@ impl World {
             ),
             None => Ok(()),
         };
-        self.meet_keeping(call, described, compare).map(|(own, ())| own)
+        self.all_reduce_object_with(call, described, compare).map(|(own, ())| own)
     }
 
     /// Sends a value to one rank, without waiting for it.
-    pub(crate) fn tell(&self, to: usize, value: &impl Serialize) -> Result<()> {
-        self.shared.mail.send(to, Kind::Data, encode(value)?)
+    pub(crate) fn send_object(&self, to: usize, value: &impl Serialize) -> Result<()> {
+        self.shared.channel.send(to, Kind::Data, encode(value)?)
     }
 
-    pub(crate) fn hear<T: DeserializeOwned>(&self, from: usize, call: &str) -> Result<T> {
-        decode(&self.shared.mail.receive(from, Kind::Data, call, self.shared.mail.limit)?)
+    pub(crate) fn recv_object<T: DeserializeOwned>(&self, from: usize, call: &str) -> Result<T> {
+        decode(&self.shared.channel.receive(from, Kind::Data, call, self.shared.channel.limit)?)
     }
 
     /// Sends a contiguous tensor on any device, by way of the hosts.
-    pub(crate) fn tell_tensor(&self, to: usize, tensor: &Tensor) -> Result<()> {
-        host::send(&self.shared.mail, tensor, to)
+    pub(crate) fn send_tensor(&self, to: usize, tensor: &Tensor) -> Result<()> {
+        host::send(&self.shared.channel, tensor, to)
     }
 
-    pub(crate) fn hear_tensor(&self, from: usize, target: &Tensor) -> Result<()> {
-        host::receive(&self.shared.mail, target, from)
+    pub(crate) fn recv_tensor(&self, from: usize, target: &Tensor) -> Result<()> {
+        host::receive(&self.shared.channel, target, from)
     }
 }
 

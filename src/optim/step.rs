@@ -1,11 +1,11 @@
 //! One step of one or several optimizers: the norm, clipping, the decision to skip, and the update.
 
 use super::core::Core;
-use super::shard::{Grads, Shard};
+use super::device_state::{DeviceState, Grads};
 use super::{FusedOptimizer, ranks};
 use crate::comm::{self, World};
 use crate::device;
-use crate::kernels::step::{Clip, judge, new_verdict};
+use crate::kernels::step::{Clip, decide_step, new_decision};
 use crate::kernels::{self, storage_key};
 use crate::multi_tensor::add_up;
 use candle_core::backprop::GradStore;
@@ -22,7 +22,7 @@ pub struct Scaling<'a> {
 
 pub struct Stepped {
     /// On the scaler's device, if any check was made.
-    pub verdict: Option<Tensor>,
+    pub decision: Option<Tensor>,
     /// `None` in one process.
     pub stalled_on_any_rank: Option<bool>,
 }
@@ -49,27 +49,27 @@ pub fn step_together(
                 *grad = grad.force_contiguous()?;
             }
         }
-        let mut verdicts = match scaler.is_some() || cores.iter().any(|core| core.clip_norm.is_some()) {
+        let mut decisions = match scaler.is_some() || cores.iter().any(|core| core.clip_norm.is_some()) {
             true => decide(&mut cores, &gathered, scaler, world.as_ref())?.into_iter().map(Some).collect(),
             false => vec![None; cores.len()],
         };
-        for ((core, grads), verdict) in cores.iter_mut().zip(&gathered).zip(&verdicts) {
+        for ((core, grads), decision) in cores.iter_mut().zip(&gathered).zip(&decisions) {
             // Every device gets its copy first, since a copy waits for the work that is queued before it.
             let copies = core
-                .shards
+                .states
                 .iter()
-                .map(|shard| shard.receive(verdict.as_ref()))
+                .map(|state| state.receive(decision.as_ref()))
                 .collect::<Result<Vec<_>>>()?;
-            for ((shard, grads), verdict) in core.shards.iter_mut().zip(grads).zip(copies) {
-                shard.update(grads, verdict.as_ref(), core.schedule.as_ref(), &*core.rule)?;
+            for ((state, grads), decision) in core.states.iter_mut().zip(grads).zip(copies) {
+                state.update(grads, decision.as_ref(), core.schedule.as_ref(), &*core.rule)?;
             }
-            core.last_verdict.clone_from(verdict);
+            core.last_decision.clone_from(decision);
             core.history.steps += 1;
             if world.is_some() {
                 ranks::finish(core, grads)?;
             }
         }
-        Ok(Stepped { verdict: verdicts.pop().flatten(), stalled_on_any_rank })
+        Ok(Stepped { decision: decisions.pop().flatten(), stalled_on_any_rank })
     })
 }
 
@@ -93,18 +93,18 @@ fn check_together(cores: &[&mut Core], scaler: Option<&Tensor>) -> Result<()> {
     Ok(())
 }
 
-/// A verdict for each optimizer. They clip apart, and skip together.
+/// A decision for each optimizer. They clip apart, and skip together.
 fn decide(
     cores: &mut [&mut Core],
     gathered: &[Vec<Grads>],
     scaler: Option<&Tensor>,
     world: Option<&World>,
 ) -> Result<Vec<Tensor>> {
-    let devices = cores.iter().flat_map(|core| &core.shards).map(Shard::device);
+    let devices = cores.iter().flat_map(|core| &core.states).map(DeviceState::device);
     let home = scaler.map_or_else(|| device::home(devices), |scaler| scaler.device().clone());
     let mut squares = Vec::new();
     for (core, grads) in cores.iter_mut().zip(gathered) {
-        let sums = core.shards.iter_mut().zip(grads).map(|(shard, grads)| shard.sum_squares(grads));
+        let sums = core.states.iter_mut().zip(grads).map(|(state, grads)| state.sum_squares(grads));
         squares.push(add_up(&sums.collect::<Result<Vec<_>>>()?, world.map_or(&home, World::device))?);
     }
     if let Some(world) = world {
@@ -112,13 +112,13 @@ fn decide(
         squares = totals.iter().map(|total| kernels::device::copy_to(total, &home)).collect::<Result<_>>()?;
     }
     let all_squares = add_up(&squares, &home)?;
-    let verdict = |(core, own): (&&mut Core, &Tensor)| {
+    let decision = |(core, own): (&&mut Core, &Tensor)| {
         let clip = core.clip_norm.map_or(Clip::NONE, |max_norm| core.rule.clip(max_norm));
         // The last one's memory again, since a captured step can neither free nor keep any.
         let reused =
-            core.last_verdict.clone().filter(|last| kernels::device::same_queue(last.device(), &home));
-        let verdict = reused.map_or_else(|| new_verdict(&home), Ok)?;
-        judge(own, &all_squares, scaler, clip, &verdict).map(|()| verdict)
+            core.last_decision.clone().filter(|last| kernels::device::same_queue(last.device(), &home));
+        let decision = reused.map_or_else(|| new_decision(&home), Ok)?;
+        decide_step(own, &all_squares, scaler, clip, &decision).map(|()| decision)
     };
-    cores.iter().zip(&squares).map(verdict).collect()
+    cores.iter().zip(&squares).map(decision).collect()
 }

@@ -12,10 +12,10 @@ pub const MAX_MESSAGE_BYTES: usize = 64 << 20;
 /// Messages of one kind from one rank arrive in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kind {
-    Meeting,
+    Control,
     Data,
     Failure,
-    Farewell,
+    Shutdown,
 }
 
 #[derive(Clone)]
@@ -59,8 +59,8 @@ impl Inbox {
     pub fn deliver(&self, Message { from, kind, bytes, .. }: Message) {
         let mut state = self.lock();
         match kind {
-            Kind::Meeting | Kind::Data => state.queues.entry((from, kind)).or_default().push_back(bytes),
-            Kind::Farewell => drop(state.gone.insert(from)),
+            Kind::Control | Kind::Data => state.queues.entry((from, kind)).or_default().push_back(bytes),
+            Kind::Shutdown => drop(state.gone.insert(from)),
             Kind::Failure => {
                 let unreadable = || (Some(from), format!("rank {from} failed"));
                 let (rank, detail) = serde_json::from_slice(&bytes).unwrap_or_else(|_| unreadable());
@@ -81,7 +81,7 @@ impl Inbox {
     }
 }
 
-pub struct Mail {
+pub struct Channel {
     pub rank: usize,
     pub size: usize,
     pub limit: Duration,
@@ -89,7 +89,7 @@ pub struct Mail {
     pub wire: Wire,
 }
 
-impl Mail {
+impl Channel {
     /// For the ranks of one process.
     pub fn between_threads(size: usize, limit: Duration) -> Vec<Self> {
         let inboxes: Arc<[Arc<Inbox>]> = (0..size).map(|_| Arc::default()).collect();
@@ -154,11 +154,11 @@ impl Mail {
         Err(self.fail(RankFailed::new(from, detail)))
     }
 
-    pub fn say_farewell(&self) {
+    pub fn announce_shutdown(&self) {
         // The news may not have reached the others yet, and they would blame this rank for leaving.
         let failure = self.inbox.lock().failure.clone();
         failure.inspect(|failure| (self.wire)(Message::failure(self.rank, failure)));
-        (self.wire)(Message { from: self.rank, to: None, kind: Kind::Farewell, bytes: Vec::new() });
+        (self.wire)(Message { from: self.rank, to: None, kind: Kind::Shutdown, bytes: Vec::new() });
     }
 
     /// Until all others have said farewell, a failure or the time limit.

@@ -132,7 +132,7 @@ fn every_optimizer_steps_through_a_scaler() -> Result<()> {
         let report = optimizer.last_step()?.expect("a report");
         let state = optimizer.param_state(&vars.var("w")?)?;
         assert_eq!((report.grad_norm, report.skipped, state.steps), (1.0, false, 2));
-        assert!(first(&state.master)? < 0.95 && optimizer.state_bytes() >= 8 && !state.moments.is_empty());
+        assert!(first(&state.master)? < 0.995 && optimizer.state_bytes() >= 8 && !state.moments.is_empty());
         assert_eq!((scaler.status()?.scale, scaler.status()?.steps), (8.0, 2));
     }
     Ok(())

@@ -137,7 +137,7 @@ impl CustomOp1 for Hop {
     }
 }
 
-/// ReadyOrder a variable or a stock op's result into a token, and hands its gradient back to candle.
+/// Turns a variable or a stock op's result into a token, and hands its gradient back to candle.
 struct Inlet(Arc<Mailbox>);
 
 impl CustomOp1 for Inlet {

@@ -99,7 +99,7 @@ impl DataParallel {
         self.sums = Sums::default();
     }
 
-    /// ReadyOrder gradients that were computed some other way into their average over the replicas.
+    /// Turns gradients that were computed some other way into their average over the replicas.
     pub fn average(&self, grads: GradStore) -> Result<GradStore> {
         let mut averages = GradStore::default();
         self.reduce("DataParallel::average", &grads, &mut averages, false).map(|_| averages)

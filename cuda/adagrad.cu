@@ -6,7 +6,7 @@ KERNEL(adagrad, UpdateArgs, TABLE_THREADS, 4) {
   const Coefficients c = args.coefficients[chunk.row];
   const float rate = c.lr / (1 + (c.step - 1) * args.options[0]), start = c.step == 1 ? args.options[1] : 0;
   update_elements<1>(chunk, c, [&](float g, float& p, Moments<1>& sum) {
-    g = fmaf(c.weight_decay, p, g);
+    g = overflows_squared(g) ? 0 : fmaf(c.weight_decay, p, g);
     sum[0] = fmaf(g, g, sum[0] + start);
     p = fmaf(-rate, g / (sqrtf(sum[0]) + c.eps), p);
   });

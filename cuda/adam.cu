@@ -7,6 +7,7 @@ __device__ __forceinline__ void update(const UpdateArgs& args) {
   const Coefficients c = args.coefficients[chunk.row];
   const float coupled = args.options[0] ? c.weight_decay : 0, decoupled = args.options[0] ? 0 : c.weight_decay;
   update_elements<MOMENTS, FORMAT>(chunk, c, [&](float g, float& p, Moments<MOMENTS>& m) {
+    if (overflows_squared(g)) return;
     advance_moments(c, fmaf(coupled, p, g), m[0], m[1]);
     if constexpr (MOMENTS == 3) m[2] = m[2] > m[1] ? m[2] : m[1];
     p = fmaf(-c.lr, direction(c, m[0], m[MOMENTS - 1], decoupled, p), p);

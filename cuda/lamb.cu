@@ -33,7 +33,8 @@ KERNEL(lamb_moments, LambArgs, TABLE_THREADS, 3) {
       if (param.load(index, p)) Floats::round(p).store(param.exact, index);
 #pragma unroll
       for (int i = 0; i < N; ++i) {
-        advance_moments(c, g[i] * c.grad_factor, m[i], v[i]);
+        const float unscaled = g[i] * c.grad_factor;
+        advance_moments(c, overflows_squared(unscaled) ? 0 : unscaled, m[i], v[i]);
         const double u = direction(c, m[i], v[i], c.weight_decay, p[i]);
         squares[0] = fma(double(p[i]), double(p[i]), squares[0]);
         squares[1] = fma(u, u, squares[1]);

@@ -48,6 +48,10 @@ struct Param {
   }
 };
 
+// Whether a gradient is finite but its square is not. A step that takes no norm leaves such an element alone, since
+// an infinite moment would stop its weight for good.
+__device__ __forceinline__ bool overflows_squared(float g) { return fabsf(g) > 1.8e19f && fabsf(g) < INFINITY; }
+
 // The rules spell out their roundings, so that an element gets the same bits in any kernel and at any
 // place in a pack.
 __device__ __forceinline__ void advance_moments(const Coefficients& c, float g, float& m, float& v) {

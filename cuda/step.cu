@@ -6,21 +6,24 @@ struct DecideArgs {
   const double *own_squares, *all_squares;
   const ScalerState* scaler;  // Null when the loss was not scaled.
   Decision* decision;
-  double max_norm, norm_guard;
+  double max_norm, norm_guard, skip_above;
 };
 
 KERNEL(decide_step, DecideArgs, 1) {
   const double scale = args.scaler ? args.scaler->scale : 1.0;
   const double norm = sqrt(*args.own_squares) / scale;
-  const bool finite = isfinite(float(sqrt(*args.all_squares) / scale));
+  const double all_norm = sqrt(*args.all_squares) / scale;
+  const bool usable = isfinite(float(all_norm)) && all_norm <= args.skip_above;
   const double clip = args.max_norm / (norm + args.norm_guard);
-  *args.decision = {(clip < 1 ? clip : isnan(clip) ? clip : 1.0) / scale, finite ? 0.0 : 1.0, norm};
+  *args.decision = {(clip < 1 ? clip : isnan(clip) ? clip : 1.0) / scale, usable ? 0.0 : 1.0, norm};
 }
 
 struct ScheduleArgs {
   double *lr, *steps;
   const double* peak;
   const Decision* decision;  // Null for a step with no check.
+  const double* table;       // Null where the curve holds.
+  u64 table_len;
   Curve curve;
 };
 
@@ -28,7 +31,8 @@ KERNEL(advance_schedule, ScheduleArgs, 1) {
   const Curve& curve = args.curve;
   const double step = *args.steps + 1, progress = (step - curve.warm_up) / (curve.steps - curve.warm_up);
   const double height = progress >= 1 ? 0 : curve.cosine ? (1 + cospi(progress)) / 2 : 1 - progress;
-  *args.lr = *args.peak * (step <= curve.warm_up ? step / curve.warm_up : curve.floor + (1 - curve.floor) * height);
+  const double factor = step <= curve.warm_up ? step / curve.warm_up : curve.floor + (1 - curve.floor) * height;
+  *args.lr = *args.peak * (args.table ? args.table[u64(fmin(step, double(args.table_len))) - 1] : factor);
   if (!args.decision || args.decision->skip == 0) *args.steps = step;
 }
 

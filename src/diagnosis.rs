@@ -1,7 +1,7 @@
 //! Says what this machine has, and whether this build runs on it.
 
 use crate::nvcc::{TOOLKIT_VARIABLES, release};
-use crate::{device, loss, multi_tensor, ops};
+use crate::{devices, loss, multi_tensor, ops};
 use candle_core::{Result, Tensor, bail};
 use std::path::PathBuf;
 
@@ -77,7 +77,7 @@ fn describe_nvcc() -> String {
 
 /// A kernel of candle's, a matrix product and two of this crate's, with known results.
 fn exercise(name: &str) -> Result<()> {
-    let device = device::open(name)?;
+    let device = devices::open(name)?;
     let xs = Tensor::new(&[[1.5f32, 2.0]], &device)?.affine(2.0, 0.0)?;
     let norm = multi_tensor::l2norm([&xs])?.total()?;
     let logits = ops::linear::linear(&xs, &Tensor::new(&[[4f32, 0.0], [0.0, 3.0]], &device)?, None, None)?;

@@ -34,6 +34,12 @@ pub fn list<S: AsRef<str>>(names: impl IntoIterator<Item = S>) -> String {
     }
 }
 
+/// Writes a line to standard error. Unlike `eprintln!`, it does not panic when that is a closed pipe.
+pub fn report(level: &str, text: impl std::fmt::Display) {
+    use std::io::Write;
+    std::io::stderr().write_all(format!("candle-apex: {level}: {text}\n").as_bytes()).ok();
+}
+
 /// The message that a thread panicked with.
 pub fn panic_message(payload: &(dyn std::any::Any + Send)) -> &str {
     let text = payload.downcast_ref::<String>().map(String::as_str);
@@ -42,7 +48,12 @@ pub fn panic_message(payload: &(dyn std::any::Any + Send)) -> &str {
 
 /// The error of a GPU that has run out of memory. Nothing is broken: drop the step's tensors, and a
 /// smaller batch runs in the same process. All figures are in bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error(
+    "cuda:{ordinal} is out of memory{}: of its {total} bytes, {free} are free and {in_use} in use by this process's \
+     tensors. Use a smaller batch, accumulate gradients over micro-batches, or recompute activations",
+    requested.map_or(String::new(), |bytes| format!(" for {bytes} more bytes"))
+)]
 #[non_exhaustive]
 pub struct OutOfMemory {
     /// The GPU's number.
@@ -56,17 +67,3 @@ pub struct OutOfMemory {
     /// What the GPU has.
     pub total: u64,
 }
-
-impl std::fmt::Display for OutOfMemory {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self { ordinal, requested, free, in_use, total } = self;
-        let requested = requested.map_or(String::new(), |bytes| format!(" for {bytes} more bytes"));
-        write!(
-            f,
-            "cuda:{ordinal} is out of memory{requested}: of its {total} bytes, {free} are free and {in_use} in use by this \
-             process's tensors. Use a smaller batch, accumulate gradients over micro-batches, or recompute activations"
-        )
-    }
-}
-
-impl std::error::Error for OutOfMemory {}

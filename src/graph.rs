@@ -97,7 +97,7 @@ impl<'a> CapturedStep<'a> {
     ) -> Result<Self> {
         let device = scaler.device().clone();
         if let Some(other) = optimizer.core().devices().find(|other| !same_queue(other, &device)) {
-            let (other, own) = (crate::device::name(other), crate::device::name(&device));
+            let (other, own) = (crate::devices::name(other), crate::devices::name(&device));
             bail!(
                 "CapturedStep: the scaler is on {own} and a weight on another stream, of {other}; a captured step runs on one"
             );

@@ -13,33 +13,51 @@ macro_rules! setters {
     )*};
 }
 
-mod kernels;
-
-mod check;
-mod comm;
-pub mod device;
+// In the order of the table in docs/architecture.md: a module imports only from the groups above it.
 mod error;
 mod nvcc;
-mod random;
+
+mod kernels;
+
+mod devices;
+
+mod access;
+mod check;
 mod state;
+mod version;
+
+mod param;
+mod random;
 
 pub mod autograd;
+mod stateful;
+
+pub mod multi_tensor;
+pub mod ops;
 
 mod layers;
 pub mod loss;
-pub mod multi_tensor;
-pub mod ops;
 pub mod rotary_emb;
 
 mod diagnosis;
+pub mod optim;
 
 pub mod amp;
 pub mod checkpoint;
-pub mod optim;
+
+mod comm;
 
 pub mod distributed;
 pub mod graph;
+
 pub mod pipeline;
+
+/// Opening and diagnosing devices, and their memory figures.
+pub mod device {
+    pub use crate::devices::{Memory, memory, name, open, open_default, reset_peak_memory};
+    pub use crate::diagnosis::{Diagnosis, diagnose};
+    pub use crate::error::OutOfMemory;
+}
 
 pub use candle_nn::LayerNormConfig;
 pub use layers::dropout::Dropout;

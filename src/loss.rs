@@ -77,7 +77,7 @@ impl CrossEntropy {
                 rows(&Rows { logits: &x, classes, targets: &indices, smoothing, losses: None, grads })?;
                 Ok(vec![Some(out)])
             };
-            attach(&[Some(logits)], [loss], |_| backward).map(|[loss]| loss)
+            attach(&[Some(logits)], &[Some(logits)], [loss], |_| backward).map(|[loss]| loss)
         })
     }
 
@@ -125,7 +125,7 @@ impl CrossEntropy {
                 let mut scaled = combine(factor.device(), &terms, factors)?.0.into_iter();
                 Ok(sums.iter().map(|sum| sum.as_ref().and_then(|_| scaled.next())).collect())
             };
-            attach(&inputs, [loss], |_| backward).map(|[loss]| loss)
+            attach(&inputs, &[], [loss], |_| backward).map(|[loss]| loss)
         })
     }
 
@@ -193,6 +193,11 @@ impl CrossEntropy {
         }
         Pair { op: "cross_entropy", given: ("the target tensor", targets), like: ("the input", input) }
             .same_device()?;
-        Ok(Range { what: "cross_entropy: the target", limit: classes, ignored: self.ignore_index })
+        Ok(Range {
+            what: "cross_entropy: the target",
+            limit: classes,
+            ignored: self.ignore_index,
+            is_comparison: false,
+        })
     }
 }

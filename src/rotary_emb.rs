@@ -86,5 +86,5 @@ fn rotate(
     let backward = move |grads: &[Option<Tensor>], _: &[bool]| {
         Ok(vec![Some(rope.apply(only(grads)?, -1.0)?.into_tensor())])
     };
-    attach(&[Some(xs)], [y], |_| backward).map(|[y]| y)
+    attach(&[Some(xs)], &[Some(cos), Some(sin)], [y], |_| backward).map(|[y]| y)
 }

@@ -1,27 +1,29 @@
-use super::{MixedVarMap, Precision, ScalerConfig};
-use crate::autograd::Pass;
+use super::ledger::Ledger;
+use super::{MixedVarMap, Precision, ScalerConfig, Stalled};
+use crate::autograd::{Pass, Scales};
 use crate::kernels::device::{copy_to, write_values};
 use crate::kernels::scaler::{self, Policy, StallSignal, state};
 use crate::optim::{FusedOptimizer, Scaling, step_together};
-use crate::state::{History, Part, Restorer, Saver};
-use crate::{check, device, error, kernels};
+use crate::state::{History, Restorer, Saver};
+use crate::stateful::Part;
+use crate::{check, devices, error, kernels};
 use candle_core::backprop::GradStore;
-use candle_core::{DType, Device, Error, Result, Tensor, TensorId, bail};
+use candle_core::{DType, Device, Result, Tensor, bail};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// Scales the loss so that small f16 gradients survive, and skips steps whose gradients are not finite.
 ///
-/// The scale and the decision stay on the device, so a step never waits for it.
+/// The scale and the decision stay on the device, so a step never waits for it. Gradients know the scale that
+/// they carry, so one scaler can serve several models, and those of the wrong scale are refused.
 pub struct LossScaler {
     state: Tensor,
     policy: Policy,
     config: ScalerConfig,
     stall: StallSignal,
-    /// In a job of several ranks, whether any had that signal at the last step: all must report it at once.
-    stall_on_any_rank: Option<bool>,
+    /// In a job, whether any process had that signal at the last step: all must report it at once.
+    stalled_anywhere: Option<bool>,
     history: History,
-    /// The latest loss that was scaled since the last step, and so with the present scale.
-    scaled: Mutex<Option<TensorId>>,
+    ledger: Mutex<Ledger>,
 }
 
 /// What a [`LossScaler`] has done so far.
@@ -52,9 +54,9 @@ impl LossScaler {
             policy,
             config,
             stall: StallSignal::new(device)?,
-            stall_on_any_rank: None,
+            stalled_anywhere: None,
             history: History::default(),
-            scaled: Mutex::default(),
+            ledger: Mutex::new(Ledger::new()),
         })
     }
 
@@ -67,7 +69,7 @@ impl LossScaler {
         }
         let f16 = vars.precision() == Precision::F16 || weights.iter().any(|var| var.dtype() == DType::F16);
         let config = if f16 { ScalerConfig::dynamic() } else { ScalerConfig::off() };
-        Self::new(config, &device::home(weights.iter().map(|var| var.device())))
+        Self::new(config, &devices::home(weights.iter().map(|var| var.device())))
     }
 
     /// The loss in f32 times the scale, to call `backward` on.
@@ -78,19 +80,22 @@ impl LossScaler {
                 loss.dtype().as_str()
             );
         }
-        if !self.config.is_off() && *self.scaled() == Some(loss.id()) {
-            bail!(
-                "this loss is scaled already; a call that takes the scaler, or is its own, takes the plain loss"
-            );
+        let wide = loss.to_dtype(DType::F32)?;
+        if self.config.is_off() {
+            return Ok(wide);
         }
-        let mut loss = loss.to_dtype(DType::F32)?;
-        if !self.config.is_off() {
-            // A copy, since backward reads it later and the state changes in place.
-            let scale = self.state.narrow(0, state::SCALE, 1)?.to_dtype(DType::F32)?.reshape(())?;
-            loss = loss.broadcast_mul(&copy_to(&scale, loss.device())?)?;
-        }
-        *self.scaled() = Some(loss.id());
-        Ok(loss)
+        let factor = self.factor(loss.device())?;
+        self.ledger().scale(loss, &wide, factor)
+    }
+
+    /// The scale as an f32 scalar. It is a copy, since backward reads it later and the state changes in place.
+    fn factor(&self, device: &Device) -> Result<Tensor> {
+        copy_to(&self.state.narrow(0, state::SCALE, 1)?.to_dtype(DType::F32)?.reshape(())?, device)
+    }
+
+    /// What [`scale`](Self::scale) gives gradients now.
+    pub(crate) fn scales(&self) -> Scales {
+        if self.config.is_off() { Scales::default() } else { self.ledger().scales() }
     }
 
     /// The same gradients as `self.scale(loss)?.backward()`, sooner: those of this crate's layers go
@@ -121,31 +126,34 @@ impl LossScaler {
         optimizers: &mut [&mut dyn FusedOptimizer],
         grads: &GradStore,
     ) -> Result<()> {
-        if !self.config.is_off() && self.scaled().is_none() {
-            bail!(
-                "LossScaler::step: no loss was scaled since the last step, so these gradients would be \
-                 unscaled by the wrong number. Call backward on `scaler.scale(&loss)?`, and give \
-                 optimizers that share a backward pass to `step_all` together"
-            );
-        }
+        let weights =
+            Vec::from_iter(optimizers.iter().flat_map(|optimizer| optimizer.core().weights()).cloned());
         let scaling = Scaling {
-            state: &self.state,
-            description: &(&self.config, &self.history),
+            device: self.device(),
+            scale: self.ledger().scale_of(grads, &weights, &self.state, self.config.is_off()),
+            description: format!("{:?}", (&self.config, &self.history)),
             stalled: self.stall.is_raised(),
         };
-        let stepped = step_together(optimizers, grads, Some(&scaling))?;
-        self.stall_on_any_rank = stepped.stalled_on_any_rank;
+        let stepped = step_together(optimizers, grads, Some(scaling))?;
+        self.stalled_anywhere = stepped.stalled_anywhere;
         let Some(decision) = stepped.decision else {
             bail!("LossScaler::step_all: the list of optimizers is empty; give at least one");
         };
+        self.ledger().close_period(&self.state, self.config.is_dynamic())?;
         scaler::update(&self.state, &decision, &self.policy, &mut self.stall)?;
-        *self.scaled() = None;
         self.history.steps += 1;
         Ok(())
     }
 
-    fn scaled(&self) -> MutexGuard<'_, Option<TensorId>> {
-        self.scaled.lock().unwrap_or_else(PoisonError::into_inner)
+    /// After a replay of a captured step, which moves the scale without keeping the old one.
+    pub(crate) fn note_replay(&mut self) {
+        if self.config.is_dynamic() {
+            self.ledger().skip_period();
+        }
+    }
+
+    fn ledger(&self) -> MutexGuard<'_, Ledger> {
+        self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(crate) fn device(&self) -> &Device {
@@ -153,7 +161,7 @@ impl LossScaler {
     }
 
     pub(crate) fn has_stalled(&self) -> bool {
-        self.stall_on_any_rank.unwrap_or_else(|| self.stall.is_raised())
+        self.stalled_anywhere.unwrap_or_else(|| self.stall.is_raised())
     }
 
     /// After the step that was given `grads`.
@@ -188,7 +196,9 @@ impl Part for LossScaler {
     fn save(&self, out: &mut Saver) -> Result<()> {
         kernels::transfer::join_threads(self.device())?;
         out.numbers("config", &self.config.to_numbers());
-        out.numbers("state", &self.state.to_vec1::<f64>()?);
+        let values = self.state.to_vec1::<f64>()?;
+        out.numbers("state", &values);
+        out.unhealthy |= values[state::OVERFLOW_RUN] > 0.0;
         Ok(())
     }
 
@@ -212,11 +222,17 @@ impl Part for LossScaler {
                 check::number("a count", count, "whole, and from 0 to the number of steps", valid),
             );
         }
+        if config != self.config {
+            input.report(format!(
+                "has replaced the {:?} that it was built with by the saved {config:?}",
+                self.config
+            ));
+        }
         let loaded = Some(input.identity.clone());
         // In place, since a captured step holds the state's address.
         input.then(move || {
             (self.config, self.policy, self.history) = (config, policy, History { loaded, steps: 0 });
-            *self.scaled() = None;
+            (*self.ledger(), self.stalled_anywhere) = (Ledger::new(), None);
             write_values(&self.state, &values)?;
             self.state.device().synchronize()?;
             self.stall.set(values[state::FLOOR_RUN] >= policy.patience);
@@ -231,45 +247,3 @@ impl std::fmt::Debug for LossScaler {
         f.debug_struct("LossScaler").field("policy", &self.policy).finish_non_exhaustive()
     }
 }
-
-/// The error of a scaler that skips every step though its scale can go no lower: the model itself
-/// gives infinite or NaN gradients.
-///
-/// [`LossScaler::step`] returns it until a step is clean again. On a GPU the news arrives without
-/// waiting, so it is late by the steps that are still queued.
-#[derive(Clone, Debug)]
-pub struct Stalled {
-    steps: u64,
-    scale: f64,
-    parameters: Vec<String>,
-}
-
-impl Stalled {
-    /// The stall that `error` reports, if it reports one.
-    pub fn find(error: &Error) -> Option<&Self> {
-        error::find(error)
-    }
-
-    /// The parameters of this process whose gradients were not finite in the latest step.
-    pub fn parameters(&self) -> &[String] {
-        &self.parameters
-    }
-}
-
-impl std::fmt::Display for Stalled {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let culprits = match self.parameters.is_empty() {
-            true => "those of another rank, or their norm together".into(),
-            false => format!("those of {}", error::list(&self.parameters)),
-        };
-        write!(
-            f,
-            "training has stalled: {} or more steps in a row had infinite or NaN gradients with the loss \
-             scale at its floor of {}; in the last, {culprits}. Check the data and the loss for NaN, lower the \
-             learning rate, or use bf16 if activations overflow f16",
-            self.steps, self.scale
-        )
-    }
-}
-
-impl std::error::Error for Stalled {}

@@ -69,6 +69,10 @@ impl ScalerConfig {
         stall_after: u64,
     }
 
+    pub(super) fn is_dynamic(&self) -> bool {
+        self.dynamic
+    }
+
     pub(super) fn is_off(&self) -> bool {
         !self.dynamic && self.initial_scale == 1.0
     }

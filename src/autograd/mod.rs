@@ -1,20 +1,27 @@
-//! How fused ops join candle's graph, backward from a given gradient, and recomputation.
+//! Ops of your own, backward from a given gradient, and recomputation.
 //!
 //! Plain `loss.backward()` works through every op of this crate, so most programs need nothing here.
 
 // candle gives a custom op at most three inputs and one output, and pays a zero-fill and an add of
 // the whole tensor on each edge. So fused ops are linked to one another by tokens: tensors with no
 // elements, whose edges cost no kernel and only tell candle the order of the calls. The real
-// gradients go from consumer to producer through mailboxes.
+// gradients go from consumer to producer through gradient buffers.
 //
 //   stock tensor → Inlet → token ─┐                 ┌→ Outlet → visible output → stock op
 //                                 ├→ Link → token ──┤
 //   another fused op's token ─────┘                 └→ the next fused op's Link
 
-mod mailbox;
+mod assumptions;
+mod depth;
+mod function;
+mod grad_buffer;
 mod nodes;
 mod pass;
 mod recompute;
+mod recording;
+mod scales;
+mod sources;
+mod stale;
 mod sums;
 mod tokens;
 
@@ -23,12 +30,16 @@ use crate::kernels;
 use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor};
 
-pub(crate) use mailbox::serial;
+pub(crate) use depth::variables_of;
 pub(crate) use nodes::{Backward, attach, attach_across, only};
 pub(crate) use pass::{Pass, Sink, scalar_loss, sink};
+pub(crate) use recording::Recording;
+pub(crate) use scales::{ScaledPasses, Scales, scale_loss};
+pub(crate) use sources::has_fused_consumer;
 pub(crate) use sums::Sums;
 
-pub use recompute::recompute;
+pub use function::{Context, Function};
+pub use recompute::{is_recomputing, recompute};
 
 /// The gradients of all variables, given the gradient `grad` of `output`.
 ///

@@ -1,8 +1,14 @@
-//! Joins a fused op to candle's graph.
+//! Joins a fused op to candle's graph, and runs its backward.
 
-use super::tokens::{Address, Link, Node, Outlet, Source};
-use crate::kernels::Output;
-use candle_core::{Device, Result, Tensor, bail};
+use super::depth::{self, Counted};
+use super::grad_buffer::{Call, GradBuffer, rounded};
+use super::sources::{Shortcuts, Source};
+use super::tokens::{Link, Op, Outlet};
+use super::{assumptions, pass};
+use crate::check;
+use crate::kernels::{Output, storage_key};
+use crate::version::{Version, serial};
+use candle_core::{DType, Device, Result, Tensor, bail};
 use std::sync::{Arc, OnceLock};
 
 /// Takes the gradient of each output, where one came, and which inputs want a gradient. Gives a
@@ -18,26 +24,20 @@ impl<F: Fn(&[Option<Tensor>], &[bool]) -> Result<Vec<Option<Tensor>>> + Send + S
 
 /// Makes `outputs`, already computed from `inputs`, part of the graph. All are on one device.
 ///
+/// `reads` are the tensors that backward will read and that may be views of parameters. If one is overwritten
+/// first, backward is refused.
+///
 /// `make_backward` is called only if an input is tracked. It gets the outputs outside the graph, and
 /// whatever it keeps must be detached likewise, or the graph would hold itself alive.
 pub fn attach<const N: usize, B: Backward>(
     inputs: &[Option<&Tensor>],
+    reads: &[Option<&Tensor>],
     outputs: [Output; N],
     make_backward: impl FnOnce([Tensor; N]) -> B,
 ) -> Result<[Tensor; N]> {
     let array = |tensors: Vec<Tensor>| std::array::from_fn(|i| tensors[i].clone());
-    attach_all(inputs, outputs.into(), |detached| make_backward(array(detached))).map(array)
-}
-
-/// [`attach`] for any number of outputs.
-pub fn attach_all<B: Backward>(
-    inputs: &[Option<&Tensor>],
-    outputs: Vec<Output>,
-    make_backward: impl FnOnce(Vec<Tensor>) -> B,
-) -> Result<Vec<Tensor>> {
-    let sources =
-        inputs.iter().map(|input| input.filter(|input| input.track_op()).map(Source::of).transpose());
-    join(sources.collect::<Result<_>>()?, outputs, make_backward)
+    let (sources, reads) = (sources_of(inputs.iter().copied())?, reads.iter().copied().flatten());
+    join(sources, reads, outputs.into(), |detached| make_backward(array(detached))).map(array)
 }
 
 /// [`attach`] for an op whose one output is on `device`, and whose one input is elsewhere.
@@ -47,42 +47,64 @@ pub fn attach_across(
     output: Output,
     backward: impl Backward,
 ) -> Result<Tensor> {
-    let source = (input.track_op() && input.dtype().is_float()).then(|| Source::of(input)?.moved_to(device));
-    Ok(join(vec![source.transpose()?], vec![output], |_| backward)?.remove(0))
+    let source = sources_of([Some(input)])?.remove(0).map(|source| source.moved_to(device)).transpose()?;
+    Ok(join(vec![source], [], vec![output], |_| backward)?.remove(0))
 }
 
-fn join<B: Backward>(
+pub fn wants_grad(tensor: &Tensor) -> bool {
+    tensor.track_op() && tensor.dtype().is_float()
+}
+
+/// `None` for the inputs that want no gradient.
+pub fn sources_of<'a>(inputs: impl IntoIterator<Item = Option<&'a Tensor>>) -> Result<Vec<Option<Source>>> {
+    inputs
+        .into_iter()
+        .map(|input| input.filter(|input| wants_grad(input)).map(Source::of).transpose())
+        .collect()
+}
+
+/// [`attach`] for any number of outputs.
+pub fn join<'a, B: Backward>(
     sources: Vec<Option<Source>>,
+    reads: impl IntoIterator<Item = &'a Tensor>,
     outputs: Vec<Output>,
     make_backward: impl FnOnce(Vec<Tensor>) -> B,
 ) -> Result<Vec<Tensor>> {
     let mut tokens: Vec<Tensor> = sources.iter().flatten().map(|source| source.token.clone()).collect();
-    if tokens.is_empty() {
+    let Some(device) = tokens.first().map(|token| token.device().clone()) else {
         return Ok(outputs.into_iter().map(Output::into_tensor).collect());
-    }
+    };
+    assumptions::check()?;
+    let shortcuts = Shortcuts::newest_of(sources.iter().flatten());
     let node = Arc::new(Node {
-        outputs: outputs.len(),
-        mailbox: Arc::default(),
-        inputs: sources.into_iter().map(|source| source.map(|source| source.address)).collect(),
+        output_dtypes: outputs.iter().map(|output| output.storage.dtype()).collect(),
+        buffer: Arc::default(),
+        inputs: sources,
+        reads: reads.into_iter().map(storage_key).collect(),
         backward: OnceLock::new(),
+        _counted: Counted::new(),
     });
-    // The joint goes last, so that candle visits it straight after the node, as `Mailbox` needs.
+    // The joint goes last, so that candle visits it straight after the node, as `GradBuffer` needs.
     while tokens.len() > 3 {
         let joint = Link(None).apply(&tokens.split_off(tokens.len() - 3))?;
         tokens.push(joint);
     }
     let token = Link(Some(node.clone())).apply(&tokens)?;
 
-    let open = |(output, value)| {
-        Outlet::open(
-            Source {
-                token: token.clone(),
-                address: Address { mailbox: node.mailbox.clone(), output, _inlet: None },
-            },
-            value,
-        )
-    };
-    let visible = outputs.into_iter().enumerate().map(open).collect::<Result<Vec<_>>>()?;
+    let mut visible = Vec::with_capacity(outputs.len());
+    for (output, value) in outputs.into_iter().enumerate() {
+        let source = Source {
+            token: token.clone(),
+            buffer: node.buffer.clone(),
+            output,
+            shape: value.shape.clone(),
+            dtype: value.storage.dtype(),
+            device: device.clone(),
+            shortcuts: shortcuts.clone(),
+            _inlet: None,
+        };
+        visible.push(Outlet::open(source, value)?);
+    }
     node.backward.get_or_init(|| Box::new(make_backward(visible.iter().map(Tensor::detach).collect())));
     Ok(visible)
 }
@@ -92,5 +114,84 @@ pub fn only(grads: &[Option<Tensor>]) -> Result<&Tensor> {
     match grads {
         [Some(grad)] => Ok(grad),
         _ => bail!("an op with one output was not given one gradient"),
+    }
+}
+
+/// A fused op in a graph.
+pub struct Node {
+    output_dtypes: Vec<DType>,
+    buffer: Arc<GradBuffer>,
+    inputs: Vec<Option<Source>>,
+    /// The storage keys of what its backward reads.
+    reads: Vec<usize>,
+    backward: OnceLock<Box<dyn Backward>>,
+    _counted: Counted,
+}
+
+impl Node {
+    /// Runs the op's backward and delivers the results. Returns an empty tensor that it made afterwards.
+    pub fn run(&self, token: &Tensor, token_grad: &Tensor) -> Result<Tensor> {
+        let collected = self.buffer.collect(token_grad, self.output_dtypes.len())?;
+        let mut received = Vec::with_capacity(collected.len());
+        for (grad, &dtype) in collected.into_iter().zip(&self.output_dtypes) {
+            received.push(grad.map(|grad| rounded(grad, dtype)).transpose()?);
+        }
+        pass::enter(token, &mut received);
+        let grads = match self.backward.get().filter(|_| received.iter().any(Option::is_some)) {
+            Some(backward) => {
+                self.check_reads(serial(token.id()))?;
+                let wanted: Vec<bool> = self.inputs.iter().map(Option::is_some).collect();
+                backward(&received, &wanted)?
+            }
+            None => vec![None; self.inputs.len()],
+        };
+        self.check_grads(&grads)?;
+        let stamp = token.detach();
+        let call = Call::new(token, token_grad, &stamp, pass::start());
+        for (input, grad) in self.inputs.iter().zip(grads) {
+            if let Some(input) = input {
+                input.buffer.deliver(&call, input.output, grad)?;
+            }
+        }
+        Ok(stamp)
+    }
+
+    fn check_reads(&self, made: usize) -> Result<()> {
+        let mut versions = self.reads.iter().filter_map(|&key| Version::at(key));
+        versions.find(|version| version.written() > made).map_or(Ok(()), |version| Err(version.stale()))
+    }
+
+    /// candle's own check is the addition to zeros, which these gradients never meet.
+    fn check_grads(&self, grads: &[Option<Tensor>]) -> Result<()> {
+        if grads.len() != self.inputs.len() {
+            bail!(
+                "an op's backward gave {} gradients for {} inputs; give one for each, with `None` for those \
+                 that need none",
+                grads.len(),
+                self.inputs.len()
+            );
+        }
+        for (index, pair) in self.inputs.iter().zip(grads).enumerate() {
+            let (Some(input), Some(grad)) = pair else { continue };
+            if grad.shape() != &input.shape || grad.dtype() != input.dtype {
+                bail!(
+                    "an op's backward gave a gradient of dtype {} and shape {:?} for input {index}, which has dtype \
+                     {} and shape {:?}; they must be equal",
+                    grad.dtype().as_str(),
+                    grad.dims(),
+                    input.dtype.as_str(),
+                    input.shape.dims()
+                );
+            }
+            let given = (format_args!("the gradient of input {index}"), grad.device());
+            check::same_device("an op's backward", given, ("the input", &input.device))?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        depth::release((std::mem::take(&mut self.inputs), self.backward.take()));
     }
 }

@@ -1,23 +1,33 @@
 //! A backward pass that this crate starts. Variables' gradients bypass candle's zero-fill and add,
 //! and can go straight into f32 sums.
 
-use super::mailbox::accumulate;
-use super::nodes::attach;
+use super::depth::with_stack;
+use super::grad_buffer::{add, rounded};
+use super::nodes::{attach, wants_grad};
+use super::scales::{Scales, is_marker};
+use super::sources::inlet_of;
+use super::stale;
 use super::sums::Sums;
-use super::tokens::inlet_of;
 use crate::kernels::{Output, device};
+use crate::version::{Version, serial};
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Result, Tensor, TensorId, bail};
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
 
+/// Outputs of fused ops at which a pass stops, by the op's token and the output's index, with their own ids.
+pub type Boundary = HashMap<(TensorId, usize), TensorId>;
+
 #[derive(Default)]
 struct State {
+    start: usize,
     /// A thread that waits inside rayon may run another model's backward, which must keep its gradients.
     nodes: HashSet<TensorId>,
     /// Whether the fused op that has just started is one of those.
     inside: bool,
-    captured: HashMap<TensorId, Option<Tensor>>,
+    /// The gradients that fused ops have given to variables, and to the boundary.
+    captured: HashMap<TensorId, Tensor>,
+    boundary: Boundary,
     summed: HashMap<TensorId, Tensor>,
     sums: Sums,
     watched: HashSet<TensorId>,
@@ -40,28 +50,37 @@ impl Drop for Restore {
     }
 }
 
+#[derive(Default)]
 pub struct Pass {
     root: Option<Tensor>,
     state: State,
     /// In the order in which the pass reaches them.
     variables: Vec<Tensor>,
+    scales: Scales,
+    /// When the first value in the graph was computed.
+    oldest: usize,
 }
 
 impl Pass {
     /// From outputs on one device, each with a gradient like it.
     pub fn new(seeds: &[(&Tensor, &Tensor)]) -> Result<Self> {
-        let mut pass = Self { root: None, state: State::default(), variables: Vec::new() };
-        let Some((output, _)) = seeds.iter().find(|(output, _)| output.track_op()) else { return Ok(pass) };
+        let Some((output, _)) = seeds.iter().find(|(output, _)| wants_grad(output)) else {
+            return Ok(Self::default());
+        };
         let outputs: Vec<_> = seeds.iter().map(|(output, _)| Some(*output)).collect();
         let grads: Vec<_> = seeds.iter().map(|(_, grad)| Some(grad.detach())).collect();
         // Only the root's place in the graph matters; nothing reads its value.
-        let [root] = attach(&outputs, [Output::unread_scalar(output.device())?], |_| {
+        let [root] = attach(&outputs, &[], [Output::unread_scalar(output.device())?], |_| {
             move |_: &[Option<Tensor>], _: &[bool]| Ok(grads.clone())
         })?;
-        let nodes = root.sorted_nodes();
-        pass.state.nodes = nodes.iter().map(|node| node.id()).collect();
-        pass.variables = nodes.into_iter().filter(|node| node.is_variable()).cloned().collect();
-        Ok(Self { root: Some(root), ..pass })
+        let nodes = with_stack(|| root.sorted_nodes());
+        let ids = nodes.iter().map(|node| node.id()).collect();
+        let oldest = nodes.iter().filter(|node| stale::is_computed(node)).map(|node| serial(node.id())).min();
+        let mut variables: Vec<_> = nodes.into_iter().filter(|node| node.is_variable()).cloned().collect();
+        let scales = Scales::of_graph(&variables);
+        variables.retain(|variable| !is_marker(variable));
+        let state = State { start: serial(root.id()), nodes: ids, ..State::default() };
+        Ok(Self { root: Some(root), state, variables, scales, oldest: oldest.unwrap_or(0) })
     }
 
     /// From a loss whose gradient is `weight`.
@@ -70,7 +89,7 @@ impl Pass {
         Self::new(&[(&loss, &Tensor::full(weight as f32, loss.shape(), loss.device())?)])
     }
 
-    /// From outputs that were computed a second time, with the gradients of the first ones.
+    /// From outputs that may have been computed a second time, with the gradients of the first ones.
     pub fn of_repeated(outputs: &[Tensor], grads: &[Option<Tensor>], what: &str) -> Result<Self> {
         let seeds = Vec::from_iter(
             outputs.iter().zip(grads).filter_map(|(output, grad)| Some((output, grad.as_ref()?))),
@@ -93,42 +112,77 @@ impl Pass {
         self
     }
 
+    /// The gradients that reach the boundary go no further, and are among the results.
+    pub fn stop_at(mut self, boundary: Boundary) -> Self {
+        self.state.boundary = boundary;
+        self
+    }
+
     pub fn run(self) -> Result<GradStore> {
         self.run_into(&mut Sums::default(), |_| false)
     }
 
     /// Adds the gradients of the variables that are `summed` to `sums`, and returns the others.
-    /// After an error `sums` is empty, since it would hold a part of the pass.
+    /// After an error in backward `sums` is empty, since it would hold a part of the pass.
     pub fn run_into(mut self, sums: &mut Sums, summed: impl Fn(&Tensor) -> bool) -> Result<GradStore> {
         let Some(root) = &self.root else { return Ok(GradStore::default()) };
         self.state.summed =
             self.variables.iter().filter(|var| summed(var)).map(|var| (var.id(), var.clone())).collect();
+        if !self.state.summed.is_empty() {
+            sums.scales = sums.scales.with(&self.scales)?;
+        }
         self.state.sums = std::mem::take(sums);
         let _restore = Restore(STATE.replace(Some(self.state)));
-        let mut stock = root.backward()?;
+        let mut stock = with_stack(|| {
+            let stock = root.backward()?;
+            let taken_by_stock_ops = self.variables.iter().filter(|variable| stock.get(variable).is_some());
+            stale::check(root, self.oldest, taken_by_stock_ops).map(|()| stock)
+        })?;
         let mut state = STATE.take().unwrap_or_default();
 
         // A new store, since candle's also holds gradients of constants, and through them parts of the graph.
-        let (mut grads, mut rest) = (GradStore::default(), Vec::new());
+        let (mut grads, mut to_sum) = (GradStore::default(), Vec::new());
         for variable in self.variables {
-            let mut sum = state.captured.remove(&variable.id()).flatten();
-            stock.remove(&variable).map(|grad| accumulate(&mut sum, grad.detach())).transpose()?;
-            match sum {
-                Some(grad) if state.summed.contains_key(&variable.id()) => rest.push((variable, grad)),
-                Some(grad) => drop(grads.insert(&variable, grad)),
-                None => {}
+            let from_stock_ops = stock.remove(&variable);
+            if let Some((grad, version)) =
+                from_stock_ops.as_ref().and_then(|grad| Some((grad, Version::find(&variable)?)))
+            {
+                version.mark_differentiated(serial(grad.id()));
+            }
+            let grad = match (state.captured.remove(&variable.id()), from_stock_ops) {
+                (Some(fused), Some(stock)) => add(&fused, &stock.detach())?,
+                (Some(grad), None) | (None, Some(grad)) => grad.detach(),
+                (None, None) => continue,
+            };
+            if state.summed.contains_key(&variable.id()) {
+                to_sum.push((variable, grad));
+            } else {
+                grads.insert(&variable, rounded(grad, variable.dtype())?);
             }
         }
-        state.sums.add(rest, 1.0)?;
+        state.captured.into_iter().for_each(|(id, grad)| drop(grads.insert_id(id, grad)));
+        state.sums.add(to_sum, 1.0)?;
         *sums = state.sums;
+        self.scales.mark(&mut grads);
         Ok(grads)
     }
 }
 
-/// Notes that the fused op with this token is about to run.
-pub fn enter(token: &Tensor) {
+/// When this thread's innermost pass began, or 0 if it runs none.
+pub fn start() -> usize {
+    STATE.with_borrow(|state| state.as_ref().map_or(0, |state| state.start))
+}
+
+/// Notes that the fused op with this token is about to run, and takes the gradients that must stop at it.
+pub fn enter(token: &Tensor, received: &mut [Option<Tensor>]) {
     STATE.with_borrow_mut(|state| {
-        state.as_mut().map(|state| state.inside = state.nodes.contains(&token.id()))
+        let Some(state) = state else { return };
+        state.inside = state.nodes.contains(&token.id());
+        for (output, grad) in received.iter_mut().enumerate() {
+            if let Some(&id) = state.boundary.get(&(token.id(), output)) {
+                state.captured.extend(grad.take().map(|grad| (id, grad)));
+            }
+        }
     });
 }
 
@@ -141,29 +195,23 @@ pub fn scalar_loss(loss: &Tensor) -> Result<Tensor> {
     loss.to_dtype(DType::F32)
 }
 
-/// Keeps the gradient that `node` has for `variable` if such a pass is running; else hands it back.
-pub fn offer(node: &Tensor, variable: &Tensor, grad: Option<Tensor>) -> Result<Option<Tensor>> {
-    let taken = STATE.with_borrow_mut(|state| {
+/// Keeps the gradient that `inlet` has for `variable` if such a pass is running; else hands it back.
+pub fn offer(inlet: &Tensor, variable: &Tensor, mut grad: Option<Tensor>) -> Result<Option<Tensor>> {
+    let watch = STATE.with_borrow_mut(|state| {
         // All live graphs of a variable share that node, so the op before it tells whose pass this is.
-        let state = state.as_mut().filter(|state| state.inside && state.nodes.contains(&node.id()))?;
+        let state = state.as_mut().filter(|state| state.inside && state.nodes.contains(&inlet.id()))?;
         let watcher = state.watcher.take_if(|_| state.watched.remove(&variable.id()));
-        Some((
-            state.captured.remove(&variable.id()).flatten(),
-            watcher.map(|watcher| (watcher, state.sums.remove(variable))),
-        ))
+        if watcher.is_none() {
+            state.captured.extend(grad.take().map(|grad| (variable.id(), grad)));
+        }
+        watcher.map(|watcher| (watcher, state.sums.remove(variable)))
     });
-    let Some((mut sum, mut watch)) = taken else { return Ok(grad) };
-    // With the state released, since these may wait inside rayon.
-    grad.map_or(Ok(()), |grad| accumulate(&mut sum, grad))?;
-    if let Some((watcher, total)) = &mut watch {
-        watcher(variable, [sum.take(), total.take()])?;
+    // With the state released, since the watcher may run ops.
+    if let Some((mut watcher, total)) = watch {
+        watcher(variable, [grad.take(), total])?;
+        STATE.with_borrow_mut(|state| state.as_mut().map(|state| state.watcher = Some(watcher)));
     }
-    STATE.with_borrow_mut(|state| {
-        let Some(state) = state else { return };
-        state.captured.insert(variable.id(), sum);
-        state.watcher = state.watcher.take().or(watch.map(|(watcher, _)| watcher));
-    });
-    Ok(None)
+    Ok(grad)
 }
 
 /// An f32 sum to which an op adds a variable's gradient itself, in place of returning it.

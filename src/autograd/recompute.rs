@@ -1,20 +1,26 @@
 //! Activation recomputation.
 
-use super::nodes::attach_all;
-use super::pass::Pass;
-use crate::check::Pair;
+use super::depth::with_stack;
+use super::nodes::{join, sources_of, wants_grad};
+use super::pass::{Boundary, Pass};
+use super::recording::Recording;
+use super::sources::Source;
+use crate::check::{self, Pair};
 use crate::kernels::{Output, dense, device::copy_of};
-use crate::random::Tape;
-use candle_core::{Result, Tensor, Var};
+use crate::random::{self, Tape};
+use crate::version::{self, serial};
+use candle_core::backprop::GradStore;
+use candle_core::{Result, Tensor, TensorId, Var, bail};
 use std::collections::HashSet;
 
 /// Runs `block` without keeping its activations, and runs it again when backward needs them.
 ///
-/// Gradients are those of a plain call: for the inputs, and for every variable that the closure
-/// holds. Draws from a [`Generator`](crate::Generator), such as dropout's, are repeated
-/// exactly if the closure's own thread makes them. Anything else must come out the same twice, so
-/// `candle_nn::Dropout` would give wrong gradients. Pass activations as inputs: backward runs again
-/// through all that lies behind one that the closure holds. All tensors are on one device.
+/// Gradients are those of a plain call: for the inputs, and for every variable and activation that the closure
+/// holds. All tensors are on one device.
+///
+/// Draws from a [`Generator`](crate::Generator), such as dropout's, are repeated exactly if the closure's own
+/// thread makes them. A map's buffers, such as BatchNorm's statistics, are updated once; for other side effects,
+/// see [`is_recomputing`]. If the second run gives other outputs than the first, backward is an error.
 ///
 /// ```
 /// # use candle_core::{Device, Module, Tensor};
@@ -29,40 +35,104 @@ pub fn recompute(
     inputs: &[Tensor],
     block: impl Fn(&[Tensor]) -> Result<Vec<Tensor>> + Send + Sync + 'static,
 ) -> Result<Vec<Tensor>> {
-    let saved: Vec<_> = inputs.iter().map(Tensor::detach).collect();
+    let saved = inputs.iter().map(as_in_both_runs).collect::<Result<Vec<_>>>()?;
+    let started = version::now();
     let (outputs, tape) = Tape::record(|| block(&saved));
     let outputs = outputs?;
-    let mut seen = HashSet::new();
-    let nodes = outputs.iter().flat_map(Tensor::sorted_nodes);
-    let variables: Vec<_> =
-        nodes.filter(|node| node.is_variable() && seen.insert(node.id())).cloned().collect();
     let Some(like) = outputs.first() else { return Ok(outputs) };
+    let Held { variables, activations } = Held::by(&outputs, started);
     for tensor in inputs.iter().filter(|input| input.track_op()).chain(&variables).chain(&outputs) {
-        Pair {
-            op: "recompute",
-            given: ("an input, weight or output", tensor),
-            like: ("the first output", like),
-        }
-        .same_device()?;
+        let given = ("an input, weight or output", tensor);
+        Pair { op: "recompute", given, like: ("the first output", like) }.same_device()?;
+    }
+    for (_, source) in &activations {
+        check::same_device(
+            "recompute",
+            ("an activation", &source.device),
+            ("the first output", like.device()),
+        )?;
     }
     // Copies, since an output may share its storage with an input or a weight.
     let own = |output: &Tensor| Output::take(copy_of(&dense(output)?, output.device())?);
     let values = outputs.iter().map(own).collect::<Result<Vec<_>>>()?;
-    drop(outputs);
 
-    let sources: Vec<_> =
-        inputs.iter().map(|x| x.dtype().is_float().then_some(x)).chain(variables.iter().map(Some)).collect();
-    let variables = variables.clone();
-    attach_all(&sources, values, |_| {
-        move |grads: &[Option<Tensor>], wanted: &[bool]| {
-            let leaf = |(input, &wanted): (&Tensor, &bool)| match wanted {
-                true => Var::from_tensor(input).map(Var::into_inner),
-                false => Ok(input.clone()),
-            };
-            let inputs = saved.iter().zip(wanted).map(leaf).collect::<Result<Vec<_>>>()?;
-            let outputs = tape.replay(|| block(&inputs))?;
-            let mut found = Pass::of_repeated(&outputs, grads, "recompute: the closure")?.run()?;
-            Ok(inputs.iter().chain(&variables).map(|source| found.remove(source)).collect())
+    let mut sources = sources_of(inputs.iter().chain(&variables).map(Some))?;
+    sources.extend(activations.iter().map(|(_, source)| Some(source.clone())));
+    if sources.iter().all(Option::is_none) {
+        return Ok(values.into_iter().map(Output::into_tensor).collect());
+    }
+    let recording = Recording::new(tape, inputs, &variables, &outputs)?;
+    drop(outputs);
+    let boundary: Boundary =
+        activations.iter().map(|(id, source)| ((source.token.id(), source.output), *id)).collect();
+    let held: Vec<_> =
+        variables.iter().map(Tensor::id).chain(activations.iter().map(|(id, _)| *id)).collect();
+    let reads = [&saved[..], &variables].concat();
+
+    let backward = move |grads: &[Option<Tensor>], wanted: &[bool]| {
+        let leaf = |(input, &wanted): (&Tensor, &bool)| match wanted {
+            true => Var::from_tensor(input).map(Var::into_inner),
+            false => Ok(input.clone()),
+        };
+        let inputs = saved.iter().zip(wanted).map(leaf).collect::<Result<Vec<_>>>()?;
+        let found = recording.replay(
+            || block(&inputs),
+            |outputs| {
+                Pass::of_repeated(outputs, grads, "recompute: the closure")?.stop_at(boundary.clone()).run()
+            },
+        )?;
+        let ids = inputs.iter().map(Tensor::id).chain(held.iter().copied());
+        let grads = ids.map(|id| found.get_id(id).cloned()).collect();
+        check_known(&found, &held, started).map(|()| grads)
+    };
+    join(sources, &reads, values, |_| backward)
+}
+
+/// Whether this thread is running a closure of [`recompute`], or a pipeline's stage, for the second time.
+///
+/// A closure that changes something of its own, such as a count of the tokens that each expert took, skips that
+/// when this is true.
+pub fn is_recomputing() -> bool {
+    random::is_replaying()
+}
+
+/// The second run gets a fresh copy of an input that wants a gradient. Another layout in the first run could take
+/// other kernels, and give other bits.
+fn as_in_both_runs(input: &Tensor) -> Result<Tensor> {
+    let is_like_a_copy = input.is_contiguous() && input.layout().start_offset() == 0;
+    if is_like_a_copy || !wants_grad(input) { Ok(input.detach()) } else { input.detach().force_contiguous() }
+}
+
+/// Refuses a gradient for a variable that existed before the first run, and that only the second has used.
+fn check_known(found: &GradStore, held: &[TensorId], started: usize) -> Result<()> {
+    let held: HashSet<_> = held.iter().collect();
+    if found.get_ids().any(|id| serial(*id) < started && !held.contains(id)) {
+        bail!("recompute: the closure used other weights the second time; it must use the same ones twice");
+    }
+    Ok(())
+}
+
+/// What a closure holds that wants a gradient.
+struct Held {
+    variables: Vec<Tensor>,
+    /// Outputs of earlier fused ops. The second run's backward stops at these, or it would recompute the
+    /// blocks behind them, and those the blocks behind theirs.
+    activations: Vec<(TensorId, Source)>,
+}
+
+impl Held {
+    /// From the outputs of a run that began at the time `started`.
+    fn by(outputs: &[Tensor], started: usize) -> Self {
+        let (mut variables, mut earlier, mut seen) = (Vec::new(), HashSet::new(), HashSet::new());
+        let nodes: Vec<_> = with_stack(|| outputs.iter().flat_map(Tensor::sorted_nodes).collect());
+        for node in nodes.into_iter().filter(|node| seen.insert(node.id())) {
+            if node.is_variable() {
+                variables.push(node.clone());
+            } else if serial(node.id()) < started {
+                earlier.insert(node.id());
+            }
         }
-    })
+        let activations = if earlier.is_empty() { Vec::new() } else { Source::outputs_of(&earlier) };
+        Self { variables, activations }
+    }
 }

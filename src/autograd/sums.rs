@@ -1,31 +1,35 @@
 //! Gradients summed in f32 over several passes.
 
-use crate::device;
+use super::Scales;
+use crate::devices;
 use crate::kernels::axpby::{Factors, Term, accumulate, combine};
 use crate::kernels::{Workspace, dense};
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Result, Tensor, TensorId};
 use std::collections::HashMap;
 
-/// Each variable that has had a gradient, and its sum, which nothing else holds.
 #[derive(Debug, Default)]
-pub struct Sums(HashMap<TensorId, (Tensor, Tensor)>);
+pub struct Sums {
+    /// Each variable that has had a gradient, and its sum, which nothing else holds.
+    totals: HashMap<TensorId, (Tensor, Tensor)>,
+    pub scales: Scales,
+}
 
 impl Sums {
     pub fn get(&self, variable: &Tensor) -> Option<&Tensor> {
-        self.0.get(&variable.id()).map(|(_, total)| total)
+        self.totals.get(&variable.id()).map(|(_, total)| total)
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.totals.is_empty()
     }
 
     pub fn insert(&mut self, variable: Tensor, total: Tensor) {
-        self.0.insert(variable.id(), (variable, total));
+        self.totals.insert(variable.id(), (variable, total));
     }
 
     pub fn remove(&mut self, variable: &Tensor) -> Option<Tensor> {
-        self.0.remove(&variable.id()).map(|(_, total)| total)
+        self.totals.remove(&variable.id()).map(|(_, total)| total)
     }
 
     /// Adds `weight` times the gradient of each variable, which is listed once.
@@ -40,11 +44,11 @@ impl Sums {
         }
         // Allocation comes first, so that running out of memory changes nothing.
         let mut started = Vec::new();
-        for (device, members) in device::group(first, |(variable, _)| variable.device()) {
+        for (device, members) in devices::group(first, |(variable, _)| variable.device()) {
             let (variables, terms): (Vec<_>, Vec<_>) = members.into_iter().unzip();
             started.extend(variables.into_iter().zip(combine(&device, &terms, Factors::new(weight, 0.0))?.0));
         }
-        for (device, pairs) in device::group(later, |(grad, _)| grad.device()) {
+        for (device, pairs) in devices::group(later, |(grad, _)| grad.device()) {
             accumulate(
                 &device,
                 &mut Workspace::default(),
@@ -58,16 +62,17 @@ impl Sums {
 
     pub fn merge(&mut self, other: Self) -> Result<()> {
         let (shared, new): (Vec<_>, Vec<_>) =
-            other.0.into_values().partition(|(variable, _)| self.get(variable).is_some());
+            other.totals.into_values().partition(|(variable, _)| self.get(variable).is_some());
         new.into_iter().for_each(|(variable, total)| self.insert(variable, total));
         self.add(shared, 1.0)
     }
 
     pub fn into_store(self) -> GradStore {
         let mut grads = GradStore::default();
-        for (variable, total) in self.0.into_values() {
+        for (variable, total) in self.totals.into_values() {
             grads.insert(&variable, total);
         }
+        self.scales.mark(&mut grads);
         grads
     }
 }

@@ -6,10 +6,18 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
-/// A file being written is called `.candle-apex-PID-N.partial`, and its writer holds a lock on it.
+/// A file being written is called `.candle-apex-MACHINE-PID-N.partial`, and its writer holds a lock on it.
 const PREFIX: &str = ".candle-apex-";
 const SUFFIX: &str = ".partial";
+
+/// Some file systems keep locks to one machine, so another's file is a leftover only once it is this old.
+const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 3600);
+
+fn machine() -> u32 {
+    crc32fast::hash(gethostname::gethostname().as_encoded_bytes())
+}
 
 /// Removed if it is dropped before [`commit`](Self::commit).
 pub struct AtomicFile {
@@ -29,7 +37,12 @@ impl AtomicFile {
                 return Err(io::Error::other("it is not a regular file; give the path of one"));
             }
             remove_leftovers(folder_of(&target));
-            let name = format!("{PREFIX}{}-{}{SUFFIX}", std::process::id(), COUNT.fetch_add(1, Relaxed));
+            let name = format!(
+                "{PREFIX}{}-{}-{}{SUFFIX}",
+                machine(),
+                std::process::id(),
+                COUNT.fetch_add(1, Relaxed)
+            );
             let temporary = folder_of(&target).join(name);
             let file = match File::create_new(&temporary) {
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => continue,
@@ -80,12 +93,21 @@ fn sync_folder(folder: &Path) -> io::Result<()> {
 
 /// Removes what killed writers left behind. A live writer's file is locked, and stays.
 pub fn remove_leftovers(folder: &Path) {
-    let is_partial = |name: &str| {
-        let numbers = name.strip_prefix(PREFIX)?.strip_suffix(SUFFIX)?.split_once('-')?;
-        numbers.0.parse::<u32>().and(numbers.1.parse::<u64>()).ok()
+    let own_machine = u64::from(machine());
+    let is_leftover = |entry: &fs::DirEntry| {
+        let name = entry.file_name();
+        let numbers = name.to_str()?.strip_prefix(PREFIX)?.strip_suffix(SUFFIX)?.split('-');
+        match numbers.map(|number| number.parse().ok()).collect::<Option<Vec<u64>>>()?[..] {
+            [machine, _, _] if machine == own_machine => Some(true),
+            // Older releases do not name the machine.
+            [_, _] | [_, _, _] => {
+                Some(entry.metadata().ok()?.modified().ok()?.elapsed().ok()? > ABANDONED_AFTER)
+            }
+            _ => None,
+        }
     };
     for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
-        if entry.file_name().to_str().and_then(is_partial).is_some()
+        if is_leftover(&entry) == Some(true)
             && entry.file_type().is_ok_and(|kind| kind.is_file())
             && let Ok(file) = File::options().write(true).open(entry.path())
             && file.try_lock().is_ok()

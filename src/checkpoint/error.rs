@@ -1,13 +1,14 @@
 //! What is said of a file that cannot be loaded, or that fits only in part.
 
-use crate::comm::World;
 use crate::error;
 use candle_core::{Error, Result};
+use serde::{Deserialize, Serialize};
 use std::path::{Path, PathBuf};
 
 /// The error for a file whose contents cannot be loaded. Failures of the file system itself are
 /// `std::io::Error`s with the path in their message.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{} {}", path.display(), fault.explain(detail))]
 pub struct BadFile {
     path: PathBuf,
     fault: Fault,
@@ -32,28 +33,22 @@ impl Fault {
     pub(super) fn in_file(self, path: &Path, detail: impl std::fmt::Display) -> Error {
         error::wrap(BadFile { path: path.into(), fault: self, detail: detail.to_string() })
     }
+
+    /// What follows the file's path in the message.
+    fn explain(self, detail: &str) -> String {
+        match self {
+            Self::Truncated => format!("is truncated: {detail}. Fetch it again, or use an earlier one"),
+            Self::Corrupt => format!("is corrupt: {detail}. Fetch it again, or use an earlier one"),
+            Self::NewerVersion => format!("is too new: {detail}. Update candle-apex"),
+            Self::Mismatch => format!("does not fit: {detail}"),
+        }
+    }
 }
 
 impl BadFile {
     /// The bad file that `error` reports, if it reports one.
     pub fn find(error: &Error) -> Option<&Self> {
         error::find(error)
-    }
-
-    /// Gives all ranks an error if any has one. A bad file stays one, so that they all react alike.
-    pub(super) fn broadcast<T>(world: &World, call: &str, own: Result<T>) -> Result<T> {
-        const FAULTS: [Fault; 4] = [Fault::Truncated, Fault::Corrupt, Fault::NewerVersion, Fault::Mismatch];
-        let bad_file = own.as_ref().err().and_then(Self::find);
-        let described = bad_file.map(|Self { path, fault, detail }| {
-            (path.display().to_string(), *fault as usize, detail.clone())
-        });
-        // The meeting itself passes on any other error.
-        let own = if described.is_some() { Ok((own, described)) } else { own.map(|own| (Ok(own), None)) };
-        let (own, first) =
-            world.all_reduce_object_with(call, own, |all| Ok(all.into_iter().flatten().next()))?;
-        first.map_or(own, |(path, fault, detail)| {
-            Err(FAULTS[fault % FAULTS.len()].in_file(path.as_ref(), detail))
-        })
     }
 
     /// The file.
@@ -67,21 +62,34 @@ impl BadFile {
     }
 }
 
-impl std::fmt::Display for BadFile {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let (path, detail) = (self.path.display(), &self.detail);
-        match self.fault {
-            Fault::Truncated => {
-                write!(f, "{path} is truncated: {detail}. Fetch it again, or use an earlier one")
-            }
-            Fault::Corrupt => write!(f, "{path} is corrupt: {detail}. Fetch it again, or use an earlier one"),
-            Fault::NewerVersion => write!(f, "{path} is too new: {detail}. Update candle-apex"),
-            Fault::Mismatch => write!(f, "{path} does not fit: {detail}"),
-        }
-    }
+/// A [`BadFile`] as it is sent to another process. The public types stay free of serde.
+#[derive(Serialize, Deserialize)]
+pub struct BadFileMessage {
+    path: String,
+    #[serde(with = "FaultName")]
+    fault: Fault,
+    detail: String,
 }
 
-impl std::error::Error for BadFile {}
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Fault")]
+enum FaultName {
+    Truncated,
+    Corrupt,
+    NewerVersion,
+    Mismatch,
+}
+
+impl BadFileMessage {
+    pub fn find(error: &Error) -> Option<Self> {
+        let BadFile { path, fault, detail } = BadFile::find(error)?;
+        Some(Self { path: path.display().to_string(), fault: *fault, detail: detail.clone() })
+    }
+
+    pub fn into_error(self) -> Error {
+        self.fault.in_file(self.path.as_ref(), self.detail)
+    }
+}
 
 /// For `map_err`: says what could not be done to which path, and keeps the error's kind.
 pub(super) fn cannot<'a>(action: &'a str, path: &'a Path) -> impl Fn(std::io::Error) -> Error + 'a {

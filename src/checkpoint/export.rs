@@ -1,8 +1,8 @@
 use super::writer::{Writer, arrange};
-use crate::amp::MixedVarMap;
-use crate::kernels::l2norm::sum_squares;
-use crate::kernels::{Workspace, dense};
-use crate::state::{Layout, Part};
+use crate::check;
+use crate::param::MixedVarMap;
+use crate::state::Layout;
+use crate::stateful::Part;
 use candle_core::{DType, Device, Result, Tensor, bail};
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -59,13 +59,13 @@ impl<'a> Export<'a> {
         if !matches!(dtype, DType::F64 | DType::F32 | DType::F16 | DType::BF16 | DType::F8E4M3) {
             bail!("Export: the dtype is {}; use f64, f32, f16, bf16 or f8e4m3", dtype.as_str());
         }
-        if let Some(world) = vars.world().filter(|world| world.workers() > 1) {
+        if let Some(parts @ 2..) = vars.coordinator().map(|coordinator| coordinator.model_parts()) {
             bail!(
-                "Export: the model is split over {} workers, and this rank has only its part; save a checkpoint, and \
-                 load that in one process",
-                world.workers()
+                "Export: the model is split over {parts} workers, and this rank has only its part; save a \
+                 checkpoint, and load that in one process"
             );
         }
+        let _claim = vars.storages().read();
         let renamed =
             |name: String| Some([self.rename.as_ref().map_or(Some(name.clone()), |f| f(&name))?, name]);
         let entries: Vec<_> = vars.names().into_iter().filter_map(renamed).chain(self.ties.clone()).collect();
@@ -83,20 +83,25 @@ impl<'a> Export<'a> {
                 false => Ok(tensor),
             };
         let layouts = entries.iter().map(|[saved, name]| {
-            let shape = oriented(name, vars.var(name)?.as_detached_tensor())?.dims().into();
-            Ok((saved.clone(), Layout { dtype, shape }))
+            let own = Layout::of(&oriented(name, vars.var(name)?.as_detached_tensor())?);
+            Ok((saved.clone(), if own.dtype.is_int() { own } else { Layout { dtype, ..own } }))
         });
         let infos = arrange(layouts.collect::<Result<Vec<_>>>()?.into_iter())?;
         // transformers goes by this to know how the tensors are laid out.
         let metadata = BTreeMap::from([("format".into(), "pt".into())]);
         let writer = Writer::create(path.as_ref(), &infos, &metadata)?;
         for [saved, name] in &entries {
-            let Some(values) =
-                narrowed(&oriented(name, vars.master(name)?.to_device(&Device::Cpu)?)?, dtype)?
-            else {
-                bail!("Export: {name:?} has values too large for {}; use a wider dtype", dtype.as_str());
+            let var = vars.var(name)?;
+            let values = if var.dtype().is_int() {
+                var.as_detached_tensor().to_device(&Device::Cpu)?
+            } else {
+                let values = vars.master(name)?.to_device(&Device::Cpu)?;
+                if check::too_large(&values, dtype)?.is_some() {
+                    bail!("Export: {name:?} has values too large for {}; use a wider dtype", dtype.as_str());
+                }
+                values.to_dtype(dtype)?
             };
-            writer.put(saved, &values.contiguous()?)?;
+            writer.put(saved, &oriented(name, values)?.contiguous()?)?;
         }
         writer.finish(&metadata)
     }
@@ -106,29 +111,4 @@ impl std::fmt::Debug for Export<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Export").field("dtype", &self.dtype).field("ties", &self.ties).finish_non_exhaustive()
     }
-}
-
-/// A tensor on the host in `dtype`, or `None` if a finite value is too large for that.
-pub(super) fn narrowed(values: &Tensor, dtype: DType) -> Result<Option<Tensor>> {
-    // The least magnitude that does not round to the largest finite value.
-    let limit = match dtype {
-        DType::F8E4M3 => 464.0,
-        DType::F16 => 65520.0,
-        DType::BF16 => f64::from(f32::from_bits(0x7f7f_8000)),
-        DType::F32 => f64::from(f32::MAX).next_up(),
-        _ => f64::INFINITY,
-    };
-    // The norm is quick to take, and nearly always settles it.
-    let surely_fits = values.dtype() != DType::F64 && {
-        let squares =
-            sum_squares(&Device::Cpu, &mut Workspace::default(), [Some(&dense(values)?)].into_iter())?;
-        squares.to_vec1::<f64>()?[0].sqrt() < limit
-    };
-    if !surely_fits {
-        let wide = values.to_dtype(DType::F64)?.flatten_all()?.to_vec1::<f64>()?;
-        if wide.iter().any(|value| value.is_finite() && value.abs() >= limit) {
-            return Ok(None);
-        }
-    }
-    values.to_dtype(dtype).map(Some)
 }

@@ -2,7 +2,8 @@
 
 use super::error::{Fault, cannot};
 use crate::kernels::bytes;
-use candle_core::{Result, Tensor};
+use crate::state::Shard;
+use candle_core::{Error, Result, Tensor};
 use safetensors::tensor::TensorInfo;
 use serde_json::{Map, Value};
 use std::collections::BTreeMap;
@@ -114,13 +115,28 @@ impl TensorFile {
         }
     }
 
-    /// Overwrites `target` with the tensor `name` from element `start` on. Returns the CRC-32 of the whole tensor.
-    pub fn read_into(&self, name: &str, start: usize, target: &Tensor) -> Result<u32> {
+    /// Overwrites `target` with a shard of the tensor `name`. Returns the CRC-32 of the whole tensor.
+    pub fn read_into(&self, name: &str, shard: &Shard, target: &Tensor) -> Result<u32> {
         let (mut crc, size) = (crc32fast::Hasher::new(), target.dtype().size_in_bytes());
         let mut read = self.reader(name, &mut crc);
-        pass_over(start * size, &mut read)?;
-        bytes::write(target, &mut read)?;
-        pass_over(self.len_of(name) - (start + target.elem_count()) * size, read)?;
+        let mut runs = shard.runs().into_iter();
+        // In bytes: where reading has got to, and where the present run ends.
+        let (mut position, mut run_end) = (0, 0);
+        bytes::write(target, &mut |mut piece| {
+            while !piece.is_empty() {
+                if position == run_end {
+                    let run = runs.next().ok_or_else(|| Error::msg("a shard is smaller than its tensor"))?;
+                    pass_over(run.start * size - position, &mut read)?;
+                    (position, run_end) = (run.start * size, run.end * size);
+                }
+                let (now, later) = piece.split_at_mut(piece.len().min(run_end - position));
+                read(now)?;
+                position += now.len();
+                piece = later;
+            }
+            Ok(())
+        })?;
+        pass_over(self.len_of(name) - position, read)?;
         Ok(crc.finalize())
     }
 

@@ -3,8 +3,10 @@
 use super::error::Fault;
 use super::file::TensorFile;
 use super::writer::Infos;
+use crate::state::Saver;
+use crate::stateful;
 use candle_core::{Result, bail};
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::path::Path;
 
 const FORMAT: (&str, &str) = ("format", "candle-apex");
@@ -12,37 +14,56 @@ const VERSION: (&str, u64) = ("version", 1);
 const HEADER_CRC: &str = "header_crc32";
 const TENSOR_CRC: &str = "crc32/";
 const VALUE: &str = "value/";
-/// The file name under which a manager wrote the checkpoint, which is its licence to delete it.
-pub const MANAGED_AS: &str = "managed_as";
+const NOTE: &str = "note/";
+const MANAGED_AS: &str = "managed_as";
+const RUN: &str = "run";
+const HEALTHY: &str = "healthy";
 
 type Strings = BTreeMap<String, String>;
+
+/// What a manager writes into its checkpoints.
+pub struct Managed {
+    /// The name under which it wrote the file. A file that has been renamed is no longer the manager's.
+    pub file_name: String,
+    /// Empty in files from before runs were named.
+    pub run: String,
+    pub healthy: bool,
+}
+
+impl Managed {
+    pub fn of(file: &TensorFile) -> Option<Self> {
+        Some(Self {
+            file_name: file.metadata.get(MANAGED_AS)?.clone(),
+            run: file.metadata.get(RUN).cloned().unwrap_or_default(),
+            healthy: file.metadata.get(HEALTHY).is_none_or(|healthy| healthy == "true"),
+        })
+    }
+}
 
 pub fn check_part_names<'a>(names: impl ExactSizeIterator<Item = &'a str>) -> Result<()> {
     if names.len() == 0 {
         bail!("the list of a checkpoint's parts is empty; give at least one, such as (\"model\", &vars)");
     }
-    let mut seen = HashSet::new();
-    for name in names {
-        if name.is_empty() || name.contains('/') || !seen.insert(name) {
-            bail!(
-                "{name:?} cannot name a part of a checkpoint; use a name of its own, not empty and with no '/'"
-            );
-        }
-    }
-    Ok(())
+    stateful::check_names(names)
 }
 
 /// Its length does not depend on the checksums, so a header can be sized before they are known.
 pub fn metadata(
     infos: &Infos,
-    values: &Strings,
-    managed_as: Option<&str>,
+    saver: &Saver,
+    managed: Option<&Managed>,
     crc: impl Fn(&str) -> u32,
 ) -> Strings {
     let mut metadata =
         Strings::from([(FORMAT.0.into(), FORMAT.1.into()), (VERSION.0.into(), VERSION.1.to_string())]);
-    metadata.extend(managed_as.map(|name| (MANAGED_AS.into(), name.into())));
-    metadata.extend(values.iter().map(|(name, value)| (format!("{VALUE}{name}"), value.clone())));
+    if let Some(Managed { file_name, run, healthy }) = managed {
+        metadata.insert(MANAGED_AS.into(), file_name.clone());
+        metadata.insert(RUN.into(), run.clone());
+        metadata.insert(HEALTHY.into(), healthy.to_string());
+    }
+    for (prefix, entries) in [(VALUE, &saver.values), (NOTE, &saver.notes)] {
+        metadata.extend(entries.iter().map(|(name, text)| (format!("{prefix}{name}"), text.clone())));
+    }
     metadata.extend(infos.keys().map(|name| (format!("{TENSOR_CRC}{name}"), hex(crc(name)))));
     metadata.insert(HEADER_CRC.into(), header_crc(infos, &metadata));
     metadata
@@ -101,8 +122,16 @@ pub fn identity(file: &TensorFile) -> &str {
 }
 
 pub fn values(file: &TensorFile) -> Strings {
-    let value = |(key, value): (&String, &String)| Some((key.strip_prefix(VALUE)?.into(), value.clone()));
-    file.metadata.iter().filter_map(value).collect()
+    entries(file, VALUE)
+}
+
+pub fn notes(file: &TensorFile) -> Strings {
+    entries(file, NOTE)
+}
+
+fn entries(file: &TensorFile, prefix: &str) -> Strings {
+    let entry = |(key, text): (&String, &String)| Some((key.strip_prefix(prefix)?.into(), text.clone()));
+    file.metadata.iter().filter_map(entry).collect()
 }
 
 pub fn matches_checksum(file: &TensorFile, name: &str, crc: u32) -> bool {

@@ -1,8 +1,11 @@
 use super::error::{Fault, LoadReport};
-use super::export::{Rename, Test, narrowed};
+use super::export::{Rename, Test};
 use super::file::TensorFile;
 use super::{format, index};
-use crate::amp::MixedVarMap;
+use crate::check;
+use crate::kernels::device::copy_to;
+use crate::param::MixedVarMap;
+use crate::state::Shard;
 use candle_core::{DType, Device, Result, Tensor, bail};
 use safetensors::Dtype;
 use std::collections::{BTreeMap, BTreeSet};
@@ -86,8 +89,13 @@ impl<'a> Import<'a> {
         let unused = sources.iter().filter(|(root, _)| !used.contains(root)).flat_map(|(_, sources)| sources);
         report.unexpected = unused.map(|source| source.name.into()).collect();
         let report = report.check(path, &conflicts, self.partial, "`rename` or `partial`")?;
+        let _claim = vars.storages().write();
         for (name, source) in plan {
-            vars.set(name, &source.read()?)?;
+            let parameter = vars.parameter(name)?;
+            let dtype = parameter.var.dtype();
+            let values = if dtype.is_int() { source.read_as(dtype) } else { source.read() }?;
+            let values = if values.dtype() == DType::F64 { values.to_dtype(DType::F32)? } else { values };
+            parameter.set(&copy_to(&values, parameter.var.device())?)?;
         }
         Ok(report)
     }
@@ -169,6 +177,13 @@ impl Source<'_> {
     /// Why it cannot be loaded into `weight`, if it cannot. `twins` map to the same weight.
     fn conflict(&self, twins: &[Self], weight: &Tensor) -> Result<Option<String>> {
         let wanted = weight.dims();
+        if weight.dtype().is_int() {
+            let info = &self.file.tensors[self.name];
+            let fits = info.dtype == weight.dtype().into() && info.shape == wanted && !self.transposed;
+            let (name, dtype) = (self.name, weight.dtype().as_str());
+            let there = format!("{} {:?}", info.dtype, info.shape);
+            return Ok((!fits).then(|| format!("{name:?} is {there} there but {dtype} {wanted:?} here")));
+        }
         for source in std::iter::once(self).chain(twins) {
             match source.layout() {
                 Err(conflict) => return Ok(Some(conflict)),
@@ -195,23 +210,28 @@ impl Source<'_> {
             }
         }
         let may_overflow = saved == Dtype::F64 || (weight.dtype() == DType::F16 && saved != Dtype::F16);
-        let overflows = may_overflow && narrowed(&self.read()?, weight.dtype())?.is_none();
+        let overflows = may_overflow && check::too_large(&self.read()?, weight.dtype())?.is_some();
         Ok(overflows.then(|| format!("{name:?} has values too large for {}", weight.dtype().as_str())))
+    }
+
+    /// Its bytes as they are, on the host.
+    fn read_as(&self, dtype: DType) -> Result<Tensor> {
+        let shape = &self.file.tensors[self.name].shape[..];
+        let raw = Tensor::zeros(shape, dtype, &Device::Cpu)?;
+        self.file.read_into(self.name, &Shard::whole(shape), &raw).map(|_| raw)
     }
 
     /// On the host, in f64, f32, f16 or bf16.
     fn read(&self) -> Result<Tensor> {
         let (dtype, _) = self.layout().map_err(candle_core::Error::msg)?;
-        let shape = &self.file.tensors[self.name].shape[..];
-        let raw = Tensor::zeros(shape, dtype, &Device::Cpu)?;
-        self.file.read_into(self.name, 0, &raw)?;
+        let raw = self.read_as(dtype)?;
         let values = match dtype {
             DType::F8E4M3 => raw.to_dtype(DType::F32)?,
             // E5M2 is the upper byte of an f16.
             DType::U8 => {
                 let bytes = raw.flatten_all()?.to_vec1::<u8>()?.into_iter();
                 let halves = bytes.map(|byte| half::f16::from_bits(u16::from(byte) << 8));
-                Tensor::from_vec(halves.collect(), shape, &Device::Cpu)?
+                Tensor::from_vec(halves.collect(), raw.shape(), &Device::Cpu)?
             }
             _ => raw,
         };

@@ -1,10 +1,13 @@
-use super::error::{BadFile, Fault, LoadReport};
+use super::error::{Fault, LoadReport};
 use super::file::TensorFile;
-use super::{Stateful, format, workers};
-use crate::comm::World;
-use crate::state::{Layout, Restorer, world_of};
-use candle_core::{DType, Result};
-use std::collections::BTreeSet;
+use super::format::{self, Managed};
+use super::{Stateful, workers};
+use crate::access::Storages;
+use crate::param::{Coordinator, Findings};
+use crate::state::{Fill, Layout, Restorer};
+use crate::stateful::coordinator_of;
+use crate::version::{self, Version};
+use candle_core::{DType, Result, bail};
 use std::path::Path;
 
 pub(super) const CALL: &str = "a checkpoint's load";
@@ -28,40 +31,78 @@ pub fn load(path: impl AsRef<Path>, parts: &mut [(&str, &mut dyn Stateful)]) -> 
 /// [`load`] that passes over names which only one side has, and reports them. A shape or dtype that
 /// differs is still an error.
 pub fn load_partial(path: impl AsRef<Path>, parts: &mut [(&str, &mut dyn Stateful)]) -> Result<LoadReport> {
-    restore(path.as_ref(), parts, true)
+    restore(path.as_ref(), parts, true).map(|loaded| loaded.report)
 }
 
-fn restore(path: &Path, parts: &mut [(&str, &mut dyn Stateful)], partial: bool) -> Result<LoadReport> {
-    let world = world_of(parts);
-    let (file, plan) = match &world {
-        Some(world) => plan_together(world, plan(path, parts)),
-        None => plan(path, parts),
-    }?;
-    let unexpected = plan.tensors.into_keys().chain(plan.values.into_keys()).collect();
-    let report = LoadReport { missing: plan.missing, unexpected };
-    let report = report.check(path, &plan.conflicts, partial, "`load_partial`")?;
+pub(super) struct Loaded {
+    report: LoadReport,
+    pub managed: Option<Managed>,
+}
 
+pub(super) fn restore(path: &Path, parts: &mut [(&str, &mut dyn Stateful)], partial: bool) -> Result<Loaded> {
+    let coordinator = coordinator_of(parts.iter().map(|(_, part)| &**part));
+    let (file, plan, findings) = plan_with_all(&*coordinator, path, parts)?;
+    let report = LoadReport {
+        missing: findings.missing.into_iter().collect(),
+        unexpected: findings.unexpected.into_iter().collect(),
+    };
+    let report = report.check(path, &Vec::from_iter(findings.conflicts), partial, "`load_partial`")?;
+
+    let on_all = |own: Result<()>| coordinator.agree(CALL, own.map(|()| Findings::default())).map(drop);
     // Two passes, since holding the tensors until all are known to be sound would double the memory.
-    let fills = || plan.fills.iter().map(|(name, target)| (name, target));
-    let check = |name: &str, crc, problem: &str| match format::matches_checksum(&file, name, crc) {
-        true => Ok(()),
-        false => Err(Fault::Corrupt.in_file(path, format!("tensor {name:?} {problem}"))),
-    };
-    let on_all_ranks = |own: Result<()>| match &world {
-        Some(world) => BadFile::broadcast(world, CALL, own),
-        None => own,
-    };
-    let checked = workers::for_each(workers::count(), fills(), |name, _| {
-        check(name, file.checksum(name)?, "does not match its checksum")
-    });
-    on_all_ranks(checked.and_then(|()| workers::wait_for(fills().map(|(_, target)| target))))?;
-    let filled = workers::for_each(workers::count(), fills(), |name, target| {
-        let start = plan.starts.get(name).copied().unwrap_or(0);
-        check(name, file.read_into(name, start, target)?, "changed while it was being read")
-    });
-    on_all_ranks(filled.and_then(|()| plan.commits.into_iter().try_for_each(|commit| commit())))
+    on_all(verify(&file, &plan.fills))?;
+    let applied = apply(&file, plan);
+    on_all(applied.and_then(|()| parts.iter_mut().try_for_each(|(_, part)| part.finish_restore())))
         .map_err(|error| error.context("the load failed midway, so load again before training:"))?;
-    Ok(report)
+    Ok(Loaded { report, managed: Managed::of(&file) })
+}
+
+/// This process's plan, and what all processes have found wrong with theirs.
+fn plan_with_all<'a>(
+    coordinator: &dyn Coordinator,
+    path: &Path,
+    parts: &'a mut [(&str, &mut dyn Stateful)],
+) -> Result<(TensorFile, Restorer<'a>, Findings)> {
+    let (file, plan) = match plan(path, parts) {
+        Ok(planned) => planned,
+        Err(error) => return coordinator.agree(CALL, Err(error)).and_then(|_| bail!("the load was refused")),
+    };
+    let own = Findings {
+        subject: format!("a file with the checksum {}", plan.identity),
+        unexpected: plan.tensors.keys().chain(plan.values.keys()).cloned().collect(),
+        missing: plan.missing.iter().cloned().collect(),
+        conflicts: plan.conflicts.iter().cloned().collect(),
+    };
+    Ok((file, plan, coordinator.agree(CALL, Ok(own))?))
+}
+
+fn verify(file: &TensorFile, fills: &[Fill]) -> Result<()> {
+    let check =
+        |fill: &&Fill| check_crc(file, fill, file.checksum(&fill.name)?, "does not match its checksum");
+    workers::for_each(workers::count(), fills.iter(), |fill| &fill.target, check)
+}
+
+fn apply(file: &TensorFile, plan: Restorer) -> Result<()> {
+    let targets = || plan.fills.iter().map(|fill| &fill.target);
+    let _claim = Storages::of(targets()).write();
+    workers::wait_for(targets())?;
+    let now = version::now();
+    for Fill { name, target, .. } in plan.fills.iter().filter(|fill| fill.target.is_variable()) {
+        Version::of(target, name).mark_written(now);
+    }
+    let read = |fill: &&Fill| {
+        let crc = file.read_into(&fill.name, &fill.shard, &fill.target)?;
+        check_crc(file, fill, crc, "changed while it was being read")
+    };
+    workers::for_each(workers::count(), plan.fills.iter(), |fill| &fill.target, read)?;
+    plan.commits.into_iter().try_for_each(|commit| commit())
+}
+
+fn check_crc(file: &TensorFile, Fill { name, .. }: &Fill, crc: u32, problem: &str) -> Result<()> {
+    if format::matches_checksum(file, name, crc) {
+        return Ok(());
+    }
+    Err(Fault::Corrupt.in_file(&file.path, format!("tensor {name:?} {problem}")))
 }
 
 fn plan<'a>(path: &Path, parts: &'a mut [(&str, &mut dyn Stateful)]) -> Result<(TensorFile, Restorer<'a>)> {
@@ -69,6 +110,8 @@ fn plan<'a>(path: &Path, parts: &'a mut [(&str, &mut dyn Stateful)]) -> Result<(
     let file = format::open(path)?;
     let mut plan = Restorer {
         values: format::values(&file),
+        notes: format::notes(&file),
+        run: Managed::of(&file).map(|managed| managed.run),
         identity: format::identity(&file).into(),
         ..Restorer::default()
     };
@@ -84,28 +127,5 @@ fn plan<'a>(path: &Path, parts: &'a mut [(&str, &mut dyn Stateful)]) -> Result<(
         plan.part = (*name).into();
         part.restore(&mut plan)?;
     }
-    Ok((file, plan))
-}
-
-/// Gives every rank's plan the faults of all. A name is unexpected only if no rank wants it.
-fn plan_together<'a>(
-    world: &World,
-    own: Result<(TensorFile, Restorer<'a>)>,
-) -> Result<(TensorFile, Restorer<'a>)> {
-    let own = Ok(BadFile::broadcast(world, CALL, own)?);
-    let (file, mut plan) =
-        world.agree(CALL, own, |(file, _)| format!("a file with the checksum {}", format::identity(file)))?;
-    let unclaimed = BTreeSet::from_iter(plan.tensors.keys().chain(plan.values.keys()).cloned());
-    let faults = (
-        unclaimed,
-        BTreeSet::from_iter(plan.missing.drain(..)),
-        BTreeSet::from_iter(plan.conflicts.drain(..)),
-    );
-    let (unclaimed, missing, conflicts) = world.all_reduce_object(CALL, Ok(faults), |all| {
-        Ok(all.into_iter().reduce(|a, b| (&a.0 & &b.0, &a.1 | &b.1, &a.2 | &b.2)).unwrap_or_default())
-    })?;
-    plan.tensors.retain(|name, _| unclaimed.contains(name));
-    plan.values.retain(|name, _| unclaimed.contains(name));
-    (plan.missing, plan.conflicts) = (missing.into_iter().collect(), conflicts.into_iter().collect());
     Ok((file, plan))
 }

@@ -1,19 +1,23 @@
 use super::error::cannot;
+use super::folder::{Folder, WriterLock};
 use super::save::Contents;
-use super::{Stateful, atomic_file, format, load, workers};
-use crate::error::panic_message;
+use super::{Stateful, atomic_file, load, workers};
+use crate::error::{self, panic_message};
 use crate::kernels::graph::between_captures;
 use crate::kernels::transfer::finish_thread;
-use crate::state::world_of;
+use crate::param::Findings;
+use crate::state::{Lineage, Origin};
+use crate::stateful::coordinator_of;
 use candle_core::{Result, bail};
-use std::fs;
+use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
 use std::thread::JoinHandle;
 
-/// A folder of checkpoints, one for each saved step, of which the last few are kept.
+/// A folder of one run's checkpoints, one for each saved step, of which the last few are kept.
 ///
-/// It deletes only files that a manager wrote under the name that they still have, and the remains
-/// of saves that were killed. In a job of several ranks, all make the same calls on one shared folder.
+/// It deletes only files of its own run, under the names that they were written with, and the remains of saves that
+/// were killed. A run goes on in a new process by loading one of its checkpoints. In a job of several ranks, all make
+/// the same calls on one shared folder.
 ///
 /// ```
 /// # use candle_apex::checkpoint::Manager;
@@ -32,28 +36,26 @@ use std::thread::JoinHandle;
 pub struct Manager {
     folder: Folder,
     pending: Option<(u64, JoinHandle<Result<()>>)>,
-    /// The step that it last loaded or saved, and so may save again. Any other is another run's.
+    /// The step that it last loaded or saved, and so may save again.
     own_step: Option<u64>,
-}
-
-#[derive(Clone, Debug)]
-struct Folder {
-    path: PathBuf,
-    keep: usize,
+    /// The run that it last loaded or saved.
+    run: Option<String>,
+    lock: Option<WriterLock>,
 }
 
 impl Manager {
-    /// Makes the folder if need be. After each save, the last `keep` checkpoints remain.
+    /// Makes the folder if need be. After each save the last `keep` checkpoints remain, and so do the last `keep`
+    /// [healthy](Self::last_healthy) ones.
     pub fn open(folder: impl AsRef<Path>, keep: usize) -> Result<Self> {
         if keep == 0 {
             bail!("Manager::open: keep is 0; it must be at least 1");
         }
         let folder = folder.as_ref();
-        fs::create_dir_all(folder).map_err(cannot("make the folder", folder))?;
-        atomic_file::remove_leftovers(folder);
         // Absolute, since the working directory may change while a save goes on.
-        let path = std::path::absolute(folder).map_err(cannot("find", folder))?;
-        Ok(Self { folder: Folder { path, keep }, pending: None, own_step: None })
+        let folder = Folder { path: std::path::absolute(folder).map_err(cannot("find", folder))?, keep };
+        folder.make()?;
+        atomic_file::remove_leftovers(&folder.path);
+        Ok(Self { folder, pending: None, own_step: None, run: None, lock: None })
     }
 
     /// The steps that have a complete checkpoint, in rising order.
@@ -63,45 +65,62 @@ impl Manager {
 
     /// Where the checkpoint of `step` is, or would be.
     pub fn path(&self, step: u64) -> PathBuf {
-        self.folder.path.join(file_name(step))
+        self.folder.path_of(step)
+    }
+
+    /// The latest step whose checkpoint had only finite tensors, and did not follow a skipped step. After a run has
+    /// diverged, move the later files out of the folder to go on from it.
+    pub fn last_healthy(&self) -> Result<Option<u64>> {
+        Ok(self.folder.managed_steps()?.find(|(_, managed)| managed.healthy).map(|(step, _)| step))
     }
 
     /// [`load`](super::load)s the checkpoint of the highest step and returns that step, or `None` if
     /// there is none. A damaged one is an error, never a quiet step back to an earlier one.
     pub fn load_latest(&mut self, parts: &mut [(&str, &mut dyn Stateful)]) -> Result<Option<u64>> {
-        let mut waited = self.wait();
-        let world = world_of(parts);
-        if let Some(world) = &world {
-            // Rank 0's save is over before any rank looks.
-            waited = world.all_reduce_object(load::CALL, waited, |_| Ok(()));
+        let coordinator = coordinator_of(parts.iter().map(|(_, part)| &**part));
+        // A save in the background is over before any process looks.
+        coordinator.agree(load::CALL, self.wait().map(|()| Findings::default()))?;
+        let mut latest = None;
+        let found = self.steps().map(|mut steps| {
+            latest = steps.pop();
+            let what = latest.map_or("no checkpoint".into(), |step| format!("step {step}"));
+            Findings { subject: format!("{what} in its folder"), ..Findings::default() }
+        });
+        coordinator.agree(load::CALL, found)?;
+        let Some(step) = latest else { return Ok(None) };
+        let managed = load::restore(&self.path(step), parts, false)?.managed;
+        if managed.as_ref().is_some_and(|managed| !managed.healthy)
+            && let Some(healthy) = self.last_healthy()?
+        {
+            let note = format!(
+                "step {step} was saved after a skipped step, or with values that are not finite. If the run has \
+                 diverged, move the files after {} out of the folder to go on from there",
+                self.path(healthy).display()
+            );
+            error::report("note", note);
         }
-        let mut latest = waited.and_then(|()| Ok(self.steps()?.pop()));
-        if let Some(world) = &world {
-            let describe =
-                |latest: &Option<u64>| latest.map_or("no checkpoint".into(), |step| format!("step {step}"));
-            latest = world.agree(load::CALL, latest, |latest| format!("{} in its folder", describe(latest)));
-        }
-        let Some(step) = latest? else { return Ok(None) };
-        super::load(self.path(step), parts)?;
-        self.own_step = Some(step);
+        (self.own_step, self.run) = (Some(step), managed.map(|managed| managed.run));
         Ok(Some(step))
     }
 
     /// [`save`](super::save)s `parts` as the checkpoint of `step`, then deletes the oldest.
     ///
     /// A step below the latest is refused, since a resume would not find it. So is the latest itself, unless
-    /// this manager loaded or saved it. If a save in the background has failed, this one is still made
-    /// before that error is returned.
+    /// this manager loaded or saved it, and so is a folder that another run writes to. If a save in the
+    /// background has failed, this one is still made before that error is returned.
     pub fn save(&mut self, step: u64, parts: &[(&str, &dyn Stateful)]) -> Result<()> {
-        Contents::with(parts, |contents| {
+        Contents::with(parts, true, |contents| {
             let earlier = self.wait();
             self.save_now(step, &contents, earlier)
         })
     }
 
     fn save_now(&mut self, step: u64, contents: &Contents, earlier: Result<()>) -> Result<()> {
-        let saved = self.check_free(step).and_then(|()| self.folder.write(step, contents, workers::count()));
-        self.own_step = saved.is_ok().then_some(step).or(self.own_step);
+        let saved = self.prepare(step, contents).and_then(|run| {
+            let written = self.folder.write(step, &run, contents, workers::count());
+            self.note_saved(step);
+            written
+        });
         match (saved, earlier) {
             (saved, Ok(())) => saved,
             (Ok(()), Err(earlier)) => Err(earlier.context(format!("step {step} was saved, but before it"))),
@@ -109,8 +128,10 @@ impl Manager {
         }
     }
 
-    fn check_free(&self, step: u64) -> Result<()> {
-        let is_own = || self.own_step == Some(step) && self.folder.own_file(step).is_some();
+    /// Checks that the step may be saved here, and returns the run to save it as.
+    fn prepare(&mut self, step: u64, contents: &Contents) -> Result<String> {
+        self.folder.make()?;
+        let is_own = || self.own_step == Some(step) && self.folder.managed(step).is_some();
         if let Some(latest) =
             self.steps()?.pop().filter(|&latest| latest > step || (latest == step && !is_own()))
         {
@@ -119,7 +140,32 @@ impl Manager {
                 self.path(latest).display()
             );
         }
-        Ok(())
+        let origins = Vec::from_iter(contents.lineages().iter().map(Lineage::origin));
+        let of_a_model =
+            origins.iter().find_map(|origin| if let Origin::Run(run) = origin { Some(run) } else { None });
+        let own_run = self.run.as_ref().or(of_a_model).cloned();
+        let latest = self.folder.managed_steps()?.next();
+        let continues = latest.as_ref().is_some_and(|(_, managed)| own_run.as_ref() == Some(&managed.run));
+        if let Some((latest, _)) = latest {
+            // State of unknown origin, as plain values are, may continue this run. It starts one that deletes nothing.
+            let is_foreign = match self.own_step {
+                Some(own_step) => latest > own_step,
+                None => !continues && origins.iter().any(|origin| *origin != Origin::Unknown),
+            };
+            if is_foreign {
+                bail!(
+                    "cannot save step {step}: {} is of another run; resume from it, or give this run a folder of its own",
+                    self.path(latest).display()
+                );
+            }
+        }
+        if self.lock.is_none() {
+            self.lock = self.folder.lock(continues || self.own_step.is_some())?;
+        }
+        let run =
+            own_run.unwrap_or_else(|| format!("{:016x}", RandomState::new().hash_one(std::process::id())));
+        contents.lineages().iter().for_each(|lineage| lineage.set(Origin::Run(run.clone())));
+        Ok(self.run.insert(run).clone())
     }
 
     /// Copies `parts`, and saves the copy on another thread while training goes on.
@@ -128,15 +174,15 @@ impl Manager {
     /// runs at a time. If it fails, the next call that saves, loads or waits returns its error; a
     /// call that saves first does so in the foreground.
     pub fn save_in_background(&mut self, step: u64, parts: &[(&str, &dyn Stateful)]) -> Result<()> {
-        Contents::with(parts, |contents| {
+        Contents::with(parts, true, |contents| {
             if let earlier @ Err(_) = self.wait() {
                 return self.save_now(step, &contents, earlier);
             }
-            self.check_free(step)?;
+            let run = self.prepare(step, &contents)?;
             let (contents, folder) = (contents.snapshot()?, self.folder.clone());
             let thread = std::thread::Builder::new().name("checkpoint".into());
             let thread = thread.spawn(move || {
-                let (saved, devices) = (folder.write(step, &contents, 1), contents.devices());
+                let (saved, devices) = (folder.write(step, &run, &contents, 1), contents.devices());
                 between_captures(|| drop(contents));
                 saved.and(devices.iter().try_for_each(finish_thread))
             })?;
@@ -148,12 +194,19 @@ impl Manager {
     /// Waits for the save in the background, if there is one, and returns its result.
     pub fn wait(&mut self) -> Result<()> {
         let Some((step, thread)) = self.pending.take() else { return Ok(()) };
-        match thread.join() {
-            Ok(saved) => saved.map_err(|error| error.context("a save in the background failed:"))?,
+        let outcome = thread.join();
+        self.note_saved(step);
+        match outcome {
+            Ok(saved) => saved.map_err(|error| error.context("a save in the background failed:")),
             Err(panic) => bail!("a save in the background panicked: {}", panic_message(&*panic)),
         }
-        self.own_step = Some(step);
-        Ok(())
+    }
+
+    /// Goes by the folder, since a save can fail after its file is in place.
+    fn note_saved(&mut self, step: u64) {
+        if self.folder.managed(step).is_some_and(|managed| Some(managed.run) == self.run) {
+            self.own_step = Some(step);
+        }
     }
 }
 
@@ -161,40 +214,7 @@ impl Manager {
 impl Drop for Manager {
     fn drop(&mut self) {
         if let Err(error) = self.wait() {
-            eprintln!("candle-apex: error: {error}");
+            error::report("error", error);
         }
-    }
-}
-
-fn file_name(step: u64) -> String {
-    format!("step-{step:09}.safetensors")
-}
-
-impl Folder {
-    fn steps(&self) -> Result<Vec<u64>> {
-        let step_of = |name: &str| {
-            let step = name.strip_prefix("step-")?.strip_suffix(".safetensors")?.parse().ok()?;
-            (file_name(step) == name).then_some(step)
-        };
-        let mut steps = Vec::new();
-        for entry in fs::read_dir(&self.path).map_err(cannot("list", &self.path))? {
-            steps.extend(entry.map_err(cannot("list", &self.path))?.file_name().to_str().and_then(step_of));
-        }
-        steps.sort_unstable();
-        Ok(steps)
-    }
-
-    /// The path of the step's file, if a manager wrote it.
-    fn own_file(&self, step: u64) -> Option<PathBuf> {
-        let (name, path) = (file_name(step), self.path.join(file_name(step)));
-        let marked = format::open(&path).ok()?.metadata.get(format::MANAGED_AS) == Some(&name);
-        (marked && !path.is_symlink()).then_some(path)
-    }
-
-    fn write(&self, step: u64, contents: &Contents, threads: usize) -> Result<()> {
-        let name = file_name(step);
-        contents.write(&self.path.join(&name), Some(&name), threads)?;
-        let own = self.steps()?.into_iter().rev().filter_map(|step| self.own_file(step));
-        own.skip(self.keep).try_for_each(|old| fs::remove_file(&old).map_err(cannot("delete", &old)))
     }
 }

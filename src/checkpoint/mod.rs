@@ -23,8 +23,8 @@ mod atomic_file;
 mod error;
 mod export;
 mod file;
+mod folder;
 mod format;
-mod gather;
 mod import;
 mod index;
 mod load;
@@ -33,7 +33,9 @@ mod save;
 mod workers;
 mod writer;
 
-pub use crate::state::Stateful;
+pub(crate) use error::BadFileMessage;
+
+pub use crate::stateful::{StateDict, Stateful};
 pub use error::{BadFile, Fault, LoadReport};
 pub use export::Export;
 pub use import::Import;

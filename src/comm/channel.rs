@@ -3,6 +3,7 @@
 use super::RankFailed;
 use crate::error;
 use candle_core::{Error, Result, bail};
+use serde::{Deserialize, Serialize};
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -27,9 +28,17 @@ pub struct Message {
     pub bytes: Vec<u8>,
 }
 
+/// The bytes of a [`Kind::Failure`].
+#[derive(Serialize, Deserialize)]
+struct FailureMessage {
+    rank: Option<usize>,
+    detail: String,
+}
+
 impl Message {
     pub fn failure(from: usize, failure: &RankFailed) -> Self {
-        let bytes = serde_json::json!([failure.rank, failure.detail]).to_string().into_bytes();
+        let message = FailureMessage { rank: failure.rank, detail: failure.detail.clone() };
+        let bytes = serde_json::json!(message).to_string().into_bytes();
         Self { from, to: None, kind: Kind::Failure, bytes }
     }
 }
@@ -62,8 +71,10 @@ impl Inbox {
             Kind::Control | Kind::Data => state.queues.entry((from, kind)).or_default().push_back(bytes),
             Kind::Shutdown => drop(state.gone.insert(from)),
             Kind::Failure => {
-                let unreadable = || (Some(from), format!("rank {from} failed"));
-                let (rank, detail) = serde_json::from_slice(&bytes).unwrap_or_else(|_| unreadable());
+                let unreadable =
+                    || FailureMessage { rank: Some(from), detail: format!("rank {from} failed") };
+                let FailureMessage { rank, detail } =
+                    serde_json::from_slice(&bytes).unwrap_or_else(|_| unreadable());
                 state.failure.get_or_insert(RankFailed { rank, detail });
             }
         }
@@ -161,7 +172,7 @@ impl Channel {
         (self.wire)(Message { from: self.rank, to: None, kind: Kind::Shutdown, bytes: Vec::new() });
     }
 
-    /// Until all others have said farewell, a failure or the time limit.
+    /// Waits until all others have shut down, or for a failure or the time limit.
     pub fn linger(&self) {
         let others = || (0..self.size).filter(|&rank| rank != self.rank);
         drop(self.inbox.wait(self.limit, |state| others().all(|rank| state.gone.contains(&rank))));

@@ -5,7 +5,8 @@ use candle_core::Error;
 ///
 /// The job is over: every later call that involves other ranks returns this error, and the weights may
 /// hold a part of a step. Exit, and start all ranks again from the last checkpoint.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("the job cannot go on: {detail}. Start all ranks again from the last checkpoint")]
 pub struct RankFailed {
     pub(super) rank: Option<usize>,
     pub(super) detail: String,
@@ -26,11 +27,3 @@ impl RankFailed {
         self.rank
     }
 }
-
-impl std::fmt::Display for RankFailed {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "the job cannot go on: {}. Start all ranks again from the last checkpoint", self.detail)
-    }
-}
-
-impl std::error::Error for RankFailed {}

@@ -8,9 +8,11 @@ mod channel;
 mod failed;
 mod host;
 mod launch;
+mod mesh;
 #[cfg(feature = "nccl")]
 mod nccl;
 mod objects;
+mod release;
 mod rendezvous;
 mod star;
 mod start;
@@ -18,6 +20,7 @@ mod transport;
 mod world;
 
 pub use failed::RankFailed;
+pub use mesh::{Axis, Mesh};
 pub use start::WorldConfig;
 pub use transport::{Op, Pending};
 pub use world::{Group, World, or_fail};

@@ -3,10 +3,17 @@
 use super::channel::Kind;
 use super::{World, host};
 use candle_core::{Error, Result, Tensor, bail};
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use std::time::{Duration, Instant};
+
+/// What a rank brings to a collective.
+#[derive(Serialize, Deserialize)]
+struct Contribution<T> {
+    call: String,
+    value: std::result::Result<T, String>,
+}
 
 impl World {
     /// Every rank brings a value to `call`. Rank 0 `decide`s on them, and all get the result. An error that
@@ -37,7 +44,8 @@ impl World {
         if self.size() == 1 {
             return own.and_then(|(kept, brought)| Ok((kept, decide(vec![brought])?)));
         }
-        let brought = encode(&(call, own.as_ref().map(|(_, brought)| brought).map_err(ToString::to_string)))?;
+        let value = own.as_ref().map(|(_, brought)| brought).map_err(ToString::to_string);
+        let brought = encode(&Contribution { call: call.into(), value })?;
         let answer = self.or_fail(call, || {
             if self.rank() != 0 {
                 channel.send(0, Kind::Control, brought)?;
@@ -98,18 +106,18 @@ impl World {
 }
 
 fn values_of<T: DeserializeOwned>(call: &str, brought: &[Vec<u8>]) -> Result<Vec<T>> {
-    let value = |(rank, bytes): (usize, &Vec<u8>)| match decode::<(String, std::result::Result<Value, String>)>(
-        bytes,
-    )? {
-        (other, _) if other != call => {
+    let mut values = Vec::new();
+    for (rank, bytes) in brought.iter().enumerate() {
+        let Contribution::<Value> { call: other, value } = decode(bytes)?;
+        if other != call {
             bail!(
                 "rank 0 called {call} while rank {rank} called {other}; all ranks must make the same calls, in the same order"
-            )
+            );
         }
-        (_, Err(error)) => bail!("on rank {rank}: {error}"),
-        (_, Ok(value)) => serde_json::from_value(value).map_err(unreadable),
-    };
-    brought.iter().enumerate().map(value).collect()
+        let value = value.map_err(|error| Error::Msg(format!("on rank {rank}: {error}")))?;
+        values.push(serde_json::from_value(value).map_err(unreadable)?);
+    }
+    Ok(values)
 }
 
 fn encode(value: &impl Serialize) -> Result<Vec<u8>> {

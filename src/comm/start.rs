@@ -3,8 +3,8 @@
 use super::channel::Channel;
 use super::launch::{Launch, MAX_RANKS};
 use super::world::{Shared, World};
-use super::{rendezvous, star};
-use crate::{device, kernels};
+use super::{Mesh, release, rendezvous, star};
+use crate::{devices, kernels};
 use candle_core::{Device, Result, bail};
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -22,12 +22,12 @@ pub struct WorldConfig {
 
 impl Default for WorldConfig {
     fn default() -> Self {
-        Self { device: device::DEFAULT.into(), timeout: Duration::from_secs(600) }
+        Self { device: devices::DEFAULT.into(), timeout: Duration::from_secs(600) }
     }
 }
 
 impl WorldConfig {
-    /// A name for [`device::open`], in which plain `"cuda"` is the GPU of the process's rank on its
+    /// A name for [`device::open`](crate::device::open), in which plain `"cuda"` is the GPU of the process's rank on its
     /// machine. That is the default in a build with the `cuda` feature, and `"cpu"` in any other.
     #[must_use]
     pub fn device(self, name: &str) -> Self {
@@ -50,8 +50,8 @@ impl WorldConfig {
     fn open(&self, local_rank: usize) -> Result<Device> {
         match self.device.trim().eq_ignore_ascii_case("cuda") {
             // A launcher may show each process only its own GPU.
-            true => device::open(&format!("cuda:{}", local_rank % kernels::device::gpu_count().max(1))),
-            false => device::open(&self.device),
+            true => devices::open(&format!("cuda:{}", local_rank % kernels::device::gpu_count().max(1))),
+            false => devices::open(&self.device),
         }
     }
 }
@@ -78,6 +78,7 @@ impl World {
 
         // On the CPU first, so that all ranks hear of a device that one cannot open.
         let mut world = Self::new(channel, Device::Cpu, true);
+        release::check(&world.shared.channel)?;
         let opened = config.open(launch.local_rank).and_then(|device| {
             let gpu = kernels::device::gpu_id(&device)?;
             Ok((device, gpu.map(|id| id + &lookup("NCCL_HOSTID").unwrap_or_default())))
@@ -109,6 +110,7 @@ impl World {
     }
 
     fn new(channel: Arc<Channel>, device: Device, lingers: bool) -> Self {
+        let mesh = Mesh::new(channel.size);
         let shared = Shared {
             channel,
             device,
@@ -117,7 +119,7 @@ impl World {
             nccl: None,
             transports: Default::default(),
         };
-        Self { shared: shared.into(), workers: 1 }
+        Self { shared: shared.into(), mesh }
     }
 }
 

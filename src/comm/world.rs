@@ -2,7 +2,7 @@
 
 use super::channel::Channel;
 use super::host::HostTransport;
-use super::{Op, Pending, RankFailed, Transport};
+use super::{Axis, Mesh, Op, Pending, RankFailed, Transport};
 use crate::kernels::device::{copy_of, copy_to};
 use crate::kernels::{self, dense};
 use candle_core::{DType, Device, Result, Tensor, bail};
@@ -16,7 +16,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 #[derive(Clone)]
 pub struct World {
     pub(super) shared: Arc<Shared>,
-    pub(super) workers: usize,
+    pub(crate) mesh: Mesh,
 }
 
 pub(super) struct Shared {
@@ -92,33 +92,33 @@ impl World {
     /// Arranges the ranks as replicas of a pipeline that has `workers` processes. The replicas of one
     /// worker have neighbouring ranks, since they exchange the most.
     pub fn with_workers(&self, workers: usize) -> Result<Self> {
-        if workers == 0 || !self.size().is_multiple_of(workers) {
+        let Some(mesh) = self.mesh.with_size(Axis::Pipeline, workers) else {
             bail!(
                 "{} ranks cannot form pipelines of {workers} workers; start a multiple of that",
                 self.size()
             );
-        }
-        Ok(Self { workers, ..self.clone() })
+        };
+        Ok(Self { mesh, ..self.clone() })
     }
 
     /// The processes in one pipeline: 1, unless [`with_workers`](Self::with_workers) said otherwise.
     pub fn workers(&self) -> usize {
-        self.workers
+        self.mesh.size(Axis::Pipeline)
     }
 
     /// The worker of a [`Schedule`](crate::pipeline::Schedule) that this rank is.
     pub fn worker(&self) -> usize {
-        self.rank() / self.replicas()
+        self.mesh.index(self.rank(), Axis::Pipeline)
     }
 
     /// The copies of the whole model, each of which takes a part of the batch.
     pub fn replicas(&self) -> usize {
-        self.size() / self.workers
+        self.mesh.size(Axis::Data)
     }
 
     /// The copy that this rank belongs to.
     pub fn replica(&self) -> usize {
-        self.rank() % self.replicas()
+        self.mesh.index(self.rank(), Axis::Data)
     }
 
     /// The mean of a float tensor over all ranks, in f32 on this rank's device. It does not wait for the device.
@@ -128,6 +128,23 @@ impl World {
         });
         let own = self.agree("World::mean", own, |own| format!("the shape {:?}", own.dims()))?;
         self.sum("World::mean", &own)
+    }
+
+    /// Weighs a `loss` that is the mean of `count` terms, so that the average over the replicas is the mean of all
+    /// their terms. Without it, a replica that has few targets counts as much as one that has many.
+    ///
+    /// All ranks call it. It waits for their hosts, and not for the device. The result is f32.
+    pub fn weigh_loss(&self, loss: &Tensor, count: usize) -> Result<Tensor> {
+        let own = kernels::check_supported(loss, "World::weigh_loss: the loss").map(|()| count);
+        let counts: Vec<usize> = self.all_reduce_object("World::weigh_loss", own, Ok)?;
+        let total: f64 = self.mesh.along(self.rank(), Axis::Data).map(|rank| counts[rank] as f64).sum();
+        let (loss, weight) = (loss.to_dtype(DType::F32)?, count as f64 * self.replicas() as f64 / total);
+        match weight {
+            _ if total == 0.0 || weight == 1.0 => Ok(loss),
+            // The mean of no terms may be NaN, which no weight would cancel.
+            0.0 => loss.zeros_like(),
+            _ => loss * weight,
+        }
     }
 
     /// Whether `flag` is set on any rank. It waits for their hosts, so it is a barrier too.
@@ -155,8 +172,13 @@ impl World {
         self.group((0..self.size()).collect())
     }
 
-    /// The first time, all of `ranks` must call it.
-    pub(crate) fn group(&self, ranks: Vec<usize>) -> Result<Group> {
+    /// All replicas of these workers, which are in rising order. The first time, all of those ranks must call it.
+    pub(crate) fn group_of_workers(&self, workers: &[usize]) -> Result<Group> {
+        let peers = workers.iter().map(|&worker| self.mesh.peer(self.rank(), Axis::Pipeline, worker));
+        self.group(peers.flat_map(|peer| self.mesh.along(peer, Axis::Data)).collect())
+    }
+
+    fn group(&self, ranks: Vec<usize>) -> Result<Group> {
         let mut known = self.shared.transports.lock().unwrap_or_else(PoisonError::into_inner);
         let transport = match known.get(&ranks) {
             Some(transport) => transport.clone(),
@@ -173,18 +195,20 @@ impl World {
         Ok(Arc::new(HostTransport { channel: self.shared.channel.clone(), ranks: ranks.into() }))
     }
 
+    /// Ends the job.
+    pub(crate) fn fail(&self, call: &str, cause: &str) {
+        if self.size() > 1 {
+            let detail = format!("rank {} failed in {call}: {cause}", self.rank());
+            self.shared.channel.fail(RankFailed::new(self.rank(), detail));
+        }
+    }
+
     /// Runs work that other ranks are waiting for. If it fails or panics, that ends the job.
     pub(crate) fn or_fail<R>(&self, call: &str, work: impl FnOnce() -> Result<R>) -> Result<R> {
-        let fail = |cause: &dyn std::fmt::Display| {
-            if self.size() > 1 {
-                let detail = format!("rank {} failed in {call}: {cause}", self.rank());
-                self.shared.channel.fail(RankFailed::new(self.rank(), detail));
-            }
-        };
         match std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)) {
-            Ok(result) => result.inspect_err(|error| fail(error)),
+            Ok(result) => result.inspect_err(|error| self.fail(call, &error.to_string())),
             Err(panic) => {
-                fail(&crate::error::panic_message(&*panic));
+                self.fail(call, crate::error::panic_message(&*panic));
                 std::panic::resume_unwind(panic)
             }
         }
@@ -201,6 +225,6 @@ pub fn or_fail<R>(world: Option<&World>, call: &str, work: impl FnOnce() -> Resu
 
 impl std::fmt::Debug for World {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "World(rank {} of {} on {})", self.rank(), self.size(), crate::device::name(self.device()))
+        write!(f, "World(rank {} of {} on {})", self.rank(), self.size(), crate::devices::name(self.device()))
     }
 }

@@ -2,9 +2,10 @@
 
 use super::DataParallelConfig;
 use super::members::Members;
-use crate::amp::Parameter;
 use crate::comm::{Group, World};
+use crate::param::Parameter;
 use candle_core::{DType, Result, TensorId, bail};
+use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
@@ -23,15 +24,15 @@ pub struct Bucket {
     /// Each with the index of its first element.
     pub parameters: Vec<(Arc<Parameter>, usize)>,
     pub len: usize,
-    /// When its first and last gradient come.
+    /// The places in the pass of its first and its last gradient.
     ready_order: (u32, u32),
 }
 
-/// When the gradients that this rank has come, by their variables.
+/// For each variable that will have a gradient on this rank, that gradient's place in the pass.
 pub type ReadyOrder = HashMap<TensorId, usize>;
 
 /// Buckets for the weights that have a gradient on any rank, in the order in which to average them. What
-/// comes with this rank's turns is handed back.
+/// comes with this rank's order is handed back.
 pub fn agree<K>(
     world: &World,
     call: &str,
@@ -42,29 +43,35 @@ pub fn agree<K>(
     let own = own.map(|(kept, ready_order)| (kept, mark(members, &ready_order)));
     let (kept, agreed) = world.all_reduce_object_with(call, own, |all| merge(call, members, all))?;
     let of_group = |members: &Members| {
-        let marks = agreed.iter().find(|(ranks, _)| *ranks == members.group.ranks);
-        fill(members, marks.map_or(&[], |(_, marks)| marks), config)
+        let marks = agreed.iter().find(|marks| marks.ranks == members.group.ranks);
+        fill(members, marks.map_or(&[], |marks| &marks.weights), config)
     };
     Ok((kept, members.iter().flat_map(of_group).collect()))
 }
 
-/// For each group, its ranks and a mark for each of its weights.
-type Marks = Vec<(Vec<usize>, Vec<u32>)>;
+/// A mark for each of the weights that the same ranks have.
+#[derive(Serialize, Deserialize)]
+struct Marks {
+    ranks: Vec<usize>,
+    weights: Vec<u32>,
+}
 
-fn mark(members: &[Members], ready_order: &ReadyOrder) -> Marks {
+fn mark(members: &[Members], ready_order: &ReadyOrder) -> Vec<Marks> {
     let mark = |parameter: &Arc<Parameter>| match ready_order.get(&parameter.var.id()) {
         _ if parameter.is_frozen() => FROZEN,
-        Some(&turn) if parameter.var.elem_count() != 0 => FIRST + turn as u32,
+        Some(&place) if parameter.var.elem_count() != 0 => FIRST + place as u32,
         _ => NO_GRADIENT,
     };
-    let of_group =
-        |members: &Members| (members.group.ranks.clone(), members.parameters.iter().map(mark).collect());
+    let of_group = |members: &Members| Marks {
+        ranks: members.group.ranks.clone(),
+        weights: members.parameters.iter().map(mark).collect(),
+    };
     members.iter().map(of_group).collect()
 }
 
-fn merge(call: &str, known: &[Members], all: Vec<Marks>) -> Result<Marks> {
+fn merge(call: &str, known: &[Members], all: Vec<Vec<Marks>>) -> Result<Vec<Marks>> {
     let mut merged = BTreeMap::<Vec<usize>, Vec<u32>>::new();
-    for (rank, (group, marks)) in
+    for (rank, Marks { ranks: group, weights: marks }) in
         all.into_iter().enumerate().flat_map(|(rank, own)| own.into_iter().map(move |one| (rank, one)))
     {
         let (first, members) = (group[0], known.iter().find(|members| members.group.ranks == group));
@@ -85,25 +92,25 @@ fn merge(call: &str, known: &[Members], all: Vec<Marks>) -> Result<Marks> {
             *agreed = mark.max(*agreed);
         }
     }
-    Ok(merged.into_iter().collect())
+    Ok(merged.into_iter().map(|(ranks, weights)| Marks { ranks, weights }).collect())
 }
 
 fn fill(Members { group, parameters }: &Members, marks: &[u32], config: &DataParallelConfig) -> Vec<Bucket> {
     // Neighbours by name may lie far apart in the model, and the later would hold up the earlier.
     let reach = marks.iter().max().map_or(0, |last| last / 2).max(8);
     let mut buckets = Vec::<Bucket>::new();
-    for (parameter, &turn) in parameters.iter().zip(marks).filter(|(_, mark)| **mark >= FIRST) {
+    for (parameter, &place) in parameters.iter().zip(marks).filter(|(_, mark)| **mark >= FIRST) {
         let dtype = if config.reduce_in_f32 { DType::F32 } else { parameter.var.dtype() };
         let len = parameter.var.elem_count().next_multiple_of(GRAIN);
         let open = buckets.iter_mut().rfind(|bucket| bucket.dtype == dtype).filter(|bucket| {
-            let spread = bucket.ready_order.1.max(turn) - bucket.ready_order.0.min(turn);
+            let spread = bucket.ready_order.1.max(place) - bucket.ready_order.0.min(place);
             (bucket.len + len) * dtype.size_in_bytes() <= config.bucket_bytes && spread <= reach
         });
         match open {
             Some(bucket) => {
                 bucket.parameters.push((parameter.clone(), bucket.len));
                 (bucket.len, bucket.ready_order) =
-                    (bucket.len + len, (bucket.ready_order.0.min(turn), bucket.ready_order.1.max(turn)));
+                    (bucket.len + len, (bucket.ready_order.0.min(place), bucket.ready_order.1.max(place)));
             }
             None => {
                 let parameters = vec![(parameter.clone(), 0)];
@@ -112,7 +119,7 @@ fn fill(Members { group, parameters }: &Members, marks: &[u32], config: &DataPar
                     dtype,
                     parameters,
                     len,
-                    ready_order: (turn, turn),
+                    ready_order: (place, place),
                 });
             }
         }

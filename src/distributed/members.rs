@@ -1,12 +1,14 @@
 //! Finds out which ranks have which weights, and checks that they agree on them.
 
 use super::DataParallelConfig;
-use crate::amp::Parameter;
 use crate::check;
-use crate::comm::{Group, Op, World};
+use crate::comm::{Axis, Group, Mesh, Op, World};
 use crate::error::list;
+use crate::param::{Parameter, Role};
 use crate::state::Layout;
+use crate::version;
 use candle_core::{Result, bail};
+use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -18,19 +20,31 @@ pub struct Members {
     pub parameters: Vec<Arc<Parameter>>,
 }
 
-/// A rank's settings, and each of its weights in words.
-type Manifest = (String, BTreeMap<String, String>);
+#[derive(Serialize, Deserialize)]
+struct Manifest {
+    settings: String,
+    /// Each weight in words, by its [`identity`].
+    weights: BTreeMap<String, String>,
+}
 
-/// In one order on all ranks. Every weight then has the value that it had on the first rank of its group.
+/// Equal on two ranks only for replicas. Different parts of one tensor share a name and nothing else.
+fn identity(parameter: &Parameter) -> String {
+    match &parameter.shard.slice {
+        Some(slice) => format!("{} {slice:?}", parameter.name),
+        None => parameter.name.clone(),
+    }
+}
+
+/// The groups come in one order on all ranks. Every weight then has the value that it had on the first rank of its group.
 pub fn gather(
     world: &World,
     mut parameters: Vec<Arc<Parameter>>,
     config: &DataParallelConfig,
 ) -> Result<Vec<Members>> {
-    let own = describe(world, &parameters)
-        .map(|weights| (format!("{} workers and {config:?}", world.workers()), weights));
+    let settings = format!("{} workers and {config:?}", world.workers());
+    let own = describe(world, &parameters).map(|weights| Manifest { settings, weights });
     let workers_of: BTreeMap<String, Vec<usize>> = world.all_reduce_object(CALL, own, |all| {
-        let workers_of = compare(&all, world.replicas())?;
+        let workers_of = compare(&all, &world.mesh)?;
         check_ties(&workers_of, &config.tied).map(|()| workers_of)
     })?;
 
@@ -38,14 +52,16 @@ pub fn gather(
     let mut by_workers = BTreeMap::<_, Vec<_>>::new();
     for parameter in parameters {
         by_workers
-            .entry(workers_of.get(&parameter.name).cloned().unwrap_or_default())
+            .entry(workers_of.get(&identity(&parameter)).cloned().unwrap_or_default())
             .or_default()
             .push(parameter);
     }
     let connect = |(workers, parameters): (Vec<usize>, Vec<Arc<Parameter>>)| {
-        let ranks =
-            workers.iter().flat_map(|worker| worker * world.replicas()..(worker + 1) * world.replicas());
-        let group = world.group(ranks.collect())?;
+        let group = world.group_of_workers(&workers)?;
+        if group.rank() != 0 {
+            let now = version::now();
+            parameters.iter().for_each(|parameter| parameter.version.mark_written(now));
+        }
         let tensors =
             parameters.iter().flat_map(|parameter| [Some(parameter.var.detach()), parameter.master().tensor]);
         group.run(tensors.flatten().map(|tensor| Op::Broadcast { tensor, from: 0 }).collect())?;
@@ -60,7 +76,7 @@ fn describe(world: &World, parameters: &[Arc<Parameter>]) -> Result<BTreeMap<Str
     }
     let describe = |parameter: &Arc<Parameter>| {
         let (name, master) = (&parameter.name, parameter.master());
-        if parameter.placement.get().is_some() {
+        if parameter.is_in_a_job() {
             bail!("{CALL}: {name:?} is in a DataParallel already; make one for a model");
         }
         check::same_device(
@@ -72,21 +88,23 @@ fn describe(world: &World, parameters: &[Arc<Parameter>]) -> Result<BTreeMap<Str
         let master = master
             .tensor
             .map_or(String::new(), |tensor| format!(", with a master in {}", tensor.dtype().as_str()));
-        Ok((name.clone(), format!("{}{frozen}{master}", Layout::of(&parameter.var))))
+        let role = if parameter.role == Role::Buffer { ", a buffer" } else { "" };
+        Ok((identity(parameter), format!("{}{role}{frozen}{master}", Layout::of(&parameter.var))))
     };
     parameters.iter().map(describe).collect()
 }
 
 /// The workers that have each name.
-fn compare(all: &[Manifest], replicas: usize) -> Result<BTreeMap<String, Vec<usize>>> {
-    if let Some(rank) = all.iter().position(|(settings, _)| *settings != all[0].0) {
-        bail!("{CALL}: rank 0 has {}, and rank {rank} has {}; they must be the same", all[0].0, all[rank].0);
+fn compare(all: &[Manifest], mesh: &Mesh) -> Result<BTreeMap<String, Vec<usize>>> {
+    if let Some(rank) = all.iter().position(|own| own.settings != all[0].settings) {
+        let (first, other) = (&all[0].settings, &all[rank].settings);
+        bail!("{CALL}: rank 0 has {first}, and rank {rank} has {other}; they must be the same");
     }
     let (mut first_seen, mut workers_of) = (BTreeMap::new(), BTreeMap::<_, BTreeSet<_>>::new());
-    for (rank, (_, weights)) in all.iter().enumerate() {
-        let first = rank - rank % replicas;
+    for (rank, Manifest { weights, .. }) in all.iter().enumerate() {
+        let first = mesh.peer(rank, Axis::Data, 0);
         for (has, lacks) in [(first, rank), (rank, first)] {
-            let names = list(all[has].1.keys().filter(|name| !all[lacks].1.contains_key(*name)));
+            let names = list(all[has].weights.keys().filter(|name| !all[lacks].weights.contains_key(*name)));
             if !names.is_empty() {
                 bail!(
                     "{CALL}: rank {has} has weights that rank {lacks} lacks: {names}. Build the same model on both"
@@ -100,7 +118,7 @@ fn compare(all: &[Manifest], replicas: usize) -> Result<BTreeMap<String, Vec<usi
                     "{CALL}: {name:?} is {there} on rank {other}, but {here} on rank {rank}; build it alike on both"
                 );
             }
-            workers_of.entry(name.clone()).or_default().insert(rank / replicas);
+            workers_of.entry(name.clone()).or_default().insert(mesh.index(rank, Axis::Pipeline));
         }
     }
     Ok(workers_of.into_iter().map(|(name, workers)| (name, workers.into_iter().collect())).collect())

@@ -25,9 +25,17 @@
 //! are saved and loaded as in one process, but by all ranks together.
 
 mod buckets;
+mod drift;
+mod gather;
+mod load;
 mod members;
 mod parallel;
+mod partition;
+mod placement;
 mod reduction;
+#[cfg(test)]
+mod split_weights;
+mod step;
 mod trace;
 
 pub use crate::comm::{RankFailed, World, WorldConfig};

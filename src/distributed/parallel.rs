@@ -1,9 +1,10 @@
-use super::buckets::{self, ReadyOrder};
+use super::buckets::{self, Bucket, ReadyOrder};
 use super::members::{self, Members};
+use super::placement::Placement;
 use super::reduction::{Reduction, Timing};
 use super::trace::Trace;
-use crate::amp::{LossScaler, MixedVarMap, Placement};
-use crate::autograd::{Pass, Sums};
+use crate::amp::{LossScaler, MixedVarMap};
+use crate::autograd::{Pass, Scales, Sums};
 use crate::comm::World;
 use crate::kernels::clock::Mark;
 use candle_core::backprop::GradStore;
@@ -11,6 +12,9 @@ use candle_core::{Result, Tensor, TensorId, bail};
 use std::cell::RefCell;
 use std::collections::{BTreeSet, HashSet};
 use std::rc::Rc;
+use std::sync::Arc;
+
+const BACKWARD: &str = "DataParallel::backward";
 
 /// The settings of a [`DataParallel`], which are the same on all ranks.
 #[derive(Clone, Debug)]
@@ -49,6 +53,9 @@ impl DataParallelConfig {
 /// Every rank gets the same bits, so all take one decision on overflow and make the same step. A weight
 /// that only some ranks used gets zeros from the others; one that none used gets no gradient.
 ///
+/// The ranks compare checksums of their weights after one is set or loaded, every 100 steps and at each save. A
+/// difference is an error, as is a step on gradients that differ.
+///
 /// In a world of several [workers](World::with_workers), each has its own part of the model, under names
 /// that no other has unless the config [ties](DataParallelConfig::tie) them.
 pub struct DataParallel {
@@ -60,6 +67,13 @@ pub struct DataParallel {
     sums: Sums,
 }
 
+/// The result of a backward pass. The times are there only if it was timed.
+struct Averaged {
+    grads: GradStore,
+    pass_end: Option<Mark>,
+    buckets: Vec<Timing>,
+}
+
 impl DataParallel {
     /// Checks that the ranks have built the same model on the world's device, and gives all rank 0's weights.
     pub fn new(world: &World, vars: &MixedVarMap, config: DataParallelConfig) -> Result<Self> {
@@ -67,9 +81,7 @@ impl DataParallel {
         let mut ids = HashSet::new();
         for Members { group, parameters } in &members {
             for parameter in parameters {
-                parameter
-                    .placement
-                    .get_or_init(|| Placement { group: group.clone(), averaged: false.into() });
+                parameter.join_job((world.size() > 1).then(|| Arc::new(Placement::new(group.clone())) as _));
                 ids.insert(parameter.var.id());
             }
         }
@@ -82,7 +94,7 @@ impl DataParallel {
     /// Gradients from this crate's layers are averaged while the pass goes on. candle gives those from its
     /// own ops only at the end.
     pub fn backward(&mut self, loss: &Tensor, scaler: &LossScaler) -> Result<GradStore> {
-        self.run(loss, scaler, false).map(|(grads, ..)| grads)
+        self.run(loss, scaler, false).map(|averaged| averaged.grads)
     }
 
     /// Adds the gradients of `loss`, as `scaler` scales it, to f32 sums on this rank, and sends nothing. Give
@@ -101,14 +113,18 @@ impl DataParallel {
 
     /// Turns gradients that were computed some other way into their average over the replicas.
     pub fn average(&self, grads: GradStore) -> Result<GradStore> {
+        let weights = self.members.iter().flat_map(|members| &members.parameters);
+        let scales = Scales::of_store(&grads, weights.map(|weight| weight.var.as_tensor()));
         let mut averages = GradStore::default();
-        self.reduce("DataParallel::average", &grads, &mut averages, false).map(|_| averages)
+        self.reduce("DataParallel::average", &grads, &mut averages, false)?;
+        scales.mark(&mut averages);
+        Ok(averages)
     }
 
     /// [`backward`](Self::backward) that also measures when the pass and each bucket ran. It waits for the device.
     pub fn trace(&mut self, loss: &Tensor, scaler: &LossScaler) -> Result<(GradStore, Trace)> {
         let origin = Mark::now(self.world.device())?;
-        let (grads, pass_end, buckets) = self.run(loss, scaler, true)?;
+        let Averaged { grads, pass_end, buckets } = self.run(loss, scaler, true)?;
         Ok((grads, Trace::new(self.world.rank(), &origin, pass_end.as_ref().unwrap_or(&origin), &buckets)?))
     }
 
@@ -125,45 +141,62 @@ impl DataParallel {
         }
     }
 
-    /// With the gradients come, if it is `timed`, the end of the pass and the buckets' times.
-    fn run(
-        &mut self,
-        loss: &Tensor,
-        scaler: &LossScaler,
-        timed: bool,
-    ) -> Result<(GradStore, Option<Mark>, Vec<Timing>)> {
-        const CALL: &str = "DataParallel::backward";
-        let ready = self.check_complete().and_then(|()| {
-            if self.world.workers() > 1 {
-                bail!(
-                    "{CALL}: the model is split over {} workers; run it with `Pipeline::across`",
-                    self.world.workers()
-                );
-            }
-            let pass = Pass::of_loss(&scaler.scale(loss)?, 1.0)?;
-            let fused = pass.fused_variables().into_iter().filter(|id| self.ids.contains(id));
-            let ready_order: ReadyOrder = fused.zip(0..).collect();
-            let watched: HashSet<_> = ready_order.keys().copied().collect();
-            Ok(((pass, watched), ready_order))
-        });
-        let ((pass, watched), buckets) =
-            buckets::agree(&self.world, CALL, &self.members, &self.config, ready)?;
+    fn run(&mut self, loss: &Tensor, scaler: &LossScaler, timed: bool) -> Result<Averaged> {
+        let own = self.prepare(loss, scaler);
+        let (pass, buckets) = buckets::agree(&self.world, BACKWARD, &self.members, &self.config, own)?;
+        let sums = std::mem::take(&mut self.sums);
+        // From the scaler, since a rank with no targets has no graph that would name the scale.
+        let scales = sums.scales.with(&scaler.scales())?;
+        let (mut averaged, rest) =
+            self.world.or_fail(BACKWARD, || self.overlap(pass, buckets, sums, timed))?;
+        let late = self.reduce(BACKWARD, &rest, &mut averaged.grads, timed)?;
+        averaged.buckets.extend(late);
+        scales.mark(&mut averaged.grads);
+        Ok(averaged)
+    }
 
-        let (mut sums, mut averages) = (std::mem::take(&mut self.sums), GradStore::default());
-        let (rest, pass_end, early) = self.world.or_fail(CALL, || {
-            let early = Rc::new(RefCell::new(Reduction::new(buckets, watched.clone(), timed)));
-            let (taker, accumulating) = (early.clone(), !sums.is_empty());
-            let pass = pass.watch(
-                watched,
-                Box::new(move |var, terms| taker.borrow_mut().take(var, terms.into_iter().flatten())),
-            );
-            let rest = pass.run_into(&mut sums, |var| accumulating && self.ids.contains(&var.id()))?;
-            let pass_end = timed.then(|| Mark::now(self.world.device())).transpose()?;
-            let rest = if accumulating { sums.into_store() } else { rest };
-            Ok((rest, pass_end, early.take().finish(&mut averages)?))
-        })?;
-        let late = self.reduce(CALL, &rest, &mut averages, timed)?;
-        Ok((averages, pass_end, early.into_iter().chain(late).collect()))
+    /// The pass, and the order in which it will give the gradients of fused ops.
+    fn prepare(&self, loss: &Tensor, scaler: &LossScaler) -> Result<(Pass, ReadyOrder)> {
+        self.check_complete()?;
+        if self.world.workers() > 1 {
+            let workers = self.world.workers();
+            bail!("{BACKWARD}: the model is split over {workers} workers; run it with `Pipeline::across`");
+        }
+        self.sums.scales.with(&scaler.scales())?;
+        let pass = Pass::of_loss(&scaler.scale(loss)?, 1.0)?;
+        let ready_order = self.fused_weights(&pass).zip(0..).collect();
+        Ok((pass, ready_order))
+    }
+
+    fn fused_weights(&self, pass: &Pass) -> impl Iterator<Item = TensorId> {
+        pass.fused_variables().into_iter().filter(|id| self.ids.contains(id))
+    }
+
+    /// Runs the pass, and averages the buckets as their gradients come. Also returns the gradients that came too late.
+    fn overlap(
+        &self,
+        pass: Pass,
+        buckets: Vec<Bucket>,
+        mut sums: Sums,
+        timed: bool,
+    ) -> Result<(Averaged, GradStore)> {
+        let watched: HashSet<_> = self.fused_weights(&pass).collect();
+        let reduction = Rc::new(RefCell::new(Reduction::new(buckets, watched.clone(), timed)));
+        let shared = reduction.clone();
+        let pass = pass.watch(
+            watched,
+            Box::new(move |var, terms| shared.borrow_mut().take(var, terms.into_iter().flatten())),
+        );
+
+        let is_accumulating = !sums.is_empty();
+        let unsummed = pass.run_into(&mut sums, |var| is_accumulating && self.ids.contains(&var.id()))?;
+        let pass_end = timed.then(|| Mark::now(self.world.device())).transpose()?;
+        let mut grads = GradStore::default();
+        let buckets = reduction.take().finish(&mut grads)?;
+        Ok((
+            Averaged { grads, pass_end, buckets },
+            if is_accumulating { sums.into_store() } else { unsummed },
+        ))
     }
 
     /// Adds the average of `grads` to `averages`.

@@ -1,6 +1,7 @@
 //! One round of averaging: each bucket goes to the transport as soon as its gradients have come.
 
 use super::buckets::Bucket;
+use super::placement::Placement;
 use crate::check::Pair;
 use crate::comm::{Op, Pending};
 use crate::kernels::clock::Mark;
@@ -9,18 +10,21 @@ use crate::kernels::{axpby, dense, pointwise};
 use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor, TensorId};
 use std::collections::{HashMap, HashSet, VecDeque};
-use std::sync::atomic::Ordering::Relaxed;
 
-/// A bucket's bytes, and when the transport began and ended it.
-pub type Timing = (usize, Mark, Mark);
+/// When the transport began and ended a bucket.
+pub struct Timing {
+    pub bytes: usize,
+    pub start: Mark,
+    pub end: Mark,
+}
 
 #[derive(Default)]
 pub struct Reduction {
     waiting: VecDeque<Bucket>,
     /// The variables whose gradients are still to come on this rank.
     awaited: HashSet<TensorId>,
-    /// The one or two terms of each gradient that has.
-    come: HashMap<TensorId, Vec<Tensor>>,
+    /// The gradients that have come, each as the one or two terms that it is the sum of.
+    arrived: HashMap<TensorId, Vec<Tensor>>,
     started: Vec<(Bucket, Vec<Tensor>, Pending)>,
     timed: bool,
 }
@@ -37,7 +41,7 @@ impl Reduction {
             pair.same_shape()?.same_dtype_or_f32()?.same_device()?;
             dense(&term)
         };
-        self.come.insert(variable.id(), terms.into_iter().map(checked).collect::<Result<_>>()?);
+        self.arrived.insert(variable.id(), terms.into_iter().map(checked).collect::<Result<_>>()?);
         self.awaited.remove(&variable.id());
         self.start_ready()
     }
@@ -58,14 +62,14 @@ impl Reduction {
             bucket
                 .parameters
                 .iter()
-                .map(|(parameter, _)| self.come.remove(&parameter.var.id()).unwrap_or_default()),
+                .map(|(parameter, _)| self.arrived.remove(&parameter.var.id()).unwrap_or_default()),
         );
         // On a GPU, the gaps between gradients are summed like the rest and never read.
         let flat = match world.device().is_cpu() || terms.iter().any(Vec::is_empty) {
             true => Tensor::zeros(*len, *dtype, world.device()),
             false => empty(*len, *dtype, world.device()),
         }?;
-        let view = |(parameter, start): &(std::sync::Arc<crate::amp::Parameter>, usize)| {
+        let view = |(parameter, start): &(std::sync::Arc<crate::param::Parameter>, usize)| {
             flat.narrow(0, *start, parameter.var.elem_count())?.reshape(parameter.var.shape())
         };
         let views = bucket.parameters.iter().map(view).collect::<Result<Vec<_>>>()?;
@@ -85,14 +89,20 @@ impl Reduction {
         self.start_ready()?;
         let mut timings = Vec::new();
         for (Bucket { parameters, len, dtype, .. }, views, mut pending) in self.started {
-            timings.extend(pending.span.take().map(|(start, end)| (len * dtype.size_in_bytes(), start, end)));
+            timings.extend(pending.span.take().map(|(start, end)| Timing {
+                bytes: len * dtype.size_in_bytes(),
+                start,
+                end,
+            }));
             pending.finish()?;
             for ((parameter, _), mut grad) in parameters.into_iter().zip(views) {
                 if let Some(earlier) = grads.remove(&parameter.var) {
                     grad = pointwise::add(&earlier, &grad)?.into_tensor();
                 }
+                if let Some(placement) = Placement::of(&parameter) {
+                    placement.progress().averaged = Some(grad.id());
+                }
                 grads.insert(&parameter.var, grad);
-                parameter.placement.get().inspect(|placement| placement.averaged.store(true, Relaxed));
             }
         }
         Ok(timings)

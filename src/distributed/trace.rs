@@ -17,7 +17,7 @@ pub struct Trace {
 impl Trace {
     /// Waits for the device to reach the marks.
     pub(super) fn new(rank: usize, origin: &Mark, pass_end: &Mark, buckets: &[Timing]) -> Result<Self> {
-        let read = |(bytes, start, end): &Timing| {
+        let read = |Timing { bytes, start, end }: &Timing| {
             Ok((*bytes, start.seconds_since(origin)?, end.seconds_since(origin)?))
         };
         Ok(Self {

@@ -14,7 +14,12 @@ pub fn between_captures<R>(work: impl FnOnce() -> R) -> R {
 }
 
 #[cfg(feature = "cuda")]
-pub use super::cuda::graph::Graph;
+pub use super::cuda::graph::{Graph, is_capturing};
+
+#[cfg(not(feature = "cuda"))]
+pub fn is_capturing() -> bool {
+    false
+}
 
 #[cfg(not(feature = "cuda"))]
 pub enum Graph {}

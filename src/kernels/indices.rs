@@ -13,11 +13,16 @@ pub struct Range {
     pub what: &'static str,
     pub limit: usize,
     pub ignored: Option<i64>,
+    /// Whether the one index is the result of [`with_equal`], and `what` the whole error.
+    pub is_comparison: bool,
 }
 
 impl Range {
     pub(super) fn error(&self, position: usize, index: i64) -> Error {
         let Self { what, limit, .. } = self;
+        if self.is_comparison {
+            return Error::msg(what);
+        }
         Error::msg(format!(
             "{what} at position {position} is {index}; it must be at least 0 and below {limit}"
         ))
@@ -49,4 +54,14 @@ pub fn with_checked<R>(indices: &Tensor, range: Range, work: impl FnOnce(Checked
         counted: empty((), DType::F32, device)?,
     };
     on_device!(device, indices::with_checked(&flat, range, checked, work))
+}
+
+/// Runs `work`, and fails with `message` unless the two tensors are equal. It waits as [`with_checked`] does.
+pub fn with_equal<R>(
+    a: &Tensor,
+    b: &Tensor,
+    message: &'static str,
+    work: impl FnOnce() -> Result<R>,
+) -> Result<R> {
+    with_checked(&a.ne(b)?, Range { what: message, limit: 1, ignored: None, is_comparison: true }, |_| work())
 }

@@ -1,4 +1,4 @@
-//! Sums of squares over many tensors.
+//! Sums of squares, and checksums, over many tensors.
 
 use super::{Row, Workspace};
 use candle_core::{Device, Result, Tensor};
@@ -12,4 +12,11 @@ pub fn sum_squares<'a>(
 ) -> Result<Tensor> {
     let rows: Vec<Row<1>> = tensors.map(|tensor| [tensor]).collect();
     on_device!(device, l2norm::sum_squares(workspace, &rows))
+}
+
+/// A checksum of each tensor and then of all, as f64 of shape `[tensors + 1]`. It is a sum of 24-bit hashes of each
+/// element's bits and index, so a change of one bit shows.
+pub fn checksums(device: &Device, tensors: &[Tensor]) -> Result<Tensor> {
+    let rows: Vec<Row<1>> = tensors.iter().map(|tensor| [Some(tensor)]).collect();
+    on_device!(device, l2norm::checksums(&mut Workspace::default(), &rows))
 }

@@ -20,14 +20,19 @@ pub mod decision {
 pub struct Clip {
     pub max_norm: f64,
     pub guard: f64,
+    /// The step is skipped if the norm of all gradients that share the decision is above this.
+    pub skip_above: f64,
 }
 
+/// The largest gradient whose square is finite in f32. `cuda/optimizer.cuh` has the same.
+pub const MAX_SQUARABLE: f32 = 1.8e19;
+
 impl Clip {
-    pub const NONE: Self = Self { max_norm: f64::INFINITY, guard: 0.0 };
+    pub const NONE: Self = Self { max_norm: f64::INFINITY, guard: 0.0, skip_above: f64::INFINITY };
 
     /// Clipping as PyTorch's `clip_grad_norm_` does it.
     pub fn to(max_norm: f64) -> Self {
-        Self { max_norm, guard: 1e-6 }
+        Self { max_norm, guard: 1e-6, ..Self::NONE }
     }
 }
 
@@ -75,15 +80,17 @@ impl Curve {
     }
 }
 
-/// Sets `lr` for the step after those that `steps` has counted, and counts it unless it is skipped.
+/// Sets `lr` for the step after those that `steps` has counted, and counts it unless it is skipped. A `table` of
+/// each step's factor takes the place of the curve, and its last entry holds for all later steps.
 pub fn advance_schedule(
     lr: &Tensor,
     steps: &Tensor,
     peak: &Tensor,
     decision: Option<&Tensor>,
     curve: Curve,
+    table: Option<&Tensor>,
 ) -> Result<()> {
-    on_device!(lr.device(), step::advance_schedule(lr, steps, peak, decision, curve))
+    on_device!(lr.device(), step::advance_schedule(lr, steps, peak, decision, curve, table))
 }
 
 /// One parameter's hyperparameters.

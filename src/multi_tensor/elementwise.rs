@@ -1,5 +1,5 @@
 use crate::check::{self, Pair};
-use crate::device;
+use crate::devices;
 use crate::kernels::axpby::{Factors, Term, combine};
 use crate::kernels::device::copy_to;
 use crate::kernels::{self, dense};
@@ -71,7 +71,7 @@ fn term(op: &str, index: usize, x: &Tensor, y: Option<&Tensor>, dtype: Option<DT
 /// Runs the terms, device by device. A factor on a device may be on any.
 pub(super) fn run(terms: Vec<Term>, factors: Factors) -> Result<Combined> {
     let (mut results, mut flags) = (Vec::with_capacity(terms.len()), Vec::new());
-    for (device, members) in device::group(terms.into_iter().enumerate(), |(_, term)| term.x.device()) {
+    for (device, members) in devices::group(terms.into_iter().enumerate(), |(_, term)| term.x.device()) {
         let (order, terms): (Vec<_>, Vec<_>) = members.into_iter().unzip();
         let local = factors.on_device.map(|factor| copy_to(factor, &device)).transpose()?;
         let (outputs, flag) = combine(&device, &terms, Factors { on_device: local.as_ref(), ..factors })?;

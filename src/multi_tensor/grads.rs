@@ -1,9 +1,10 @@
 use super::elementwise::run;
-use crate::autograd::{Pass, Sums};
+use crate::autograd::{Pass, Scales, Sums};
 use crate::check::{self, Pair};
 use crate::kernels::axpby::{Factors, Term};
 use crate::kernels::step::{Clip, decide_step, decision, new_decision};
 use crate::kernels::{self, dense};
+use crate::version::{self, Version};
 use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor, Var};
 use std::collections::HashSet;
@@ -34,9 +35,13 @@ fn present(op: &str, vars: &[Var], grads: &GradStore) -> Result<Vec<(usize, Tens
 /// before that as an f32 scalar. If the norm is not finite, neither are the gradients afterwards.
 ///
 /// This is for optimizers from elsewhere. This crate's take `clip_norm` in their config, which costs
-/// no pass of its own and, unlike this, unscales a scaled loss's gradients first.
+/// no pass of its own and unscales a scaled loss's gradients first. This refuses those.
 pub fn clip_grad_norm(vars: &[Var], grads: &mut GradStore, max_norm: f64) -> Result<Tensor> {
     check::positive("clip_grad_norm: max_norm", max_norm)?;
+    Scales::of_store(grads, vars.iter().map(Var::as_tensor)).refuse_scaled(
+        "clip_grad_norm",
+        "set `clip_norm` in the optimizer's config, or unscale them first",
+    )?;
     let (order, tensors): (Vec<_>, Vec<_>) = present("clip_grad_norm", vars, grads)?.into_iter().unzip();
     let norms = super::l2norm(&tensors)?;
     let squares = norms.total_squares()?;
@@ -81,12 +86,16 @@ impl GradAccumulator {
         Self { vars, sums: Sums::default() }
     }
 
-    /// Adds `weight` times each gradient. Gradients of a scaled loss are added as they are.
+    /// Adds `weight` times each gradient. Those of a scaled loss stay scaled, and cannot be
+    /// added to those of one that is not.
     pub fn add(&mut self, grads: &GradStore, weight: f64) -> Result<()> {
         check::finite("GradAccumulator: the weight", weight)?;
+        let scales = self.sums.scales.with(&Scales::of_store(grads, self.vars.iter().map(Var::as_tensor)))?;
         let grads = present("GradAccumulator", &self.vars, grads)?.into_iter();
-        self.sums
-            .add(grads.map(|(index, grad)| (self.vars[index].as_tensor().clone(), grad)).collect(), weight)
+        let grads = grads.map(|(index, grad)| (self.vars[index].as_tensor().clone(), grad));
+        self.sums.add(grads.collect(), weight)?;
+        self.sums.scales = scales;
+        Ok(())
     }
 
     /// Runs backward on `weight` times `loss`, and adds the gradients. This crate's layers add their
@@ -102,6 +111,13 @@ impl GradAccumulator {
     /// Hands over the f32 sums, which this crate's optimizers take for parameters of any dtype, and
     /// starts afresh. A variable that never had a gradient has none here either.
     pub fn take(&mut self) -> GradStore {
-        std::mem::take(&mut self.sums).into_store()
+        let sums = std::mem::take(&mut self.sums);
+        // The sums are new tensors, which a scaler could take for ones that the user has made from scaled gradients.
+        if sums.scales.has_unscaled() {
+            let now = version::now();
+            let summed = self.vars.iter().filter(|var| sums.get(var).is_some());
+            summed.filter_map(|var| Version::find(var)).for_each(|version| version.mark_differentiated(now));
+        }
+        sums.into_store()
     }
 }

@@ -1,4 +1,4 @@
-use crate::device;
+use crate::devices;
 use crate::kernels::device::copy_to;
 use crate::kernels::{self, Workspace, dense, l2norm::sum_squares};
 use candle_core::{DType, Device, Result, Tensor};
@@ -19,8 +19,8 @@ pub fn l2norm<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Result<Norms
         kernels::check_supported(tensor, format_args!("l2norm: tensor {index}"))?;
         Ok((index, dense(tensor)?))
     });
-    let groups = device::group(checked.collect::<Result<Vec<_>>>()?, |(_, tensor)| tensor.device());
-    let home = device::home(groups.iter().map(|(device, _)| device));
+    let groups = devices::group(checked.collect::<Result<Vec<_>>>()?, |(_, tensor)| tensor.device());
+    let home = devices::home(groups.iter().map(|(device, _)| device));
     let (mut sums, mut order) = (Vec::new(), Vec::new());
     for (device, members) in &groups {
         sums.push(sum_squares(

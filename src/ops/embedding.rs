@@ -13,10 +13,10 @@ pub fn embedding(table: &Tensor, ids: &Tensor) -> Result<Tensor> {
     kernels::check_supported(table, "embedding: the table")?;
     Pair { op: "embedding", given: ("the index tensor", ids), like: ("the table", table) }.same_device()?;
     let ((entries, width), table_id, shape) = (table.dims2()?, table.id(), table.shape().clone());
-    let range = Range { what: "embedding: the token", limit: entries, ignored: None };
+    let range = Range { what: "embedding: the token", limit: entries, ignored: None, is_comparison: false };
     with_checked(ids, range, |checked| {
         let rows = gather(&dense(table)?, &checked.indices, [ids.dims(), &[width]].concat().into())?;
-        let [rows] = attach(&[Some(table)], [Output::take(rows)?], |_| {
+        let [rows] = attach(&[Some(table)], &[], [Output::take(rows)?], |_| {
             move |grads: &[Option<Tensor>], _: &[bool]| {
                 let (sink, dy) = (sink(table_id)?, dense(only(grads)?)?);
                 let Some(Sink { total, fresh }) = sink else {

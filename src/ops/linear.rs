@@ -18,7 +18,8 @@ pub fn linear(xs: &Tensor, weight: &Tensor, bias: Option<&Tensor>, gelu: Option<
     // Only the weight's gradient needs the input.
     let x = weight.track_op().then_some(x);
 
-    let [y] = attach(&[Some(xs), Some(weight), bias], [y], |_| {
+    let reads = [weight.track_op().then_some(xs), xs.track_op().then_some(weight)];
+    let [y] = attach(&[Some(xs), Some(weight), bias], &reads, [y], |_| {
         move |grads: &[Option<Tensor>], wanted: &[bool]| {
             let (sink, dy) = (sink(weight_id)?, dense(only(grads)?)?.reshape((rows, out_dim))?);
             let (dy, dbias) = match gelu.zip(before_gelu.as_ref()) {

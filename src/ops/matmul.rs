@@ -15,7 +15,8 @@ pub fn matmul(a: &Tensor, b: &Tensor) -> Result<Tensor> {
         .same_device()?;
     let (dtype, saved) = (a.dtype(), [a.detach(), b.detach()]);
     let product = cast(&operand(a)?.matmul(&operand(b)?)?, dtype)?;
-    let [product] = attach(&[Some(a), Some(b)], [Output::take(product)?], |_| {
+    let reads = [b.track_op().then_some(a), a.track_op().then_some(b)];
+    let [product] = attach(&[Some(a), Some(b)], &reads, [Output::take(product)?], |_| {
         move |grads: &[Option<Tensor>], wanted: &[bool]| {
             let ([a, b], dy) = (&saved, operand(only(grads)?)?);
             let da = wanted[0].then(|| cast(&dy.matmul(&operand(b)?.t()?)?, dtype));

@@ -59,7 +59,8 @@ impl Norm {
         let (out, _) = self.run(xs, Some(residual))?;
         let Some(sum) = out.sum else { bail!("{}: the kernel gave no sum", self.name()) };
         let inputs = [Some(xs), Some(residual), self.weight.as_ref(), self.bias.as_ref()];
-        let [y, sum] = attach(&inputs, [out.y, sum], |[_, sum]| out.saved.backward(sum))?;
+        let reads = [self.weight.as_ref().filter(|_| xs.track_op() || residual.track_op())];
+        let [y, sum] = attach(&inputs, &reads, [out.y, sum], |[_, sum]| out.saved.backward(sum))?;
         Ok((y, sum))
     }
 
@@ -115,7 +116,8 @@ impl Module for Norm {
     fn forward(&self, xs: &Tensor) -> Result<Tensor> {
         let (out, x) = self.run(xs, None)?;
         let inputs = [Some(xs), None, self.weight.as_ref(), self.bias.as_ref()];
-        let [y] = attach(&inputs, [out.y], |_| out.saved.backward(x))?;
+        let reads = [Some(xs), self.weight.as_ref().filter(|_| xs.track_op())];
+        let [y] = attach(&inputs, &reads, [out.y], |_| out.saved.backward(x))?;
         Ok(y)
     }
 }
@@ -138,7 +140,7 @@ impl Saved {
         move |grads: &[Option<Tensor>], wanted: &[bool]| {
             let dsum = grads.get(1).and_then(Option::as_ref);
             let Some(dy) = &grads[0] else {
-                return Ok(vec![dsum.cloned(), dsum.cloned()]);
+                return Ok(vec![dsum.cloned(), dsum.cloned(), None, None]);
             };
             let (dx, [dweight, dbias]) = norm::backward(&norm::Backward {
                 x: &x,

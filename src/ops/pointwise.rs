@@ -1,11 +1,11 @@
 //! Ops on tensors of one shape, element by element.
 
-use crate::Generator;
 use crate::autograd::{attach, only};
 use crate::check::{self, Pair};
 use crate::kernels::pointwise::{Gelu, Op, map};
 use crate::kernels::random::Dropout;
 use crate::kernels::{self, Output};
+use crate::random::Generator;
 use candle_core::{D, Result, Tensor, bail};
 
 fn check_alike(op: &str, a: &Tensor, b: &Tensor) -> Result<()> {
@@ -22,7 +22,7 @@ fn check_alike(op: &str, a: &Tensor, b: &Tensor) -> Result<()> {
 pub fn add(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     check_alike("add", a, b)?;
     let backward = |grads: &[Option<Tensor>], _: &[bool]| Ok([grads, grads].concat());
-    attach(&[Some(a), Some(b)], map(Op::Add, &[a, b])?, |_| backward).map(|[sum]| sum)
+    attach(&[Some(a), Some(b)], &[], map(Op::Add, &[a, b])?, |_| backward).map(|[sum]| sum)
 }
 
 /// GELU. After a linear layer, [`Linear::forward_gelu`](crate::Linear::forward_gelu) is faster.
@@ -32,7 +32,7 @@ pub fn gelu(xs: &Tensor, kind: Gelu) -> Result<Tensor> {
     let backward = move |grads: &[Option<Tensor>], _: &[bool]| {
         map(Op::GeluBackward(kind), &[&x, only(grads)?]).map(each::<1>)
     };
-    attach(&[Some(xs)], map(Op::Gelu(kind), &[xs])?, |_| backward).map(|[y]| y)
+    attach(&[Some(xs)], &[Some(xs)], map(Op::Gelu(kind), &[xs])?, |_| backward).map(|[y]| y)
 }
 
 /// `silu(gate) · up`: SwiGLU, from the results of two projections.
@@ -42,7 +42,8 @@ pub fn silu_mul(gate: &Tensor, up: &Tensor) -> Result<Tensor> {
     let backward = move |grads: &[Option<Tensor>], _: &[bool]| {
         map(Op::SiluMulBackward, &[&a, &b, only(grads)?]).map(each::<2>)
     };
-    attach(&[Some(gate), Some(up)], map(Op::SiluMul, &[gate, up])?, |_| backward).map(|[y]| y)
+    let inputs = [Some(gate), Some(up)];
+    attach(&inputs, &inputs, map(Op::SiluMul, &[gate, up])?, |_| backward).map(|[y]| y)
 }
 
 /// [`silu_mul`] of the two halves of the last dimension, as `candle_nn::ops::swiglu`. It copies the halves.
@@ -58,7 +59,7 @@ pub fn swiglu(xs: &Tensor) -> Result<Tensor> {
         let halves: [Output; 2] = map(Op::SiluMulBackward, &[&gate, &up, only(grads)?])?;
         Ok(vec![Some(Tensor::cat(&halves.map(Output::into_tensor), D::Minus1)?)])
     };
-    attach(&[Some(xs)], y, |_| backward).map(|[y]| y)
+    attach(&[Some(xs)], &[Some(xs)], y, |_| backward).map(|[y]| y)
 }
 
 /// Zeroes each element with probability `drop_p`, and scales the others by `1 / (1 − drop_p)`.
@@ -71,7 +72,7 @@ pub fn dropout(xs: &Tensor, drop_p: f32, generator: &Generator) -> Result<Tensor
     let backward = move |grads: &[Option<Tensor>], _: &[bool]| {
         map(Op::Dropout(&dropout), &[only(grads)?]).map(each::<1>)
     };
-    attach(&[Some(xs)], y, |_| backward).map(|[y]| y)
+    attach(&[Some(xs)], &[], y, |_| backward).map(|[y]| y)
 }
 
 /// `None`, and no draw, for a probability of 0.

@@ -21,5 +21,5 @@ pub fn softmax_last_dim(xs: &Tensor) -> Result<Tensor> {
     let y = Output::take(run(None)?)?;
     let backward =
         move |grads: &[Option<Tensor>], _: &[bool]| Ok(vec![Some(run(Some(&dense(only(grads)?)?))?)]);
-    attach(&[Some(xs)], [y], |_| backward).map(|[y]| y)
+    attach(&[Some(xs)], &[Some(xs)], [y], |_| backward).map(|[y]| y)
 }

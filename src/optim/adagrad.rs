@@ -1,9 +1,10 @@
 use super::core::Core;
 use super::group::CommonConfig;
 use super::rule::{Rule, rule_name};
-use crate::amp::Parameter;
+use super::slot::Slot;
 use crate::check;
 use crate::kernels::{self, step::Update};
+use crate::param::Parameter;
 use candle_core::Result;
 
 /// Adagrad, as in PyTorch. The weight decay is added to the gradient.
@@ -71,7 +72,11 @@ impl Rule for Adagrad {
         &["sum"]
     }
 
-    fn apply(&self, update: Update) -> Result<()> {
+    fn keeps_squares(&self) -> bool {
+        true
+    }
+
+    fn apply(&self, update: Update, _: &[Slot]) -> Result<()> {
         kernels::adagrad::adagrad(update, self.lr_decay as f32, self.initial as f32)
     }
 }

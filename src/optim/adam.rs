@@ -1,9 +1,10 @@
 use super::core::Core;
 use super::group::CommonConfig;
 use super::rule::{Rule, rule_name};
-use crate::amp::Parameter;
+use super::slot::Slot;
 use crate::kernels::step::{MasterFormat, Update};
 use crate::kernels::{self, device::zeros_like};
+use crate::param::Parameter;
 use candle_core::{DType, Result, Tensor, bail};
 use candle_nn::ParamsAdamW;
 
@@ -135,7 +136,11 @@ impl Rule for Adam {
         &["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][..if self.amsgrad { 3 } else { 2 }]
     }
 
-    fn apply(&self, update: Update) -> Result<()> {
+    fn keeps_squares(&self) -> bool {
+        true
+    }
+
+    fn apply(&self, update: Update, _: &[Slot]) -> Result<()> {
         kernels::adam::adam(update, self.l2_decay, self.amsgrad, self.format())
     }
 }

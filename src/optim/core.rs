@@ -2,16 +2,16 @@
 
 use super::device_state::{DeviceState, Grads};
 use super::group::{CommonConfig, refuse_unmatched};
-use super::missing::{self, MissingGrads};
+use super::missing::MissingGrads;
 use super::rule::Rule;
-use super::slot::{Owners, Slot};
-use super::{LrSchedule, ParamState, StepReport, ranks};
-use crate::amp::{MixedVarMap, Parameter};
-use crate::comm::World;
-use crate::kernels::step::decision;
-use crate::kernels::{self, storage_key};
+use super::slot::Slot;
+use super::{LrSchedule, ParamState, StepReport};
+use crate::access::Storages;
+use crate::kernels;
+use crate::kernels::step::{MAX_SQUARABLE, decision};
+use crate::param::{Buffers, Coordinator, MixedVarMap, OneProcess, Parameter, Partition, Role};
 use crate::state::History;
-use crate::{autograd, check, device, multi_tensor};
+use crate::{check, devices, multi_tensor, version};
 use candle_core::backprop::GradStore;
 use candle_core::{Device, Result, Tensor, Var, bail};
 use candle_nn::VarMap;
@@ -31,8 +31,9 @@ pub struct Core {
     pub(super) schedule: Option<LrSchedule>,
     pub(super) keep_settings: bool,
     pub(super) states: Vec<DeviceState>,
-    /// The weights' storage keys, sorted.
-    pub(super) storages: Vec<usize>,
+    pub(crate) storages: Storages,
+    /// Those of candle's own map, which are known as buffers only for as long as they are kept here.
+    _buffers: Vec<Arc<Parameter>>,
     missing: MissingGrads,
     /// The map that the parameters came from, and its size at the time.
     pub(super) source: Option<(MixedVarMap, usize)>,
@@ -47,33 +48,33 @@ impl Core {
         let mut floats: Vec<_> =
             vars.into_iter().enumerate().filter(|(_, var)| !var.dtype().is_int()).collect();
         // `VarMap::all_vars` comes in hash order, which must not reach the order of sums.
-        floats.sort_by_key(|(_, var)| autograd::serial(var.id()));
+        floats.sort_by_key(|(_, var)| version::serial(var.id()));
         floats.dedup_by_key(|(_, var)| var.id());
         let adopt = |(index, var): (usize, Var)| {
             let name = format!("variable {index} of shape {:?}", var.dims());
-            Parameter::in_a_map(&var).unwrap_or_else(|| Arc::new(Parameter::adopt(name, var)))
+            Parameter::in_a_map(var.id())
+                .unwrap_or_else(|| Arc::new(Parameter::adopt(name, var, Role::Weight, Buffers::default())))
         };
         Self::build(floats.into_iter().map(adopt).collect(), None, false, config, rule)
     }
 
     pub(super) fn for_var_map(vars: &VarMap, config: &CommonConfig, rule: Box<dyn Rule>) -> Result<Self> {
         let vars = BTreeMap::from_iter(vars.data().lock().unwrap_or_else(PoisonError::into_inner).clone());
-        if let Some((name, _)) = vars.iter().find(|(_, var)| Parameter::in_a_map(var).is_some()) {
+        if let Some((name, _)) = vars.iter().find(|(_, var)| Parameter::in_a_map(var.id()).is_some()) {
             bail!("for_var_map: {name:?} belongs to a MixedVarMap; give that to `for_vars`");
         }
-        let mut seen = HashSet::new();
-        let trained = |(name, var): &(String, Var)| {
-            !var.dtype().is_int() && !missing::is_running_statistic(name) && seen.insert(var.id())
+        let (mut seen, of_the_map) = (HashSet::new(), Buffers::default());
+        let adopt = |(name, var): (String, Var)| {
+            let role = Role::by_convention(&name, var.dtype());
+            Parameter::adopt(name, var, role, of_the_map.clone()).register(false)
         };
-        let parameters: Vec<_> = vars
-            .into_iter()
-            .filter(trained)
-            .map(|(name, var)| Arc::new(Parameter::adopt(name, var)))
-            .collect();
+        let distinct = vars.into_iter().filter(|(_, var)| seen.insert(var.id()));
+        let (parameters, buffers): (Vec<_>, Vec<_>) =
+            distinct.map(adopt).partition(|parameter| parameter.role == Role::Weight);
         if parameters.is_empty() {
             bail!("for_var_map: the VarMap has nothing to train; build the model before its optimizer");
         }
-        Self::build(parameters, None, true, config, rule)
+        Ok(Self { _buffers: buffers, ..Self::build(parameters, None, true, config, rule)? })
     }
 
     pub(super) fn for_vars(vars: &MixedVarMap, config: &CommonConfig, rule: Box<dyn Rule>) -> Result<Self> {
@@ -82,7 +83,7 @@ impl Core {
             bail!("for_vars: the MixedVarMap is empty; build the model before its optimizer");
         }
         let source = (vars.clone(), parameters.len());
-        parameters.retain(|parameter| !missing::is_running_statistic(&parameter.name));
+        parameters.retain(|parameter| parameter.role == Role::Weight);
         Self::build(parameters, Some(source), true, config, rule)
     }
 
@@ -97,25 +98,26 @@ impl Core {
             kernels::check_supported(&parameter.var, &parameter.name)?;
         }
         let (settings, unmatched_groups) = config.resolve(&parameters, named, &*rule)?;
-        let world = parameters.iter().find_map(|parameter| parameter.world());
-        if world.is_none_or(|world| world.workers() == 1) {
+        let coordinator = parameters.iter().find_map(|parameter| parameter.coordinator());
+        let coordinator = coordinator.map_or(&OneProcess as &dyn Coordinator, Arc::as_ref);
+        if coordinator.model_parts() == 1 {
             refuse_unmatched(unmatched_groups.iter().copied())?;
         }
         rule.check(&parameters)?;
-        let owners = match config.shard_state {
-            true => ranks::deal(&parameters, rule.is_elementwise())?,
-            false => vec![Owners::new(); parameters.len()],
+        let partitions = match config.shard_state {
+            true => partition(coordinator, &parameters, &*rule)?,
+            false => parameters.iter().map(|parameter| Partition::whole(parameter)).collect(),
         };
-        let mut storages: Vec<_> = parameters.iter().map(|parameter| storage_key(&parameter.var)).collect();
-        storages.sort_unstable();
-        // Plain variables have no names, so a checkpoint knows them by the order in which they were made.
-        let slot = |(index, ((parameter, hyper), owners)): (usize, ((Arc<Parameter>, _), _))| {
-            let key = if named { parameter.name.clone() } else { index.to_string() };
-            Slot::new(parameter, key, hyper, owners, &*rule)
-        };
-        let slots = parameters.into_iter().zip(settings).zip(owners).enumerate().map(slot);
-        let groups = device::group(slots.collect::<Result<Vec<_>>>()?, |slot| slot.parameter.var.device());
-        let states = groups.into_iter().map(|(device, members)| DeviceState::new(device, members, &*rule));
+        let storages = Storages::of(parameters.iter().map(|parameter| parameter.var.as_tensor()));
+        let mut slots = Vec::with_capacity(parameters.len());
+        for ((parameter, hyper), partition) in parameters.into_iter().zip(settings).zip(partitions) {
+            // Plain variables have no names, so a checkpoint knows them by the order in which they were made.
+            let key = if named { parameter.name.clone() } else { slots.len().to_string() };
+            slots.push(Slot::new(parameter, key, hyper, partition, &*rule)?);
+        }
+        let states = devices::group(slots, |slot| slot.parameter.var.device())
+            .into_iter()
+            .map(|(device, slots)| DeviceState::new(device, slots, config.schedule.as_ref(), &*rule));
         Ok(Self {
             lr: config.lr,
             clip_norm: config.clip_norm,
@@ -123,6 +125,7 @@ impl Core {
             keep_settings: config.keep_settings,
             states: states.collect::<Result<_>>()?,
             storages,
+            _buffers: Vec::new(),
             missing: if named { MissingGrads::Refuse } else { MissingGrads::Warn },
             source,
             unmatched_groups,
@@ -140,20 +143,24 @@ impl Core {
         self.states.iter().flat_map(|state| &state.slots)
     }
 
-    pub(super) fn world(&self) -> Option<&World> {
-        self.slots().find_map(|slot| slot.parameter.world())
+    pub(crate) fn weights(&self) -> impl Iterator<Item = &Arc<Parameter>> {
+        self.slots().map(|slot| &slot.parameter)
     }
 
-    /// Waits for the device, and names the parameters whose gradients are not finite.
+    pub(super) fn coordinator(&self) -> Option<&Arc<dyn Coordinator>> {
+        self.weights().find_map(|parameter| parameter.coordinator())
+    }
+
+    /// Waits for the device, and names the parameters whose gradients are not finite, or too large to square.
     pub(crate) fn not_finite(&self, grads: &GradStore) -> Result<Vec<String>> {
-        let trained = self.slots().map(|slot| &slot.parameter).filter(|parameter| !parameter.is_frozen());
+        let trained = self.slots().filter(|slot| slot.is_trainable()).map(|slot| &slot.parameter);
         let (names, grads): (Vec<_>, Vec<_>) =
             trained.filter_map(|parameter| Some((&parameter.name, grads.get(&parameter.var)?))).unzip();
         let norms = multi_tensor::l2norm(grads)?.per_tensor()?.to_vec1::<f32>()?;
         Ok(names
             .into_iter()
             .zip(norms)
-            .filter(|(_, norm)| !norm.is_finite())
+            .filter(|(_, norm)| norm.is_nan() || *norm > MAX_SQUARABLE)
             .map(|(name, _)| name.clone())
             .collect())
     }
@@ -166,6 +173,14 @@ impl Core {
     pub(crate) fn get_ready(&mut self) -> Result<Vec<bool>> {
         self.send_lr()?;
         Ok(self.slots().map(|slot| slot.parameter.is_frozen()).collect())
+    }
+
+    /// After a replay of a captured step, which may have updated any trainable weight.
+    pub(crate) fn mark_written(&self) {
+        let now = version::now();
+        self.slots()
+            .filter(|slot| slot.is_trainable())
+            .for_each(|slot| slot.parameter.version.mark_written(now));
     }
 
     /// Everything that can refuse a step. Gives each device's gradients.
@@ -214,8 +229,19 @@ impl Core {
     }
 }
 
+fn partition(
+    coordinator: &dyn Coordinator,
+    parameters: &[Arc<Parameter>],
+    rule: &dyn Rule,
+) -> Result<Vec<Partition>> {
+    if let Some(parameter) = parameters.iter().find(|parameter| !parameter.is_in_a_job()) {
+        bail!("shard_state: {:?} belongs to no DataParallel; make that before the optimizer", parameter.name);
+    }
+    coordinator.partition(parameters, rule.is_elementwise())
+}
+
 impl std::fmt::Debug for Core {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{:?}, lr {}, {} parameters", self.rule, self.lr, self.storages.len())
+        write!(f, "{:?}, lr {}, {} parameters", self.rule, self.lr, self.slots().count())
     }
 }

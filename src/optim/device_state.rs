@@ -4,12 +4,12 @@ use super::group::Hyper;
 use super::rule::Rule;
 use super::slot::Slot;
 use super::{LrSchedule, ParamState};
-use crate::amp::Parameter;
-use crate::kernels::device::{copy_to, write_values};
+use crate::kernels::device::write_values;
 use crate::kernels::random::Stream;
 use crate::kernels::step::{Settings, Update, advance_schedule};
 use crate::kernels::{Workspace, flat_view, l2norm};
 use crate::multi_tensor::checked_grad;
+use crate::param::{Coordinator, Parameter};
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Device, Result, Tensor, Var, bail};
 use std::sync::Arc;
@@ -29,7 +29,7 @@ pub fn settings_of(slot: &Slot, hyper: Hyper, rule: &dyn Rule) -> [f64; Settings
         weight_decay,
         update_scale: rule.update_scale(slot.parameter.var.dims()),
         stream: (Stream::new(0, &slot.key).0 >> 12) as f64,
-        first_element: slot.shard.start as f64,
+        first_element: slot.partition.own.start as f64,
     }
     .to_array()
 }
@@ -43,6 +43,7 @@ pub struct DeviceState {
     /// The steps that a schedule has counted, and the rate that it gave the latest.
     pub scheduled_steps: Tensor,
     scheduled_lr: Tensor,
+    schedule_table: Option<Tensor>,
     pub settings: Tensor,
     pub steps: Tensor,
     norm_workspace: Workspace,
@@ -50,7 +51,12 @@ pub struct DeviceState {
 }
 
 impl DeviceState {
-    pub fn new(device: Device, mut slots: Vec<Slot>, rule: &dyn Rule) -> Result<Self> {
+    pub fn new(
+        device: Device,
+        mut slots: Vec<Slot>,
+        schedule: Option<&LrSchedule>,
+        rule: &dyn Rule,
+    ) -> Result<Self> {
         slots
             .iter_mut()
             .filter(|slot| !slot.parameter.is_frozen())
@@ -62,6 +68,7 @@ impl DeviceState {
             sent_lr: 0.0,
             scheduled_steps: zeros(1)?,
             scheduled_lr: zeros(1)?,
+            schedule_table: schedule.map_or(Ok(None), |schedule| schedule.table_on(&device))?,
             settings: Tensor::from_vec(settings, (slots.len(), Settings::LEN), &device)?,
             steps: zeros(slots.len())?,
             norm_workspace: Workspace::default(),
@@ -80,7 +87,7 @@ impl DeviceState {
         let mut gathered = Vec::with_capacity(self.slots.len());
         for slot @ Slot { parameter, hyper, .. } in &self.slots {
             slot.check_current()?;
-            let trainable = !parameter.is_frozen();
+            let trainable = slot.is_trainable();
             let grad =
                 if trainable { checked_grad("step", &parameter.name, &parameter.var, grads)? } else { None };
             // candle leaves an empty tensor out of the graph, and there is nothing to train in it.
@@ -106,15 +113,11 @@ impl DeviceState {
         taking_part.try_for_each(|(slot, _)| slot.allocate(rule))
     }
 
-    /// Of the gradients that this rank counts.
-    pub fn sum_squares(&mut self, grads: &Grads) -> Result<Tensor> {
-        let counted =
-            self.slots.iter().zip(grads).map(|(slot, grad)| grad.as_ref().filter(|_| slot.is_counted()));
+    /// Of the gradients that this process counts.
+    pub fn sum_squares(&mut self, grads: &Grads, coordinator: &dyn Coordinator) -> Result<Tensor> {
+        let counts = |slot: &Slot| coordinator.counts_in_norm(&slot.parameter);
+        let counted = self.slots.iter().zip(grads).map(|(slot, grad)| grad.as_ref().filter(|_| counts(slot)));
         l2norm::sum_squares(&self.device, &mut self.norm_workspace, counted)
-    }
-
-    pub fn receive(&self, decision: Option<&Tensor>) -> Result<Option<Tensor>> {
-        decision.map(|decision| copy_to(decision, &self.device)).transpose()
     }
 
     pub fn update(
@@ -124,14 +127,20 @@ impl DeviceState {
         schedule: Option<&LrSchedule>,
         rule: &dyn Rule,
     ) -> Result<()> {
-        if let Some(&LrSchedule(curve)) = schedule {
-            advance_schedule(&self.scheduled_lr, &self.scheduled_steps, &self.lr, decision, curve)?;
+        if let Some(schedule) = schedule {
+            let table = self.schedule_table.as_ref();
+            advance_schedule(
+                &self.scheduled_lr,
+                &self.scheduled_steps,
+                &self.lr,
+                decision,
+                schedule.curve,
+                table,
+            )?;
         }
         let cut = |(slot, grad): (&Slot, &Option<Tensor>)| {
-            grad.as_ref()
-                .filter(|_| !slot.shard.is_empty())
-                .map(|grad| flat_view(grad, &slot.shard))
-                .transpose()
+            let own = &slot.partition.own;
+            grad.as_ref().filter(|_| !own.is_empty()).map(|grad| flat_view(grad, own)).transpose()
         };
         let sharded = self.slots.iter().any(|slot| !slot.is_whole());
         let shards =
@@ -140,7 +149,7 @@ impl DeviceState {
             let Slot { weight, master, moments, .. } = slot;
             [grad.as_ref(), Some(weight), master.as_ref(), moments.first(), moments.get(1), moments.get(2)]
         });
-        rule.apply(Update {
+        let update = Update {
             device: &self.device,
             workspace: &mut self.update_workspace,
             rows: &rows.collect::<Vec<_>>(),
@@ -148,7 +157,8 @@ impl DeviceState {
             lr: if schedule.is_some() { &self.scheduled_lr } else { &self.lr },
             settings: &self.settings,
             steps: &self.steps,
-        })
+        };
+        rule.apply(update, &self.slots)
     }
 
     pub fn param_state(&self, var: &Var, rule: &dyn Rule) -> Result<Option<ParamState>> {

@@ -2,8 +2,8 @@
 
 use super::LrSchedule;
 use super::rule::Rule;
-use crate::amp::Parameter;
 use crate::check;
+use crate::param::Parameter;
 use candle_core::{Result, TensorId, Var, bail};
 use std::collections::HashSet;
 use std::sync::Arc;

@@ -1,6 +1,7 @@
 use super::core::Core;
 use super::group::CommonConfig;
 use super::rule::{Rule, rule_name};
+use super::slot::Slot;
 use crate::kernels::{self, step::Clip, step::Update};
 use candle_core::Result;
 
@@ -72,10 +73,14 @@ impl Rule for Lamb {
     }
 
     fn clip(&self, max_norm: f64) -> Clip {
-        Clip { max_norm, guard: 0.0 }
+        Clip { max_norm, ..Clip::NONE }
     }
 
-    fn apply(&self, update: Update) -> Result<()> {
+    fn keeps_squares(&self) -> bool {
+        true
+    }
+
+    fn apply(&self, update: Update, _: &[Slot]) -> Result<()> {
         kernels::lamb::lamb(update, self.use_nvlamb)
     }
 }

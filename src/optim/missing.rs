@@ -1,6 +1,6 @@
 //! What is said of a trainable parameter that got no gradient.
 
-use crate::amp::Parameter;
+use crate::param::Parameter;
 use candle_core::{Result, bail};
 use std::sync::Arc;
 
@@ -17,18 +17,13 @@ impl MissingGrads {
             _ if missing.is_empty() => {}
             Self::Refuse => bail!("{}", explain(missing)),
             Self::Warn => {
-                eprintln!("candle-apex: warning: {}", explain(missing));
+                crate::error::report("warning", explain(missing));
                 *self = Self::Warned;
             }
             Self::Warned => {}
         }
         Ok(())
     }
-}
-
-/// candle's BatchNorm takes these from the builder like weights, and updates them by itself.
-pub fn is_running_statistic(name: &str) -> bool {
-    matches!(name.rsplit('.').next(), Some("running_mean" | "running_var"))
 }
 
 fn explain(missing: &[Arc<Parameter>]) -> String {

@@ -10,13 +10,13 @@ mod surface;
 mod adagrad;
 mod adam;
 mod core;
+mod custom;
 mod device_state;
 mod group;
 mod lamb;
 mod missing;
 mod muon;
 mod novograd;
-mod ranks;
 mod rule;
 mod saved;
 mod schedule;
@@ -26,6 +26,7 @@ mod step;
 
 pub use adagrad::{AdagradConfig, FusedAdagrad};
 pub use adam::{AdamConfig, AdamState, FusedAdam};
+pub use custom::{CustomConfig, CustomOptimizer, UpdateInputs, UpdateRule};
 pub use group::ParamGroup;
 pub use lamb::{FusedLamb, LambConfig};
 pub use muon::{FusedMuon, MuonConfig};
@@ -33,14 +34,15 @@ pub use novograd::{FusedNovoGrad, NovoGradConfig};
 pub use schedule::LrSchedule;
 pub use sgd::{FusedSgd, SgdConfig};
 
+pub(crate) use group::refuse_unmatched;
 pub(crate) use step::{Scaling, step_together};
 
 use candle_core::{Result, Tensor, Var};
 use std::collections::BTreeMap;
 
 /// What all of this crate's optimizers have beyond `candle_nn::Optimizer`, and what a
-/// [`LossScaler`](crate::amp::LossScaler) steps. It cannot be implemented elsewhere.
-pub trait FusedOptimizer: self::core::HasCore + crate::state::Stateful + Send + Sync {
+/// [`LossScaler`](crate::amp::LossScaler) steps. For an optimizer of your own, see [`UpdateRule`].
+pub trait FusedOptimizer: self::core::HasCore + crate::stateful::Stateful + Send + Sync {
     /// Waits for the device and reads what the latest step found. `None` before the first step, and
     /// after one that made no check: one with neither clipping nor a scaler.
     fn last_step(&self) -> Result<Option<StepReport>> {

@@ -1,9 +1,10 @@
 use super::core::Core;
 use super::group::CommonConfig;
 use super::rule::{Rule, rule_name};
-use crate::amp::Parameter;
+use super::slot::Slot;
 use crate::error::list;
 use crate::kernels::{self, step::Update};
+use crate::param::Parameter;
 use candle_core::{Result, bail};
 
 /// Muon, as in PyTorch: momentum, made nearly orthogonal by Newton–Schulz iterations in bf16.
@@ -115,7 +116,7 @@ impl Rule for Muon {
         if self.match_rms_adamw { 0.2 * rows.max(columns).sqrt() } else { (rows / columns).max(1.0).sqrt() }
     }
 
-    fn apply(&self, update: Update) -> Result<()> {
+    fn apply(&self, update: Update, _: &[Slot]) -> Result<()> {
         kernels::muon::muon(update, self.nesterov, self.ns_steps)
     }
 }

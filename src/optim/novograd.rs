@@ -1,6 +1,7 @@
 use super::core::Core;
 use super::group::CommonConfig;
 use super::rule::{Rule, rule_name};
+use super::slot::Slot;
 use crate::kernels::{self, device::zeros_like, step::Update};
 use candle_core::{DType, Result, Tensor};
 
@@ -75,7 +76,7 @@ impl Rule for NovoGrad {
         if self.grad_averaging { 1.0 - beta1 } else { 1.0 }
     }
 
-    fn apply(&self, update: Update) -> Result<()> {
+    fn apply(&self, update: Update, _: &[Slot]) -> Result<()> {
         kernels::novograd::novograd(update, self.init_zero)
     }
 }

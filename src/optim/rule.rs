@@ -1,8 +1,9 @@
 //! An algorithm: all that optimizers do not share.
 
-use crate::amp::Parameter;
+use super::slot::Slot;
 use crate::kernels::device::zeros_like;
 use crate::kernels::step::{Clip, MasterFormat, Update};
+use crate::param::Parameter;
 use candle_core::{Result, Tensor};
 
 pub trait Rule: std::fmt::Debug + Send + Sync {
@@ -53,7 +54,13 @@ pub trait Rule: std::fmt::Debug + Send + Sync {
         Clip::to(max_norm)
     }
 
-    fn apply(&self, update: Update) -> Result<()>;
+    /// Whether it keeps squares of gradients, which a finite gradient can make infinite.
+    fn keeps_squares(&self) -> bool {
+        false
+    }
+
+    /// The update has a row for each of the slots.
+    fn apply(&self, update: Update, slots: &[Slot]) -> Result<()>;
 }
 
 /// `algorithm`, followed by the names of the options that are on.

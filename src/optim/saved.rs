@@ -6,18 +6,13 @@ use super::group::Hyper;
 use super::rule::Rule;
 use super::slot::Slot;
 use crate::check;
-use crate::comm::World;
 use crate::kernels::device::write_values;
 use crate::kernels::transfer::join_threads;
-use crate::state::{Part, Restorer, Saver};
+use crate::state::{Restorer, Saver, Shard};
 use candle_core::{Result, Tensor};
 
-impl Part for Core {
-    fn world(&self) -> Option<World> {
-        Core::world(self).cloned()
-    }
-
-    fn save(&self, out: &mut Saver) -> Result<()> {
+impl Core {
+    pub(super) fn save(&self, out: &mut Saver) -> Result<()> {
         // A bad rate is otherwise refused only by the next step, and a load would refuse it too.
         check::non_negative("the learning rate", self.lr)?;
         out.value("algorithm", self.rule.name());
@@ -26,43 +21,49 @@ impl Part for Core {
         for state in &self.states {
             join_threads(state.device())?;
             for (slot, step) in state.slots.iter().zip(state.steps.to_vec1::<f64>()?) {
-                let Slot { parameter, key, hyper, moments, shard, .. } = slot;
+                let Slot { parameter, key, hyper, moments, .. } = slot;
                 if slot.is_elsewhere() {
                     continue;
                 }
                 out.value(&format!("step/{key}"), step as u64);
                 out.numbers(&format!("settings/{key}"), &hyper.to_numbers());
                 for (name, moment) in self.rule.moments().iter().zip(moments) {
-                    out.shard(&format!("{name}/{key}"), &parameter.var, shard, moment)?;
+                    out.shard(&format!("{name}/{key}"), &shard_of(&slot.shard(), moment), moment)?;
                 }
                 if self.source.is_none() {
                     parameter.save_master(key, out)?;
+                    out.note(&format!("name/{key}"), slot.name_if_any());
                 }
             }
         }
-        if self.schedule.is_some() {
+        if let Some(schedule) = &self.schedule {
             out.value("scheduled_steps", self.scheduled_steps()?);
+            out.note("schedule", schedule.describe());
         }
+        out.unhealthy |= self.last_step()?.is_some_and(|step| step.skipped);
         Ok(())
     }
 
-    fn restore<'a>(&'a mut self, input: &mut Restorer<'a>) -> Result<()> {
+    pub(super) fn restore<'a>(&'a mut self, input: &mut Restorer<'a>) -> Result<()> {
         let built = Settings::of(self);
         let saved = built.read(self, input);
         if !self.keep_settings
             && let Some(change) = built.first_change(&saved, self)
         {
-            let part = input.part.clone();
-            input.assign(move || {
-                eprintln!(
-                    "candle-apex: note: loading {part:?} has changed {change}; to resume with the settings that an \
-                     optimizer was built with, set `keep_settings(true)` in its config"
-                );
-            });
+            input.report(format!(
+                "has changed {change}; to resume with the settings that an optimizer was built with, set \
+                 `keep_settings(true)` in its config"
+            ));
+        }
+        if let Some(here) = self.schedule.as_ref().map(|schedule| schedule.describe())
+            && let Some(saved) = input.changed_note("schedule", &here)
+        {
+            input.report(format!("does not restore its schedule, which was {saved}; it goes on with {here}"));
         }
         let settings = if self.keep_settings { built } else { saved };
-        let Self { lr, clip_norm, schedule, rule, states, source, history, .. } = self;
-        input.note_in(history);
+        let Self { lr, clip_norm, schedule, rule, states, source, history, last_decision, .. } = self;
+        input.restart(history);
+        input.assign(move || *last_decision = None);
         if let Some(saved) = schedule.as_ref().and_then(|_| input.value::<u64>("scheduled_steps")) {
             for target in states.iter().map(|state| state.scheduled_steps.clone()) {
                 input.then(move || write_values(&target, &[saved as f64]));
@@ -77,6 +78,11 @@ impl Part for Core {
             .iter_mut()
             .try_for_each(|state| restore_state(state, &**rule, &mut hypers, source.is_none(), input))
     }
+}
+
+/// A moment is shaped like its parameter, or is one number for the whole of it.
+fn shard_of(parameter: &Shard, moment: &Tensor) -> Shard {
+    if parameter.is_whole() { Shard::whole(moment.dims()) } else { parameter.clone() }
 }
 
 /// What a config chose, and a load may replace.
@@ -149,7 +155,8 @@ fn restore_state<'a>(
     for ((slot, step), saved) in state.slots.iter_mut().zip(&mut steps).zip(hypers) {
         settings.extend(settings_of(slot, saved, rule));
         let elsewhere = slot.is_elsewhere();
-        let Slot { parameter, key, hyper, moments, shard, weight, .. } = slot;
+        let (shard, name) = (slot.shard(), slot.name_if_any().to_owned());
+        let Slot { parameter, key, hyper, moments, weight, .. } = slot;
         input.assign(move || *hyper = saved);
 
         let Some(saved_step) = input.value::<u64>(&format!("step/{key}")).filter(|_| !elsewhere) else {
@@ -158,6 +165,10 @@ fn restore_state<'a>(
         *step = saved_step as f64;
         if owns_masters {
             parameter.restore_master(key, input)?;
+            let saved = input.changed_note(&format!("name/{key}"), &name);
+            if let Some(saved) = saved.filter(|saved| !saved.is_empty() && !name.is_empty()) {
+                input.conflict(&format!("step/{key}"), format!("is of {saved:?} there but of {name:?} here"));
+            }
         }
         let keys: Vec<_> = rule.moments().iter().map(|name| format!("{name}/{key}")).collect();
         // A parameter that was frozen all along has no moments, on either side.
@@ -169,7 +180,7 @@ fn restore_state<'a>(
         }
         let targets = if moments.is_empty() { rule.new_moments(weight)? } else { moments.clone() };
         for (key, target) in keys.iter().zip(&targets) {
-            input.fill_shard(key, &parameter.var, shard, target)?;
+            input.fill_shard(key, &shard_of(&shard, target), target)?;
         }
         input.assign(move || *moments = targets);
     }

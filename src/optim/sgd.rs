@@ -1,9 +1,10 @@
 use super::core::Core;
 use super::group::CommonConfig;
 use super::rule::{Rule, rule_name};
-use crate::amp::Parameter;
+use super::slot::Slot;
 use crate::check;
 use crate::kernels::{self, step::Update};
+use crate::param::Parameter;
 use candle_core::{Result, bail};
 
 /// Stochastic gradient descent with momentum, as in PyTorch. The weight decay is added to the gradient.
@@ -84,7 +85,7 @@ impl Rule for Sgd {
         if momentum == 0.0 { 1.0 } else { 1.0 - self.dampening }
     }
 
-    fn apply(&self, update: Update) -> Result<()> {
+    fn apply(&self, update: Update, _: &[Slot]) -> Result<()> {
         kernels::sgd::sgd(update, self.momentum, self.nesterov)
     }
 }

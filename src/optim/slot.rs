@@ -2,24 +2,19 @@
 
 use super::group::Hyper;
 use super::rule::Rule;
-use crate::amp::Parameter;
 use crate::kernels::flat_view;
+use crate::param::{Parameter, Partition, Role};
+use crate::state::Shard;
 use candle_core::{Result, Tensor, bail};
-use std::ops::Range;
 use std::sync::Arc;
-
-/// The elements that each owner of a sharded parameter updates, with its place in the group.
-pub type Owners = Vec<(usize, Range<usize>)>;
 
 pub struct Slot {
     pub parameter: Arc<Parameter>,
     /// Its name in a checkpoint.
-    pub key: String,
+    pub key: Arc<str>,
     pub hyper: Hyper,
-    /// Empty unless the state is sharded.
-    pub owners: Owners,
-    /// The elements that this rank updates. The tensors below cover only those.
-    pub shard: Range<usize>,
+    /// The tensors below cover only the elements that this process updates.
+    pub partition: Arc<Partition>,
     pub weight: Tensor,
     /// These two are empty until the parameter is first trainable.
     pub master: Option<Tensor>,
@@ -33,44 +28,45 @@ impl Slot {
         parameter: Arc<Parameter>,
         key: String,
         hyper: Hyper,
-        owners: Owners,
+        partition: Partition,
         rule: &dyn Rule,
     ) -> Result<Self> {
-        let place = parameter.placement.get().map(|placement| placement.group.rank());
-        let own = match owners.iter().find(|(owner, _)| Some(*owner) == place) {
-            Some((_, own)) => own.clone(),
-            None if owners.is_empty() => 0..parameter.var.elem_count(),
-            None => 0..0,
-        };
-        parameter.reform(rule.format(), own.clone())?;
+        parameter.reform(rule.format(), partition.own.clone())?;
         Ok(Self {
-            weight: flat_view(&parameter.var, &own)?,
+            weight: flat_view(&parameter.var, &partition.own)?,
             times_reformed: parameter.times_reformed(),
-            shard: own,
+            partition: partition.into(),
             master: None,
             moments: Vec::new(),
             allocated: false,
+            key: key.into(),
             parameter,
-            key,
             hyper,
-            owners,
         })
     }
 
+    /// Whether a step should update it.
+    pub fn is_trainable(&self) -> bool {
+        self.parameter.role == Role::Weight && !self.parameter.is_frozen()
+    }
+
     pub fn is_whole(&self) -> bool {
-        self.shard.len() == self.parameter.var.elem_count()
+        self.partition.own.len() == self.parameter.var.elem_count()
     }
 
-    /// Whether other ranks keep all of its state.
+    /// Whether other processes keep all of its state.
     pub fn is_elsewhere(&self) -> bool {
-        self.shard.is_empty() && !self.is_whole()
+        self.partition.own.is_empty() && !self.is_whole()
     }
 
-    /// Whether its gradient goes into this rank's part of the norm. In a pipeline the parts are
-    /// added up, so each gradient is in one.
-    pub fn is_counted(&self) -> bool {
-        let group = self.parameter.placement.get().map(|placement| &placement.group);
-        group.is_none_or(|group| group.world.workers() == 1 || group.rank() == 0)
+    /// Empty for a plain variable.
+    pub fn name_if_any(&self) -> &str {
+        Parameter::in_a_map(self.parameter.var.id()).map_or("", |_| &self.parameter.name)
+    }
+
+    /// The part of the full tensor that its moments are for.
+    pub fn shard(&self) -> Shard {
+        self.parameter.shard.narrow(&self.partition.own)
     }
 
     pub fn check_current(&self) -> Result<()> {

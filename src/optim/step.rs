@@ -1,86 +1,99 @@
 //! One step of one or several optimizers: the norm, clipping, the decision to skip, and the update.
 
+use super::FusedOptimizer;
 use super::core::Core;
 use super::device_state::{DeviceState, Grads};
-use super::{FusedOptimizer, ranks};
-use crate::comm::{self, World};
-use crate::device;
-use crate::kernels::step::{Clip, decide_step, new_decision};
-use crate::kernels::{self, storage_key};
+use crate::access::Storages;
+use crate::autograd::Scales;
+use crate::kernels::device::{check_streams, copy_to, same_queue};
+use crate::kernels::step::{Clip, MAX_SQUARABLE, decide_step, new_decision};
 use crate::multi_tensor::add_up;
+use crate::param::{Coordinator, OneProcess, OptimizerPlan, ParameterPlan, StepPlan, or_abort};
+use crate::{devices, version};
 use candle_core::backprop::GradStore;
-use candle_core::{Result, Tensor, bail};
+use candle_core::{Device, Result, Tensor, bail};
+use std::sync::Arc;
 
 /// What a step needs of the scaler that scaled its gradients.
 pub struct Scaling<'a> {
-    pub state: &'a Tensor,
-    /// Equal on all ranks if their scales are.
-    pub description: &'a dyn std::fmt::Debug,
-    /// Whether this rank has heard of a stall.
+    pub device: &'a Device,
+    /// The scale that the gradients carry, as the first f64 of a tensor on that device, or why they are refused.
+    pub scale: Result<Tensor>,
+    /// Equal on all processes if their scales are.
+    pub description: String,
+    /// Whether this process has heard of a stall.
     pub stalled: bool,
 }
 
 pub struct Stepped {
     /// On the scaler's device, if any check was made.
     pub decision: Option<Tensor>,
-    /// `None` in one process.
-    pub stalled_on_any_rank: Option<bool>,
+    /// Whether any process has heard of a stall. `None` if this is the only one.
+    pub stalled_anywhere: Option<bool>,
+}
+
+/// The gradients that a step has accepted.
+#[derive(Default)]
+struct Accepted {
+    /// For each optimizer, those of each of its devices.
+    grads: Vec<Vec<Grads>>,
+    scale: Option<Tensor>,
 }
 
 pub fn step_together(
     optimizers: &mut [&mut dyn FusedOptimizer],
     grads: &GradStore,
-    scaling: Option<&Scaling>,
+    scaling: Option<Scaling>,
 ) -> Result<Stepped> {
-    let scaler = scaling.map(|scaling| scaling.state);
     let mut cores: Vec<&mut Core> = optimizers.iter_mut().map(|optimizer| optimizer.core_mut()).collect();
-    let world = cores.iter().find_map(|core| core.world()).cloned();
-    let gathered = check_together(&cores, scaler)
-        .and_then(|()| cores.iter_mut().map(|core| core.gather(grads)).collect());
-    let (mut gathered, stalled_on_any_rank) = match &world {
-        Some(world) => ranks::agree(world, &cores, gathered, scaling).map(|(own, any)| (own, Some(any)))?,
-        None => (gathered?, None),
+    let coordinator = cores.iter().find_map(|core| core.coordinator()).cloned();
+    let coordinator = coordinator.unwrap_or_else(|| Arc::new(OneProcess));
+    let weights = Storages::union(cores.iter().map(|core| &core.storages));
+    let _claim = weights.write();
+
+    let mut plan = StepPlan {
+        optimizers: Vec::new(),
+        scaler: scaling.as_ref().map(|scaling| scaling.description.clone()),
+        stalled: scaling.as_ref().is_some_and(|scaling| scaling.stalled),
     };
-    comm::or_fail(world.as_ref(), ranks::CALL, || {
-        // A gradient that is a view of a weight would change while it is being read.
-        for grad in gathered.iter_mut().flatten().flatten().flatten() {
-            let key = storage_key(grad);
-            if cores.iter().any(|core| core.storages.binary_search(&key).is_ok()) {
-                *grad = grad.force_contiguous()?;
-            }
+    let mut accepted = Accepted::default();
+    let outcome = accept(&mut cores, grads, scaling).map(|all| accepted = all);
+    plan.optimizers =
+        cores.iter().zip(&accepted.grads).map(|(core, own)| plan_of(core, own, grads)).collect();
+    let stalled_anywhere = coordinator.begin_step(outcome.map(|()| &plan))?;
+
+    let decision = or_abort(&*coordinator, "an optimizer's step", || {
+        copy_views_of(&weights, &mut accepted)?;
+        let mut decisions = decide(&mut cores, &accepted, &*coordinator)?;
+        mark_written(&plan);
+        for ((core, grads), decision) in cores.iter_mut().zip(&accepted.grads).zip(&decisions) {
+            update(core, grads, decision.as_ref())?;
         }
-        let mut decisions = match scaler.is_some() || cores.iter().any(|core| core.clip_norm.is_some()) {
-            true => decide(&mut cores, &gathered, scaler, world.as_ref())?.into_iter().map(Some).collect(),
-            false => vec![None; cores.len()],
-        };
-        for ((core, grads), decision) in cores.iter_mut().zip(&gathered).zip(&decisions) {
-            // Every device gets its copy first, since a copy waits for the work that is queued before it.
-            let copies = core
-                .states
-                .iter()
-                .map(|state| state.receive(decision.as_ref()))
-                .collect::<Result<Vec<_>>>()?;
-            for ((state, grads), decision) in core.states.iter_mut().zip(grads).zip(copies) {
-                state.update(grads, decision.as_ref(), core.schedule.as_ref(), &*core.rule)?;
-            }
-            core.last_decision.clone_from(decision);
-            core.history.steps += 1;
-            if world.is_some() {
-                ranks::finish(core, grads)?;
-            }
-        }
-        Ok(Stepped { decision: decisions.pop().flatten(), stalled_on_any_rank })
-    })
+        coordinator.end_step(&plan)?;
+        Ok(decisions.pop().flatten())
+    })?;
+    Ok(Stepped { decision, stalled_anywhere })
 }
 
-fn check_together(cores: &[&mut Core], scaler: Option<&Tensor>) -> Result<()> {
-    let devices = cores.iter().flat_map(|core| core.devices()).chain(scaler.map(Tensor::device));
-    kernels::device::check_streams("step", devices)?;
+/// Makes every check that can refuse the step.
+fn accept(cores: &mut [&mut Core], grads: &GradStore, scaling: Option<Scaling>) -> Result<Accepted> {
+    let devices = cores.iter().flat_map(|core| core.devices());
+    check_streams("step", devices.chain(scaling.as_ref().map(|scaling| scaling.device)))?;
+    check_disjoint(cores)?;
+    let scale = scaling.map(|scaling| scaling.scale).transpose()?;
+    if scale.is_none() {
+        let weights = cores.iter().flat_map(|core| core.weights()).map(|weight| weight.var.as_tensor());
+        Scales::of_store(grads, weights).refuse_scaled("step", "give them to `scaler.step`")?;
+    }
+    let grads = cores.iter_mut().map(|core| core.gather(grads)).collect::<Result<_>>()?;
+    Ok(Accepted { grads, scale })
+}
+
+fn check_disjoint(cores: &[&mut Core]) -> Result<()> {
     for (index, core) in cores.iter().enumerate().skip(1) {
-        for parameter in core.slots().map(|slot| &slot.parameter).filter(|parameter| !parameter.is_frozen()) {
-            let key = storage_key(&parameter.var);
+        for parameter in core.slots().filter(|slot| slot.is_trainable()).map(|slot| &slot.parameter) {
             if let Some(first) =
-                cores[..index].iter().position(|other| other.storages.binary_search(&key).is_ok())
+                cores[..index].iter().position(|other| other.storages.contains(&parameter.var))
             {
                 bail!(
                     "step_all: optimizers {first} and {index} both have {:?}, and would update it twice; give each \
@@ -93,32 +106,95 @@ fn check_together(cores: &[&mut Core], scaler: Option<&Tensor>) -> Result<()> {
     Ok(())
 }
 
-/// A decision for each optimizer. They clip apart, and skip together.
+fn plan_of<'a>(core: &Core, accepted: &[Grads], given: &'a GradStore) -> OptimizerPlan<'a> {
+    let Core { rule, lr, clip_norm, schedule, unmatched_groups, history, .. } = core;
+    let parameters = core.slots().zip(accepted.iter().flatten()).map(|(slot, grad)| ParameterPlan {
+        parameter: slot.parameter.clone(),
+        key: slot.key.clone(),
+        partition: slot.partition.clone(),
+        settings: slot.hyper.to_numbers(),
+        grad: grad.as_ref().and_then(|_| given.get(&slot.parameter.var)),
+    });
+    OptimizerPlan {
+        settings: format!(
+            "{} at lr {lr}, clip_norm {clip_norm:?}, schedule {schedule:?}, {} groups, {history:?}",
+            rule.name(),
+            unmatched_groups.len()
+        ),
+        from_map: core.source.is_some(),
+        multiplies_matrices: rule.multiplies_matrices(),
+        unmatched_groups: unmatched_groups.clone(),
+        parameters: parameters.collect(),
+    }
+}
+
+/// A gradient that is a view of a weight would change while it is being read.
+fn copy_views_of(weights: &Storages, accepted: &mut Accepted) -> Result<()> {
+    for grad in accepted.grads.iter_mut().flatten().flatten().flatten() {
+        if weights.contains(grad) {
+            *grad = grad.force_contiguous()?;
+        }
+    }
+    Ok(())
+}
+
+/// A decision for each optimizer, if the step takes a norm at all. They clip apart, and skip together.
 fn decide(
     cores: &mut [&mut Core],
-    gathered: &[Vec<Grads>],
-    scaler: Option<&Tensor>,
-    world: Option<&World>,
-) -> Result<Vec<Tensor>> {
-    let devices = cores.iter().flat_map(|core| &core.states).map(DeviceState::device);
-    let home = scaler.map_or_else(|| device::home(devices), |scaler| scaler.device().clone());
-    let mut squares = Vec::new();
-    for (core, grads) in cores.iter_mut().zip(gathered) {
-        let sums = core.states.iter_mut().zip(grads).map(|(state, grads)| state.sum_squares(grads));
-        squares.push(add_up(&sums.collect::<Result<Vec<_>>>()?, world.map_or(&home, World::device))?);
-    }
-    if let Some(world) = world {
-        let totals = ranks::add_squares(world, squares)?;
-        squares = totals.iter().map(|total| kernels::device::copy_to(total, &home)).collect::<Result<_>>()?;
-    }
-    let all_squares = add_up(&squares, &home)?;
-    let decision = |(core, own): (&&mut Core, &Tensor)| {
-        let clip = core.clip_norm.map_or(Clip::NONE, |max_norm| core.rule.clip(max_norm));
-        // The last one's memory again, since a captured step can neither free nor keep any.
-        let reused =
-            core.last_decision.clone().filter(|last| kernels::device::same_queue(last.device(), &home));
-        let decision = reused.map_or_else(|| new_decision(&home), Ok)?;
-        decide_step(own, &all_squares, scaler, clip, &decision).map(|()| decision)
+    accepted: &Accepted,
+    coordinator: &dyn Coordinator,
+) -> Result<Vec<Option<Tensor>>> {
+    let home = match &accepted.scale {
+        Some(scale) => scale.device().clone(),
+        None if cores.iter().all(|core| core.clip_norm.is_none()) => return Ok(vec![None; cores.len()]),
+        None => devices::home(cores.iter().flat_map(|core| &core.states).map(DeviceState::device)),
     };
-    cores.iter().zip(&squares).map(decision).collect()
+    let mut squares = Vec::new();
+    for (core, grads) in cores.iter_mut().zip(&accepted.grads) {
+        let sums =
+            core.states.iter_mut().zip(grads).map(|(state, grads)| state.sum_squares(grads, coordinator));
+        squares.push(add_up(&sums.collect::<Result<Vec<_>>>()?, &home)?);
+    }
+    let squares = coordinator.total_squares(squares)?;
+    let all_squares = add_up(&squares, &home)?;
+
+    // Clipping brings any finite gradient into range.
+    let limit = f64::from(MAX_SQUARABLE);
+    let may_overflow =
+        |core: &&mut Core| core.rule.keeps_squares() && core.clip_norm.is_none_or(|norm| norm > limit);
+    let skip_above = if cores.iter().any(may_overflow) { limit } else { f64::INFINITY };
+    let mut decisions = Vec::new();
+    for (core, own_squares) in cores.iter().zip(&squares) {
+        let clip =
+            Clip { skip_above, ..core.clip_norm.map_or(Clip::NONE, |max_norm| core.rule.clip(max_norm)) };
+        // The last one's memory again, since a captured step can neither free nor keep any.
+        let decision = match core.last_decision.clone().filter(|last| same_queue(last.device(), &home)) {
+            Some(last) => last,
+            None => new_decision(&home)?,
+        };
+        decide_step(own_squares, &all_squares, accepted.scale.as_ref(), clip, &decision)?;
+        decisions.push(Some(decision));
+    }
+    Ok(decisions)
+}
+
+/// Only the device knows whether the step is skipped, so it counts as a write either way.
+fn mark_written(plan: &StepPlan) {
+    let now = version::now();
+    let updated =
+        plan.optimizers.iter().flat_map(|optimizer| &optimizer.parameters).filter(|own| own.grad.is_some());
+    updated.for_each(|own| own.parameter.version.mark_written(now));
+}
+
+fn update(core: &mut Core, grads: &[Grads], decision: Option<&Tensor>) -> Result<()> {
+    // Every device gets its copy first, since a copy waits for the work that is queued before it.
+    let copy_for =
+        |state: &DeviceState| decision.map(|decision| copy_to(decision, state.device())).transpose();
+    let copies = core.states.iter().map(copy_for).collect::<Result<Vec<_>>>()?;
+    for ((state, grads), decision) in core.states.iter_mut().zip(grads).zip(copies) {
+        state.update(grads, decision.as_ref(), core.schedule.as_ref(), &*core.rule)?;
+    }
+    core.last_decision = decision.cloned();
+    core.history.steps += 1;
+    Ok(())
 }

@@ -28,12 +28,31 @@ macro_rules! optimizer {
         }
     };
     ($name:ident, $config:ident $(, $setting:ident)*) => {
+        optimizer!(@without_default $name, $config $(, $setting)*);
+
+        impl $name {
+            /// With the default config but for the learning rate.
+            pub fn new_lr(vars: Vec<candle_core::Var>, learning_rate: f64) -> candle_core::Result<Self> {
+                candle_nn::Optimizer::new(vars, $config::new(learning_rate))
+            }
+        }
+
+        impl $config {
+            /// The default config with this learning rate.
+            pub fn new(lr: f64) -> Self {
+                let mut config = Self::default();
+                config.common.lr = lr;
+                config
+            }
+        }
+    };
+    (@without_default $name:ident, $config:ident $(, $setting:ident)*) => {
         impl $name {
             /// For the parameters of a built model, updating the map's masters.
             ///
             /// A step in which a trainable parameter has no gradient is an error that names it,
             /// unless the config or a group allows that.
-            pub fn for_vars(vars: &$crate::amp::MixedVarMap, config: $config) -> candle_core::Result<Self> {
+            pub fn for_vars(vars: &$crate::param::MixedVarMap, config: $config) -> candle_core::Result<Self> {
                 let rule = config.rule();
                 super::core::Core::for_vars(vars, &config.common, rule).map(Self)
             }
@@ -42,11 +61,6 @@ macro_rules! optimizer {
             pub fn for_var_map(vars: &candle_nn::VarMap, config: $config) -> candle_core::Result<Self> {
                 let rule = config.rule();
                 super::core::Core::for_var_map(vars, &config.common, rule).map(Self)
-            }
-
-            /// With the default config but for the learning rate.
-            pub fn new_lr(vars: Vec<candle_core::Var>, learning_rate: f64) -> candle_core::Result<Self> {
-                candle_nn::Optimizer::new(vars, $config::new(learning_rate))
             }
         }
 
@@ -65,6 +79,7 @@ macro_rules! optimizer {
 
             /// A step that clips is skipped if a gradient is not finite. One that does not clip
             /// makes no such check, which would cost a pass; `LossScaler::step` always does.
+            /// Gradients of a scaled loss are refused: they go to the scaler.
             fn step(&mut self, grads: &candle_core::backprop::GradStore) -> candle_core::Result<()> {
                 super::step_together(&mut [self], grads, None).map(drop)
             }
@@ -89,9 +104,9 @@ macro_rules! optimizer {
             }
         }
 
-        impl $crate::state::Part for $name {
-            fn world(&self) -> Option<$crate::comm::World> {
-                $crate::state::Part::world(&self.0)
+        impl $crate::stateful::Part for $name {
+            fn coordinator(&self) -> Option<std::sync::Arc<dyn $crate::param::Coordinator>> {
+                self.0.coordinator().cloned()
             }
 
             fn save(&self, out: &mut $crate::state::Saver) -> candle_core::Result<()> {
@@ -106,13 +121,6 @@ macro_rules! optimizer {
         impl super::FusedOptimizer for $name {}
 
         impl $config {
-            /// The default config with this learning rate.
-            pub fn new(lr: f64) -> Self {
-                let mut config = Self::default();
-                config.common.lr = lr;
-                config
-            }
-
             $(optimizer!(@$setting);)*
 
             /// The weight decay; at least 0.

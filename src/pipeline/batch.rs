@@ -10,6 +10,8 @@ pub struct MicroBatch {
     pub targets: Vec<Tensor>,
     /// Its rows, or what the user weighs it by; once a step runs, its share of the batch's loss.
     pub weight: f64,
+    /// Whether it has no weight while others have. Its loss may then be 0/0, which no weight would cancel.
+    pub is_left_out: bool,
 }
 
 /// Into `count` parts, as evenly as can be. Without `training`, fewer rows make fewer parts.
@@ -42,7 +44,12 @@ pub fn split(
         };
         let (inputs, targets) = (cut(inputs)?, cut(targets)?);
         let weight = weigh.filter(|_| training).map_or(Ok((end - start) as f64), |weigh| weigh(&targets))?;
-        check::non_negative("a micro-batch's weight", weight).map(|()| MicroBatch { inputs, targets, weight })
+        check::non_negative("a micro-batch's weight", weight).map(|()| MicroBatch {
+            inputs,
+            targets,
+            weight,
+            is_left_out: false,
+        })
     };
     (0..count).map(part).collect()
 }

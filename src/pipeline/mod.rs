@@ -33,6 +33,7 @@ mod runner;
 mod schedule;
 mod stage;
 mod threads;
+mod ties;
 mod timeline;
 mod transfer;
 mod worker;

@@ -6,16 +6,22 @@
 
 use super::exchange::Payload;
 use super::{Action, Schedule};
-use crate::comm::{Group, Op, Pending};
+use crate::comm::{Axis, Group, Op, Pending};
 use crate::kernels::device::empty;
 use crate::kernels::{Output, dense};
-use candle_core::{Error, Result, Tensor, bail};
+use crate::state::Layout;
+use candle_core::{Result, Tensor, bail};
+use serde::{Deserialize, Serialize};
 use std::collections::{HashMap, VecDeque};
 
 pub const CALL: &str = "a pipeline's step";
 
-/// For each tensor of a payload: its dtype, its shape, and whether it wants a gradient.
-type Header = Vec<Option<(String, Vec<usize>, bool)>>;
+/// Goes ahead of each tensor of a payload.
+#[derive(Serialize, Deserialize)]
+struct Header {
+    layout: Layout,
+    wants_grad: bool,
+}
 
 /// A payload that this rank sends or receives.
 struct Hop {
@@ -42,7 +48,7 @@ impl Remote {
             let to = span.action.feeds(schedule.stages())?;
             let ends = [span.worker, schedule.worker_of(to.stage)?];
             let incoming = ends[1] == world.worker();
-            let other_rank = ends[usize::from(!incoming)] * world.replicas() + world.replica();
+            let other_rank = world.mesh.peer(world.rank(), Axis::Pipeline, ends[usize::from(!incoming)]);
             (incoming != (ends[0] == world.worker())).then_some(Hop { to, other_rank, incoming })
         });
         Ok(Self { hops: hops.collect(), all_ranks, under_way: VecDeque::new(), arrived: HashMap::new() })
@@ -56,14 +62,11 @@ impl Remote {
                 _ => bail!("the input of {to} is sent out of order"),
             }
         };
-        let describe = |tensor: &Tensor| {
-            (
-                tensor.dtype().as_str().into(),
-                tensor.dims().into(),
-                tensor.track_op() && tensor.dtype().is_float(),
-            )
+        let describe = |tensor: &Tensor| Header {
+            layout: Layout::of(tensor),
+            wants_grad: tensor.track_op() && tensor.dtype().is_float(),
         };
-        let header: Header = payload.iter().map(|tensor| tensor.as_ref().map(describe)).collect();
+        let header: Vec<_> = payload.iter().map(|tensor| tensor.as_ref().map(describe)).collect();
         let ops = payload.iter().flatten().map(|tensor| Ok(Op::Send { tensor: dense(tensor)?, to: rank }));
         let ops = ops.collect::<Result<_>>()?;
         self.all_ranks.world.send_object(rank, &header)?;
@@ -92,10 +95,10 @@ impl Remote {
 
     fn post_receive(&mut self, hop: &Hop) -> Result<()> {
         let (world, from) = (&self.all_ranks.world, hop.other_rank);
-        let allocate = |(dtype, dims, wants_grad): (String, Vec<usize>, bool)| {
-            Ok((empty(dims, dtype.parse().map_err(Error::wrap)?, world.device())?, wants_grad))
+        let allocate = |Header { layout, wants_grad }| {
+            Ok((empty(layout.shape, layout.dtype, world.device())?, wants_grad))
         };
-        let header = world.recv_object::<Header>(from, CALL)?.into_iter();
+        let header = world.recv_object::<Vec<Option<Header>>>(from, CALL)?.into_iter();
         let tensors = header.map(|entry| entry.map(allocate).transpose()).collect::<Result<Vec<_>>>()?;
         let ops = tensors.iter().flatten().map(|(tensor, _)| Op::Receive { tensor: tensor.clone(), from });
         self.under_way.push_back((hop.to, self.all_ranks.start(ops.collect(), false)?));

@@ -104,12 +104,12 @@ impl<'a> Pipeline<'a> {
         /// Keeps only each stage's inputs, and runs the stage again for its backward pass. A stage must
         /// then come out the same twice, as for [`recompute`](crate::autograd::recompute).
         recompute: bool,
-        /// The route of all transfers between GPUs.
+        /// The route of what the pipeline moves between GPUs.
         route: Route,
     }
 
     /// Gives each micro-batch's loss a weight from its targets, in place of its number of rows. For a
-    /// loss that ignores some targets, return how many count.
+    /// loss that ignores some targets, return how many count. A micro-batch of weight 0 is left out.
     #[must_use]
     pub fn weigh_by(self, weigh: impl Fn(&[Tensor]) -> Result<f64> + Send + Sync + 'a) -> Self {
         Self { weigh: Some(Box::new(weigh)), ..self }
@@ -209,8 +209,8 @@ impl<'a> Pipeline<'a> {
             losses => Tensor::stack(losses, 0)?.sum_all(),
         }?;
         let (mut sums, mut spans) = (Sums::default(), Vec::new());
-        for WorkerOutput { sums: mut own, replicas, marks, .. } in finished {
-            replicas.map_or(Ok(()), |replicas| replicas.send_home(&mut own))?;
+        for WorkerOutput { sums: mut own, ties, marks, .. } in finished {
+            ties.send_home(&mut own, self.route)?;
             sums.merge(own)?;
             for (action, start, end) in marks {
                 let (origin, worker) =
@@ -223,6 +223,7 @@ impl<'a> Pipeline<'a> {
                 });
             }
         }
+        sums.scales = scaler.scales();
         Ok((loss, sums.into_store(), Timeline::new(spans)))
     }
 
@@ -237,7 +238,10 @@ impl<'a> Pipeline<'a> {
                 (own, total)
             }),
         }?;
-        micro_batches.iter_mut().for_each(|batch| batch.weight /= total.max(f64::MIN_POSITIVE));
+        for batch in &mut micro_batches {
+            batch.is_left_out = batch.weight == 0.0 && total > 0.0;
+            batch.weight /= total.max(f64::MIN_POSITIVE);
+        }
         Ok(micro_batches)
     }
 

@@ -1,7 +1,7 @@
 //! A part of a model, and the error for one that failed.
 
 use super::Action;
-use crate::{device, error};
+use crate::{devices, error};
 use candle_core::{Device, Error, Module, Result, Tensor, bail};
 
 type Forward<'a> = Box<dyn Fn(&[Tensor]) -> Result<Vec<Tensor>> + Send + Sync + 'a>;
@@ -10,6 +10,7 @@ type Forward<'a> = Box<dyn Fn(&[Tensor]) -> Result<Vec<Tensor>> + Send + Sync + 
 pub struct Stage<'a> {
     pub(super) device: Device,
     pub(super) forward: Forward<'a>,
+    pub(super) tied: Vec<Tensor>,
 }
 
 impl<'a> Stage<'a> {
@@ -19,7 +20,17 @@ impl<'a> Stage<'a> {
         device: &Device,
         forward: impl Fn(&[Tensor]) -> Result<Vec<Tensor>> + Send + Sync + 'a,
     ) -> Self {
-        Self { device: device.clone(), forward: Box::new(forward) }
+        Self { device: device.clone(), forward: Box::new(forward), tied: Vec::new() }
+    }
+
+    /// Gives the stage a weight of another, as a language model's last stage needs the embeddings of its first.
+    ///
+    /// A copy on this stage's device follows its inputs, and for the last stage also the targets that the loss
+    /// gets. The weight moves once a step, and so does its gradient.
+    #[must_use]
+    pub fn tie(mut self, weight: &Tensor) -> Self {
+        self.tied.push(weight.clone());
+        self
     }
 
     /// A stage with one input and one output.
@@ -33,22 +44,24 @@ impl<'a> Stage<'a> {
 
 impl std::fmt::Debug for Stage<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Stage({})", device::name(&self.device))
+        write!(f, "Stage({})", devices::name(&self.device))
     }
 }
 
 /// The error of a step in which a stage failed, panicked or ran out of memory. No weight has changed,
 /// and the next step can run.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{action} failed on {device}: {cause}")]
 pub struct StageFailed {
     action: Action,
     device: String,
+    #[source]
     cause: Error,
 }
 
 impl StageFailed {
     pub(super) fn error(action: Action, device: &Device, cause: Error) -> Error {
-        error::wrap(Self { action, device: device::name(device), cause: device::explain(cause, device) })
+        error::wrap(Self { action, device: devices::name(device), cause: devices::explain(cause, device) })
     }
 
     /// The failure that `error` reports, if it reports one.
@@ -64,17 +77,5 @@ impl StageFailed {
     /// The stage's own error.
     pub fn cause(&self) -> &Error {
         &self.cause
-    }
-}
-
-impl std::fmt::Display for StageFailed {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{} failed on {}: {}", self.action, self.device, self.cause)
-    }
-}
-
-impl std::error::Error for StageFailed {
-    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        Some(&self.cause)
     }
 }

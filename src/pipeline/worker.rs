@@ -4,9 +4,9 @@ use super::batch::MicroBatch;
 use super::exchange::Exchange;
 use super::runner::Pipeline;
 use super::stage::{Stage, StageFailed};
-use super::transfer::Replicas;
+use super::ties::Ties;
 use super::{Action, transfer_via};
-use crate::autograd::{Pass, Sums, scalar_loss};
+use crate::autograd::{Pass, Recording, Sums, has_fused_consumer, scalar_loss, variables_of};
 use crate::check;
 use crate::error::panic_message;
 use crate::kernels::clock::Mark;
@@ -30,7 +30,7 @@ pub struct Step<'s, 'a> {
 #[derive(Default)]
 pub struct WorkerOutput {
     pub sums: Sums,
-    pub replicas: Option<Replicas>,
+    pub ties: Ties,
     /// By micro-batch: the weighted loss, or without training the last stage's outputs.
     pub results: Vec<(usize, Vec<Tensor>)>,
     pub marks: Vec<(Action, Mark, Mark)>,
@@ -39,7 +39,12 @@ pub struct WorkerOutput {
 /// What a forward pass leaves for the backward one.
 struct Held {
     inputs: Vec<Tensor>,
-    outputs: std::result::Result<Vec<Tensor>, Tape>,
+    outputs: Outputs,
+}
+
+enum Outputs {
+    Kept(Vec<Tensor>),
+    ToRecompute(Recording),
 }
 
 struct Worker<'s, 'a> {
@@ -52,21 +57,15 @@ impl Step<'_, '_> {
     /// A failure goes to the exchange, which stops the other workers.
     pub fn work(self, actions: &[Action]) -> WorkerOutput {
         let mut worker = Worker { step: self, held: HashMap::new(), done: WorkerOutput::default() };
-        let ((), replicas) = Replicas::collect(self.pipeline.route, || {
-            for &action in actions {
-                let outcome = catch_unwind(AssertUnwindSafe(|| worker.act(action))).unwrap_or_else(|panic| {
-                    Err(Error::Msg(format!("it panicked: {}", panic_message(&*panic))))
-                });
-                if let Err(cause) = outcome {
-                    return self.exchange.fail(StageFailed::error(
-                        action,
-                        &self.pipeline.stage(action).device,
-                        cause,
-                    ));
-                }
+        for &action in actions {
+            let outcome = catch_unwind(AssertUnwindSafe(|| worker.act(action)))
+                .unwrap_or_else(|panic| Err(Error::Msg(format!("it panicked: {}", panic_message(&*panic)))));
+            if let Err(cause) = outcome {
+                self.exchange.fail(StageFailed::error(action, &self.pipeline.stage(action).device, cause));
+                break;
             }
-        });
-        WorkerOutput { replicas: Some(replicas), ..worker.done }
+        }
+        worker.done
     }
 }
 
@@ -107,30 +106,37 @@ impl Worker<'_, '_> {
     fn forward(&mut self, action: Action, payload: Vec<Option<Tensor>>) -> Result<Vec<Option<Tensor>>> {
         let Step { pipeline, scale, .. } = self.step;
         let inputs: Vec<_> = payload.into_iter().flatten().collect();
-        let (outputs, tape) = Tape::record(|| self.compute(action, &inputs));
+        let tied = self.done.ties.of(pipeline.stage(action), pipeline.route)?;
+        let (outputs, tape) = Tape::record(|| self.compute(action, &inputs, &tied));
         let outputs = outputs?;
         if action.stage + 1 == pipeline.schedule.stages() {
             self.done.results.push((action.micro_batch, outputs.iter().map(Tensor::detach).collect()));
         }
         let payload = outputs.iter().cloned().map(Some).collect();
         if scale.is_some() {
-            let outputs = if pipeline.recompute { Err(tape) } else { Ok(outputs) };
+            let outputs = match pipeline.recompute {
+                true => Outputs::ToRecompute(Recording::new(tape, &[], &variables_of(&outputs), &outputs)?),
+                false => Outputs::Kept(outputs),
+            };
             self.held.insert((action.stage, action.micro_batch), Held { inputs, outputs });
         }
         Ok(payload)
     }
 
     /// The stage's outputs; in training, the last stage's is the micro-batch's part of the loss.
-    fn compute(&self, action: Action, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+    fn compute(&self, action: Action, inputs: &[Tensor], tied: &[Tensor]) -> Result<Vec<Tensor>> {
         let Step { pipeline, micro_batches, scale, .. } = self.step;
         let stage = pipeline.stage(action);
-        let mut outputs = (stage.forward)(inputs)?;
+        let mut outputs = (stage.forward)(&[inputs, tied].concat())?;
         if scale.is_some() && action.stage + 1 == pipeline.schedule.stages() {
             let batch = &micro_batches[action.micro_batch];
-            let loss = scalar_loss(&(pipeline.loss)(&outputs, &self.fetch(&batch.targets, action)?)?)?;
-            // By a tensor, since candle cuts the graph at a product with the number 0.
-            let weight = Tensor::full(batch.weight as f32, (), loss.device())?;
-            outputs = vec![(loss.reshape(())? * weight)?];
+            let targets = [&self.fetch(&batch.targets, action)?, tied].concat();
+            let loss = scalar_loss(&(pipeline.loss)(&outputs, &targets)?)?.reshape(())?;
+            outputs = vec![match batch.is_left_out {
+                true => loss.zeros_like()?,
+                // By a tensor, since candle cuts the graph at a product with the number 0.
+                false => (&loss * Tensor::full(batch.weight as f32, (), loss.device())?)?,
+            }];
         }
         // The first micro-batch shows whether the weights are where they belong.
         check_placement(stage, &outputs, action.micro_batch == 0)?;
@@ -141,10 +147,21 @@ impl Worker<'_, '_> {
         let Some(Held { inputs, outputs }) = self.held.remove(&(action.stage, action.micro_batch)) else {
             bail!("its forward pass has not run");
         };
-        let outputs = outputs.or_else(|tape| tape.replay(|| self.compute(action, &inputs)))?;
-        let pass = Pass::of_repeated(&outputs, &grads, "the stage")?;
         let is_input = |variable: &Tensor| inputs.iter().any(|input| input.id() == variable.id());
-        let mut found = pass.run_into(&mut self.done.sums, |variable| !is_input(variable))?;
+        let mut sums = std::mem::take(&mut self.done.sums);
+        let mut run = |outputs: &[Tensor]| {
+            Pass::of_repeated(outputs, &grads, "the stage")?
+                .run_into(&mut sums, |variable| !is_input(variable))
+        };
+        let mut found = match outputs {
+            Outputs::Kept(outputs) => run(&outputs),
+            Outputs::ToRecompute(recording) => {
+                let pipeline = self.step.pipeline;
+                let tied = self.done.ties.of(pipeline.stage(action), pipeline.route)?;
+                recording.replay(|| self.compute(action, &inputs, &tied), run)
+            }
+        }?;
+        self.done.sums = sums;
         Ok(inputs.iter().map(|input| found.remove(input)).collect())
     }
 }
@@ -155,15 +172,11 @@ fn check_placement(stage: &Stage, outputs: &[Tensor], weights_too: bool) -> Resu
         let given = (format_args!("{what} of shape {:?}", tensor.dims()), tensor.device());
         check::same_device("pipeline", given, ("the stage", &stage.device))
     };
-    for output in outputs {
-        check("an output", output)?;
-        if weights_too {
-            output
-                .sorted_nodes()
-                .into_iter()
-                .filter(|node| node.is_variable())
-                .try_for_each(|node| check("a weight", node))?;
-        }
-    }
-    Ok(())
+    outputs.iter().try_for_each(|output| check("an output", output))?;
+    let weights = if weights_too { variables_of(outputs) } else { Vec::new() };
+    // This crate's ops check their devices themselves, and `transfer` takes a weight of another on purpose.
+    weights
+        .iter()
+        .filter(|weight| !has_fused_consumer(weight))
+        .try_for_each(|weight| check("a weight", weight))
 }

@@ -2,10 +2,10 @@ mod live;
 mod tape;
 
 pub(crate) use live::LiveDraws;
-pub(crate) use tape::Tape;
+pub(crate) use tape::{Tape, is_replaying};
 
 use crate::kernels::random::{Key, Stream};
-use crate::state::{Part, Restorer, Saver};
+use crate::version;
 use candle_core::{Device, Result, Shape, Tensor};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -22,6 +22,8 @@ struct Position {
     draws: u64,
     /// Not saved, so that the replicas can share one saved position.
     replica: usize,
+    /// When the generator was made, as [`version::now`] counts.
+    made: usize,
 }
 
 impl Generator {
@@ -34,7 +36,7 @@ impl Generator {
     /// position for them all, and so loads into any number of replicas. A pipeline's workers need different
     /// seeds, or they would draw alike.
     pub fn for_replica(seed: u64, replica: usize) -> Self {
-        Self(Arc::new(Mutex::new(Position { seed, draws: 0, replica })))
+        Self(Arc::new(Mutex::new(Position { seed, draws: 0, replica, made: version::now() })))
     }
 
     /// 64 random bits: enough to seed any other generator for one batch.
@@ -82,30 +84,22 @@ impl Generator {
         key
     }
 
+    /// The seed, and the number of draws so far.
+    pub(crate) fn position(&self) -> (u64, u64) {
+        let Position { seed, draws, .. } = *self.lock();
+        (seed, draws)
+    }
+
+    pub(crate) fn seek(&self, seed: u64, draws: u64) {
+        let mut position = self.lock();
+        (position.seed, position.draws) = (seed, draws);
+    }
+
     fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
     fn lock(&self) -> MutexGuard<'_, Position> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-impl Part for Generator {
-    fn save(&self, out: &mut Saver) -> Result<()> {
-        let Position { seed, draws, .. } = *self.lock();
-        out.value("seed", seed);
-        out.value("draws", draws);
-        Ok(())
-    }
-
-    fn restore<'a>(&'a mut self, input: &mut Restorer<'a>) -> Result<()> {
-        if let (Some(seed), Some(draws)) = (input.value("seed"), input.value("draws")) {
-            input.assign(move || {
-                let mut position = self.lock();
-                (position.seed, position.draws) = (seed, draws);
-            });
-        }
-        Ok(())
     }
 }

@@ -2,6 +2,7 @@
 
 use super::Generator;
 use crate::kernels::random::Key;
+use crate::version;
 use candle_core::{Result, bail};
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -10,50 +11,52 @@ use std::collections::VecDeque;
 #[derive(Clone, Default)]
 pub struct Tape(VecDeque<(Generator, Key)>);
 
-enum Mode {
-    Recording(Tape),
-    /// With the generators of the tape that have been drawn from, and whether one has run out.
-    Replaying {
-        left: Tape,
-        drawn: Vec<Generator>,
-        overdrawn: bool,
-    },
+/// A run of some work that is being recorded or replayed.
+struct Run {
+    /// A generator that is made after this belongs to the work, which makes it again in its other run.
+    started: usize,
+    /// What has been recorded, or is still to be replayed.
+    tape: Tape,
+    replaying: bool,
+    /// The generators that a replay has drawn from the tape.
+    repeated: Vec<Generator>,
+    /// The generators that a replay has asked for more than the tape has.
+    overdrawn: Vec<Generator>,
 }
 
 thread_local! {
-    /// Innermost last.
-    static MODES: RefCell<Vec<Mode>> = const { RefCell::new(Vec::new()) };
+    /// The innermost is last.
+    static RUNS: RefCell<Vec<Run>> = const { RefCell::new(Vec::new()) };
 }
 
-fn within<R>(mode: Mode, work: impl FnOnce() -> R) -> (R, Option<Mode>) {
+pub fn is_replaying() -> bool {
+    RUNS.with_borrow(|runs| runs.iter().any(|run| run.replaying))
+}
+
+fn within<R>(tape: Tape, replaying: bool, work: impl FnOnce() -> R) -> (R, Option<Run>) {
     struct Leave(usize);
     impl Drop for Leave {
         fn drop(&mut self) {
-            MODES.with_borrow_mut(|modes| modes.truncate(self.0));
+            RUNS.with_borrow_mut(|runs| runs.truncate(self.0));
         }
     }
-    let _leave = Leave(MODES.with_borrow(Vec::len));
-    MODES.with_borrow_mut(|modes| modes.push(mode));
-    (work(), MODES.with_borrow_mut(Vec::pop))
+    let _leave = Leave(RUNS.with_borrow(Vec::len));
+    let run = Run { started: version::now(), tape, replaying, repeated: Vec::new(), overdrawn: Vec::new() };
+    RUNS.with_borrow_mut(|runs| runs.push(run));
+    (work(), RUNS.with_borrow_mut(Vec::pop))
 }
 
 impl Tape {
     pub fn record<R>(work: impl FnOnce() -> R) -> (R, Self) {
-        match within(Mode::Recording(Self::default()), work) {
-            (result, Some(Mode::Recording(tape))) => (result, tape),
-            (result, _) => (result, Self::default()),
-        }
+        let (result, run) = within(Self::default(), false, work);
+        (result, run.map(|run| run.tape).unwrap_or_default())
     }
 
     /// Runs `work` with the recorded draws in place of new ones.
     pub fn replay<R>(&self, work: impl FnOnce() -> Result<R>) -> Result<R> {
-        let (result, mode) =
-            within(Mode::Replaying { left: self.clone(), drawn: Vec::new(), overdrawn: false }, work);
+        let (result, run) = within(self.clone(), true, work);
         let result = result?;
-        // A thread that waits inside rayon runs other tasks, whose draws then get on its tape or come off it.
-        if let Some(Mode::Replaying { left, drawn, overdrawn }) = mode
-            && (overdrawn || drawn.iter().any(|generator| left.place_of(generator).is_some()))
-        {
+        if run.is_some_and(|run| run.has_diverged()) {
             bail!(
                 "recomputed work drew from a Generator more or less often than the first time; it must draw alike \
                  twice, and rayon tasks that run at once need a Generator each"
@@ -62,30 +65,41 @@ impl Tape {
         Ok(result)
     }
 
-    fn place_of(&self, generator: &Generator) -> Option<usize> {
-        self.0.iter().position(|(own, _)| own.is(generator))
+    fn take(&mut self, generator: &Generator) -> Option<Key> {
+        let index = self.0.iter().position(|(own, _)| own.is(generator))?;
+        self.0.remove(index).map(|(_, key)| key)
+    }
+}
+
+impl Run {
+    fn has_diverged(&self) -> bool {
+        let mut unmatched = self.tape.0.iter().map(|(generator, _)| generator).chain(&self.overdrawn);
+        // A rayon thread that waits runs other tasks, whose draws get on its tape or miss it. There, only a
+        // generator that both runs drew from is surely the work's own.
+        let may_be_foreign = rayon::current_thread_index().is_some();
+        unmatched.any(|generator| !may_be_foreign || self.repeated.iter().any(|own| own.is(generator)))
+    }
+
+    fn repeat(&mut self, generator: &Generator) -> Option<Key> {
+        let key = self.tape.take(generator);
+        let list = if key.is_some() { &mut self.repeated } else { &mut self.overdrawn };
+        if !list.iter().any(|known| known.is(generator)) {
+            list.push(generator.clone());
+        }
+        key
     }
 }
 
 /// The generator's next draw on the tape that is being replayed, or else a `fresh` one.
 pub(super) fn draw(generator: &Generator, fresh: impl FnOnce() -> Key) -> Key {
-    MODES.with_borrow_mut(|modes| {
-        let replay = modes.iter().rposition(|mode| matches!(mode, Mode::Replaying { .. }));
-        let (outer, inner) = modes.split_at_mut(replay.map_or(0, |replay| replay + 1));
-        let mut repeated = None;
-        if let Some(Mode::Replaying { left, drawn, overdrawn }) = outer.last_mut() {
-            repeated = left.place_of(generator).and_then(|at| left.0.remove(at));
-            match (&repeated, drawn.iter().any(|own| own.is(generator))) {
-                (Some(_), false) => drawn.push(generator.clone()),
-                (None, true) => *overdrawn = true,
-                _ => {}
-            }
-        }
-        let key = repeated.map_or_else(fresh, |(_, key)| key);
-        for mode in inner {
-            if let Mode::Recording(Tape(draws)) = mode {
-                draws.push_back((generator.clone(), key.clone()));
-            }
+    let made = generator.lock().made;
+    RUNS.with_borrow_mut(|runs| {
+        let first = runs.partition_point(|run| run.started < made);
+        let runs = &mut runs[first..];
+        let replay = runs.iter().rposition(|run| run.replaying);
+        let key = replay.and_then(|index| runs[index].repeat(generator)).unwrap_or_else(fresh);
+        for recording in &mut runs[replay.map_or(0, |index| index + 1)..] {
+            recording.tape.0.push_back((generator.clone(), key.clone()));
         }
         key
     })

@@ -1,60 +1,43 @@
-//! What a component puts in a checkpoint: named tensors, and named values as text.
+//! What a component puts in a checkpoint and takes from one: named tensors, and named values as text.
 
-mod plain;
 mod restorer;
+mod saver;
+mod shard;
 
-pub use restorer::{Layout, Restorer};
+pub use restorer::{Fill, Restorer};
+pub use saver::{Deferred, Saver};
+pub use shard::Shard;
 
-use crate::comm::World;
-use candle_core::{Result, Tensor};
-use std::collections::BTreeMap;
-use std::ops::{Deref, Range};
+use candle_core::{DType, Tensor};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use std::sync::{Arc, Mutex, PoisonError};
 
-/// Something that a checkpoint can hold. It cannot be implemented elsewhere.
-///
-/// | type | what is saved |
-/// |---|---|
-/// | [`MixedVarMap`](crate::amp::MixedVarMap) | weights and masters |
-/// | this crate's optimizers | moments, step counts, the learning rate, clipping, group settings and the place in a schedule |
-/// | [`LossScaler`](crate::amp::LossScaler) | its scale, counts and config |
-/// | [`Generator`](crate::Generator) | its seed and position |
-/// | [`World`](crate::distributed::World) | nothing; it makes ranks save and load together where no map or optimizer among the parts does |
-/// | `candle_nn::VarMap`, `Var` | the values, loaded in place |
-/// | `Tensor` | the values; loading replaces it, with the saved shape, on its own device |
-/// | integers, floats, `bool`, `String` | the value, exactly |
-pub trait Stateful: Part {}
-
-impl<T: Part + ?Sized> Stateful for T {}
-
-pub trait Part {
-    /// The job of several ranks that it belongs to, all of which then save and load together.
-    fn world(&self) -> Option<World> {
-        None
-    }
-
-    fn save(&self, out: &mut Saver) -> Result<()>;
-
-    /// Says what a load would do, and changes nothing.
-    fn restore<'a>(&'a mut self, input: &mut Restorer<'a>) -> Result<()>;
+/// A tensor's dtype and shape.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Layout {
+    #[serde(serialize_with = "dtype_to_name", deserialize_with = "dtype_from_name")]
+    pub dtype: DType,
+    pub shape: Vec<usize>,
 }
 
-impl Part for World {
-    fn world(&self) -> Option<World> {
-        (self.size() > 1).then(|| self.clone())
-    }
+fn dtype_to_name<S: Serializer>(dtype: &DType, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(dtype.as_str())
+}
 
-    fn save(&self, _: &mut Saver) -> Result<()> {
-        Ok(())
-    }
+fn dtype_from_name<'de, D: Deserializer<'de>>(deserializer: D) -> Result<DType, D::Error> {
+    String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+}
 
-    fn restore<'a>(&'a mut self, _: &mut Restorer<'a>) -> Result<()> {
-        Ok(())
+impl Layout {
+    pub fn of(tensor: &Tensor) -> Self {
+        Self { dtype: tensor.dtype(), shape: tensor.dims().into() }
     }
 }
 
-/// The job that any of the named parts belongs to.
-pub fn world_of<'a>(parts: &[(&str, impl Deref<Target = dyn Stateful + 'a>)]) -> Option<World> {
-    parts.iter().find_map(|(_, part)| part.world())
+impl std::fmt::Display for Layout {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} {:?}", self.dtype.as_str(), self.shape)
+    }
 }
 
 /// Where a part's state came from, by which ranks tell that theirs are alike without reading it.
@@ -62,53 +45,37 @@ pub fn world_of<'a>(parts: &[(&str, impl Deref<Target = dyn Stateful + 'a>)]) ->
 pub struct History {
     /// The checksum of the checkpoint that it was last loaded from.
     pub loaded: Option<String>,
-    /// Those since.
+    /// The steps that it has made since it was built or loaded.
     pub steps: u64,
+}
+
+/// Where a model's weights came from.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Origin {
+    /// They were built or imported, and belong to no run yet.
+    #[default]
+    New,
+    /// They were loaded from a checkpoint that names no run.
+    Unknown,
+    /// They were last loaded from, or saved to, a managed checkpoint of this run.
+    Run(String),
+}
+
+/// A model's [`Origin`]. Clones share it.
+#[derive(Clone, Debug, Default)]
+pub struct Lineage(Arc<Mutex<Origin>>);
+
+impl Lineage {
+    pub fn origin(&self) -> Origin {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    pub fn set(&self, origin: Origin) {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = origin;
+    }
 }
 
 /// The name in the file of a part's `key`. A part that is one thing has the empty key.
 fn full_name(part: &str, key: &str) -> String {
     if key.is_empty() { part.into() } else { format!("{part}/{key}") }
-}
-
-#[derive(Default)]
-pub struct Saver {
-    /// The part that is being saved.
-    pub part: String,
-    /// Contiguous, and sharing the storage of the live tensors.
-    pub tensors: BTreeMap<String, Tensor>,
-    /// For those that are only this rank's shard: the shape of the whole, and the shard's first element.
-    pub shards: BTreeMap<String, (Vec<usize>, usize)>,
-    pub values: BTreeMap<String, String>,
-}
-
-impl Saver {
-    pub fn tensor(&mut self, key: &str, tensor: &Tensor) -> Result<()> {
-        crate::kernels::check_device(tensor.device())?;
-        self.tensors.insert(full_name(&self.part, key), tensor.detach().contiguous()?);
-        Ok(())
-    }
-
-    /// `tensor` is the `elements` of a tensor that is shaped like `whole`.
-    pub fn shard(
-        &mut self,
-        key: &str,
-        whole: &Tensor,
-        elements: &Range<usize>,
-        tensor: &Tensor,
-    ) -> Result<()> {
-        if elements.len() != whole.elem_count() {
-            self.shards.insert(full_name(&self.part, key), (whole.dims().into(), elements.start));
-        }
-        self.tensor(key, tensor)
-    }
-
-    pub fn value(&mut self, key: &str, value: impl ToString) {
-        self.values.insert(full_name(&self.part, key), value.to_string());
-    }
-
-    /// Several numbers as one value, each with the digits that give it back exactly.
-    pub fn numbers(&mut self, key: &str, numbers: &[f64]) {
-        self.value(key, numbers.iter().map(|number| format!("{number:?}")).collect::<Vec<_>>().join(" "));
-    }
 }

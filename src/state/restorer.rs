@@ -1,28 +1,15 @@
 //! The plan of a load, drawn up and checked before anything changes.
 
-use super::{History, full_name};
-use candle_core::{DType, Result, Tensor};
+use super::{History, Layout, Shard, full_name};
+use candle_core::{Result, Tensor};
 use std::collections::{BTreeMap, HashSet};
-use std::ops::Range;
 use std::str::FromStr;
 
-/// A saved tensor's dtype and shape.
-#[derive(Clone, PartialEq)]
-pub struct Layout {
-    pub dtype: DType,
-    pub shape: Vec<usize>,
-}
-
-impl Layout {
-    pub fn of(tensor: &Tensor) -> Self {
-        Self { dtype: tensor.dtype(), shape: tensor.dims().into() }
-    }
-}
-
-impl std::fmt::Display for Layout {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{} {:?}", self.dtype.as_str(), self.shape)
-    }
+/// A tensor of the file, and the contiguous one that it is to overwrite.
+pub struct Fill {
+    pub name: String,
+    pub shard: Shard,
+    pub target: Tensor,
 }
 
 #[derive(Default)]
@@ -31,6 +18,9 @@ pub struct Restorer<'a> {
     pub part: String,
     /// The file's checksum.
     pub identity: String,
+    /// The run that the file belongs to, if a manager wrote it.
+    pub run: Option<String>,
+    pub notes: BTreeMap<String, String>,
     /// What the file has that no part has asked for yet.
     pub tensors: BTreeMap<String, Layout>,
     pub values: BTreeMap<String, String>,
@@ -39,10 +29,7 @@ pub struct Restorer<'a> {
     pub missing: Vec<String>,
     /// What the file has in a form that does not fit.
     pub conflicts: Vec<String>,
-    /// The file's tensors, and the contiguous ones that they are to overwrite.
-    pub fills: Vec<(String, Tensor)>,
-    /// For those of which only a shard is wanted, its first element.
-    pub starts: BTreeMap<String, usize>,
+    pub fills: Vec<Fill>,
     /// The parameters whose masters are planned for, by address.
     pub masters: HashSet<usize>,
     /// What to do after the fills.
@@ -61,25 +48,12 @@ impl<'a> Restorer<'a> {
 
     /// Plans to overwrite `target`. Returns whether the file has a tensor that fits it.
     pub fn fill(&mut self, key: &str, target: &Tensor) -> Result<bool> {
-        self.fill_from(key, Layout::of(target), target)
+        self.fill_shard(key, &Shard::whole(target.dims()), target)
     }
 
-    /// [`fill`](Self::fill) with the `elements` of a tensor that is shaped like `whole`.
-    pub fn fill_shard(
-        &mut self,
-        key: &str,
-        whole: &Tensor,
-        elements: &Range<usize>,
-        target: &Tensor,
-    ) -> Result<bool> {
-        if elements.len() == whole.elem_count() {
-            return self.fill(key, target);
-        }
-        self.starts.insert(full_name(&self.part, key), elements.start);
-        self.fill_from(key, Layout { dtype: target.dtype(), ..Layout::of(whole) }, target)
-    }
-
-    fn fill_from(&mut self, key: &str, wanted: Layout, target: &Tensor) -> Result<bool> {
+    /// [`fill`](Self::fill) with a part of the file's tensor.
+    pub fn fill_shard(&mut self, key: &str, shard: &Shard, target: &Tensor) -> Result<bool> {
+        let wanted = Layout { dtype: target.dtype(), shape: shard.full_shape.clone() };
         crate::kernels::check_device(target.device())?;
         let name = full_name(&self.part, key);
         match self.tensors.remove(&name) {
@@ -89,7 +63,7 @@ impl<'a> Restorer<'a> {
             }
             Some(_) if !target.is_contiguous() => self.conflict(key, "is not contiguous here"),
             Some(_) => {
-                self.fills.push((name, target.detach()));
+                self.fills.push(Fill { name, shard: shard.clone(), target: target.clone() });
                 return Ok(true);
             }
         }
@@ -131,7 +105,18 @@ impl<'a> Restorer<'a> {
         self.conflicts.push(format!("{:?} {problem}", full_name(&self.part, key)));
     }
 
-    pub fn note_in(&mut self, history: &'a mut History) {
+    /// What the file notes under `key`, if that is not `here`. Older files have no notes.
+    pub fn changed_note(&self, key: &str, here: &str) -> Option<String> {
+        self.notes.get(&full_name(&self.part, key)).filter(|saved| *saved != here).cloned()
+    }
+
+    /// Tells the user something once the load has succeeded. `text` follows "loading PART".
+    pub fn report(&mut self, text: String) {
+        let text = format!("loading {:?} {text}", self.part);
+        self.assign(move || crate::error::report("note", text));
+    }
+
+    pub fn restart(&mut self, history: &'a mut History) {
         let loaded = Some(self.identity.clone());
         self.assign(move || *history = History { loaded, steps: 0 });
     }

@@ -1,4 +1,5 @@
 use super::elementwise::update_elements;
+use super::optimizer::overflows_squared;
 use crate::kernels::step::Update;
 use candle_core::Result;
 
@@ -10,7 +11,7 @@ pub fn adagrad(update: Update, lr_decay: f32, initial: f32) -> Result<()> {
         &coefficients,
         #[inline(always)]
         move |c, g, p, [sum]| {
-            let g = g + c.weight_decay * *p;
+            let g = if overflows_squared(g) { 0.0 } else { g + c.weight_decay * *p };
             *sum = *sum + if c.step == 1.0 { initial } else { 0.0 } + g * g;
             *p -= c.lr * (g / (sum.sqrt() + c.eps));
         },

@@ -1,4 +1,5 @@
 use super::elementwise::update_elements;
+use super::optimizer::overflows_squared;
 use crate::kernels::step::{MasterFormat, Update};
 use candle_core::Result;
 
@@ -17,8 +18,12 @@ fn with_moments<const M: usize>(update: Update, l2_decay: bool) -> Result<()> {
             let (mut m, mut v) = (moments[0], moments[1]);
             c.advance_moments(g + coupled * *p, &mut m, &mut v);
             let largest = if M == 3 && moments[M - 1] > v { moments[M - 1] } else { v };
-            (moments[0], moments[1], moments[M - 1]) = (m, v, largest);
-            *p -= c.lr * c.direction(m, largest, decoupled, *p);
+            let stepped = *p - c.lr * c.direction(m, largest, decoupled, *p);
+            // Selected and not branched on, so that the loop is vectorised.
+            let chosen = |old: f32, new: f32| if overflows_squared(g) { old } else { new };
+            let new = [chosen(moments[0], m), chosen(moments[1], v), chosen(moments[M - 1], largest)];
+            [moments[0], moments[1], moments[M - 1]] = new;
+            *p = chosen(*p, stepped);
         },
     )
 }

@@ -1,5 +1,5 @@
 use super::floats::{TILE, tiles};
-use super::optimizer::Param;
+use super::optimizer::{Param, overflows_squared};
 use super::simd::sum_squares;
 use super::table::{Chunk, for_each_chunk, for_each_row, required};
 use crate::kernels::step::{Coefficients, Update};
@@ -48,7 +48,8 @@ fn advance(chunk: Chunk<1, 4>, c: Coefficients) -> Result<(f64, f64)> {
         let moments = first[tile.clone()].iter_mut().zip(&mut second[tile.clone()]);
         let inputs = p.iter().zip(grad.read(tile, &mut buffer));
         for ((u, (p, g)), (m, v)) in direction.iter_mut().zip(inputs).zip(moments) {
-            c.advance_moments(g * c.grad_factor, m, v);
+            let g = g * c.grad_factor;
+            c.advance_moments(if overflows_squared(g) { 0.0 } else { g }, m, v);
             *u = c.direction(*m, *v, c.weight_decay, *p);
         }
         squares.0 += sum_squares(p);

@@ -2,7 +2,7 @@
 
 use super::floats::FloatsMut;
 use super::table::required;
-use crate::kernels::step::Coefficients;
+use crate::kernels::step::{Coefficients, MAX_SQUARABLE};
 use candle_core::Result;
 use half::{bf16, f16};
 use std::ops::Range;
@@ -68,6 +68,13 @@ fn adopt<T: Copy + PartialEq + Into<f32>>(
             }
         }
     }
+}
+
+/// Whether a gradient is finite but its square is not. A step that takes no norm leaves such an element alone, since
+/// an infinite moment would stop its weight for good.
+#[inline(always)]
+pub fn overflows_squared(g: f32) -> bool {
+    (g.abs() > MAX_SQUARABLE) & (g.abs() < f32::INFINITY)
 }
 
 impl Coefficients {

@@ -14,10 +14,10 @@ pub fn decide_step(
     let field = |tensor: &Tensor, field: usize| tensor.to_vec1::<f64>().map(|values| values[field]);
     let scale = scaler.map_or(Ok(1.0), |scaler| field(scaler, state::SCALE))?;
     let norm = field(own_squares, 0)?.sqrt() / scale;
-    let finite = ((field(all_squares, 0)?.sqrt() / scale) as f32).is_finite();
+    let all_norm = field(all_squares, 0)?.sqrt() / scale;
     let mut values = [0.0; decision::LEN];
     values[decision::GRAD_FACTOR] = (clip.max_norm / (norm + clip.guard)).clamp(0.0, 1.0) / scale;
-    values[decision::SKIP] = f64::from(!finite);
+    values[decision::SKIP] = f64::from(!(all_norm as f32).is_finite() || all_norm > clip.skip_above);
     values[decision::NORM] = norm;
     super::device::write_values(decision, &values)
 }
@@ -28,9 +28,14 @@ pub fn advance_schedule(
     peak: &Tensor,
     decision: Option<&Tensor>,
     curve: Curve,
+    table: Option<&Tensor>,
 ) -> Result<()> {
     let step = steps.to_vec1::<f64>()?[0] + 1.0;
-    super::device::write_values(lr, &[peak.to_vec1::<f64>()?[0] * curve.factor(step)])?;
+    let factor = match table {
+        Some(table) => table.get((step as usize).min(table.elem_count()) - 1)?.to_scalar()?,
+        None => curve.factor(step),
+    };
+    super::device::write_values(lr, &[peak.to_vec1::<f64>()?[0] * factor])?;
     let skipped =
         decision.map(Tensor::to_vec1::<f64>).transpose()?.is_some_and(|given| given[decision::SKIP] != 0.0);
     super::device::write_values(steps, &[step - f64::from(skipped)])

@@ -13,6 +13,7 @@ struct DecideArgs {
     decision: u64,
     max_norm: f64,
     norm_guard: f64,
+    skip_above: f64,
 }
 
 pub fn decide_step(
@@ -30,6 +31,7 @@ pub fn decide_step(
         decision: gpu.address(decision)?,
         max_norm: clip.max_norm,
         norm_guard: clip.guard,
+        skip_above: clip.skip_above,
     };
     // SAFETY: the kernel reads one f64 of each input and writes a whole decision.
     unsafe { gpu.launch(&MODULE, "decide_step", Launch::ONE_THREAD, &args) }
@@ -41,6 +43,8 @@ struct ScheduleArgs {
     steps: u64,
     peak: u64,
     decision: u64,
+    table: u64,
+    table_len: usize,
     curve: Curve,
 }
 
@@ -51,10 +55,19 @@ pub fn advance_schedule(
     peak: &Tensor,
     decision: Option<&Tensor>,
     curve: Curve,
+    table: Option<&Tensor>,
 ) -> Result<()> {
     let (lr, steps, peak) = (gpu.address(lr)?, gpu.address(steps)?, gpu.address(peak)?);
-    let args = ScheduleArgs { lr, steps, peak, decision: gpu.address_or_null(decision)?, curve };
-    // SAFETY: the kernel uses one f64 of each tensor, and a whole decision.
+    let args = ScheduleArgs {
+        lr,
+        steps,
+        peak,
+        decision: gpu.address_or_null(decision)?,
+        table: gpu.address_or_null(table)?,
+        table_len: table.map_or(0, Tensor::elem_count),
+        curve,
+    };
+    // SAFETY: the kernel uses one f64 of each tensor, within the table's length, and a whole decision.
     unsafe { gpu.launch(&MODULE, "advance_schedule", Launch::ONE_THREAD, &args) }
 }
 

@@ -4,13 +4,13 @@ mod blocks;
 mod layout;
 
 use super::pointwise::draw_dropout;
-use crate::Generator;
 use crate::autograd::{attach, only};
 use crate::check::{self, Pair};
 use crate::kernels::attention::{Flash, supports};
 use crate::kernels::device::empty;
 use crate::kernels::softmax::Scoring;
 use crate::kernels::{self, Output, axpby::cast, dense};
+use crate::random::Generator;
 use candle_core::{DType, Result, Tensor, bail};
 use layout::Layout;
 
@@ -106,25 +106,26 @@ impl Attention {
             (layout.as_given(&blocks::forward(&scoring, &qkv)?)?, None)
         };
         let shapes: Vec<_> = inputs.iter().map(|input| input.shape().clone()).collect();
-        let [out] =
-            attach(&Vec::from_iter(inputs.iter().copied().map(Some)), [Output::take(out)?], |[out]| {
-                let saved = lse.map(|lse| (lse, out));
-                move |grads: &[Option<Tensor>], _: &[bool]| {
-                    let dout = layout.by_head(&dense(only(grads)?)?)?;
-                    let grads = match &saved {
-                        Some((lse, out)) => {
-                            let grads = shapes
-                                .iter()
-                                .map(|shape| empty(shape, dtype, out.device()))
-                                .collect::<Result<Vec<_>>>()?;
-                            let flash = Flash { scoring: &scoring, qkv: &qkv, out: &layout.by_head(out)? };
-                            flash.backward(lse, &dout, &layout.split(&grads)?).map(|()| grads)?
-                        }
-                        None => layout.join(&blocks::backward(&scoring, &qkv, &dout)?)?,
-                    };
-                    Ok(grads.into_iter().map(Some).collect())
-                }
-            })?;
+        let inputs = Vec::from_iter(inputs.iter().copied().map(Some));
+        let reads = [&inputs[..], &[self.mask.as_ref(), self.key_mask.as_ref()]].concat();
+        let [out] = attach(&inputs, &reads, [Output::take(out)?], |[out]| {
+            let saved = lse.map(|lse| (lse, out));
+            move |grads: &[Option<Tensor>], _: &[bool]| {
+                let dout = layout.by_head(&dense(only(grads)?)?)?;
+                let grads = match &saved {
+                    Some((lse, out)) => {
+                        let grads = shapes
+                            .iter()
+                            .map(|shape| empty(shape, dtype, out.device()))
+                            .collect::<Result<Vec<_>>>()?;
+                        let flash = Flash { scoring: &scoring, qkv: &qkv, out: &layout.by_head(out)? };
+                        flash.backward(lse, &dout, &layout.split(&grads)?).map(|()| grads)?
+                    }
+                    None => layout.join(&blocks::backward(&scoring, &qkv, &dout)?)?,
+                };
+                Ok(grads.into_iter().map(Some).collect())
+            }
+        })?;
         Ok(out)
     }
 

@@ -1,15 +1,13 @@
-use super::{Parameter, Precision};
-use crate::check::Pair;
-use crate::comm::World;
+use super::builder::{Backend, NameTest, Rules};
+use super::{Buffers, Parameter, Precision};
+use crate::access::Storages;
+use crate::check::{self, Pair};
 use crate::kernels::{self, device::copy_to};
-use crate::state::{Part, Restorer, Saver};
-use candle_core::{DType, Device, Error, Result, Shape, Tensor, Var, bail};
-use candle_nn::var_builder::SimpleBackend;
-use candle_nn::{Init, VarBuilder};
+use crate::state::Lineage;
+use candle_core::{DType, Device, Error, Result, Tensor, Var};
+use candle_nn::VarBuilder;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-
-type NameTest = Arc<dyn Fn(&str) -> bool + Send + Sync>;
 
 /// A model's named weights in one [`Precision`], each half weight with an f32 master that the
 /// optimizer updates.
@@ -35,18 +33,11 @@ pub struct MixedVarMap {
 }
 
 #[derive(Default)]
-struct Shared {
-    parameters: BTreeMap<String, Arc<Parameter>>,
-    rules: Rules,
-}
-
-/// How parameters are made.
-#[derive(Clone, Default)]
-struct Rules {
-    seed: u64,
-    keep_f32: Vec<NameTest>,
-    /// Each with the state that it sets; the last that matches wins.
-    freezes: Vec<(NameTest, bool)>,
+pub(super) struct Shared {
+    pub parameters: BTreeMap<String, Arc<Parameter>>,
+    pub rules: Rules,
+    pub buffers: Buffers,
+    lineage: Lineage,
 }
 
 impl MixedVarMap {
@@ -70,6 +61,15 @@ impl MixedVarMap {
     #[must_use]
     pub fn keep_f32(self, test: impl Fn(&str) -> bool + Send + Sync + 'static) -> Self {
         self.lock().rules.keep_f32.push(Arc::new(test));
+        self
+    }
+
+    /// Makes the parameters whose names pass `test` buffers, from now on: state that the model updates by itself.
+    /// A buffer is saved and loaded, and never optimized. Integers, and candle's `running_mean` and
+    /// `running_var`, always are.
+    #[must_use]
+    pub fn buffers(self, test: impl Fn(&str) -> bool + Send + Sync + 'static) -> Self {
+        self.lock().rules.buffers.push(Arc::new(test));
         self
     }
 
@@ -106,8 +106,10 @@ impl MixedVarMap {
     pub fn subset(&self, test: impl Fn(&str) -> bool) -> Self {
         let chosen = self.parameters().into_iter().filter(|parameter| test(&parameter.name));
         let parameters = chosen.map(|parameter| (parameter.name.clone(), parameter)).collect();
-        let rules = self.lock().rules.clone();
-        Self { precision: self.precision, shared: Arc::new(Mutex::new(Shared { parameters, rules })) }
+        let Shared { rules, buffers, lineage, .. } = &*self.lock();
+        let shared =
+            Shared { parameters, rules: rules.clone(), buffers: buffers.clone(), lineage: lineage.clone() };
+        Self { precision: self.precision, shared: Arc::new(Mutex::new(shared)) }
     }
 
     /// The names of all parameters, sorted.
@@ -131,14 +133,32 @@ impl MixedVarMap {
     }
 
     /// Sets `name` from a float tensor of its shape on any device. The master keeps what the
-    /// weight rounds away.
+    /// weight rounds away. A finite value that is too large for the weight's dtype is an error.
     pub fn set(&self, name: &str, value: &Tensor) -> Result<()> {
         let parameter = self.parameter(name)?;
+        let (dtype, device) = (parameter.var.dtype(), parameter.var.device());
         let like = (format_args!("{name:?}"), parameter.var.as_tensor());
-        Pair { op: "MixedVarMap::set", given: ("the value", value), like }.same_shape()?;
+        let pair = Pair { op: "MixedVarMap::set", given: ("the value", value), like };
+        pair.same_shape()?;
+        if dtype.is_int() {
+            pair.same_dtype()?;
+            return parameter.set(&copy_to(&kernels::dense(value)?, device)?);
+        }
+        let what = format_args!("MixedVarMap::set: the value for {name:?}");
+        if value.dtype() != DType::F64 {
+            kernels::check_supported(value, what)?;
+        }
+        check::fits(what, value, dtype)?;
         let value = if value.dtype() == DType::F64 { value.to_dtype(DType::F32)? } else { value.clone() };
-        kernels::check_supported(&value, format_args!("MixedVarMap::set: the value for {name:?}"))?;
-        parameter.set(&copy_to(&value.detach(), parameter.var.device())?)
+        parameter.set(&copy_to(&value.detach(), device)?)
+    }
+
+    pub(crate) fn storages(&self) -> Storages {
+        Storages::of(self.all_vars().iter().map(Var::as_tensor))
+    }
+
+    pub(crate) fn lineage(&self) -> Lineage {
+        self.lock().lineage.clone()
     }
 
     /// In the order of their names.
@@ -151,15 +171,15 @@ impl MixedVarMap {
         self.lock().parameters.len()
     }
 
-    fn lock(&self) -> MutexGuard<'_, Shared> {
+    pub(super) fn lock(&self) -> MutexGuard<'_, Shared> {
         self.shared.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn find(&self, name: &str) -> Option<Arc<Parameter>> {
+    pub(super) fn find(&self, name: &str) -> Option<Arc<Parameter>> {
         self.lock().parameters.get(name).cloned()
     }
 
-    fn parameter(&self, name: &str) -> Result<Arc<Parameter>> {
+    pub(crate) fn parameter(&self, name: &str) -> Result<Arc<Parameter>> {
         self.find(name).ok_or_else(|| {
             Error::msg(format!(
                 "the MixedVarMap has no parameter {name:?}; build the model first, and see `names()`"
@@ -185,81 +205,22 @@ impl std::fmt::Debug for MixedVarMap {
     }
 }
 
-impl Part for MixedVarMap {
-    fn world(&self) -> Option<World> {
-        self.lock().parameters.values().find_map(|parameter| parameter.world()).cloned()
-    }
-
-    fn save(&self, out: &mut Saver) -> Result<()> {
-        if self.len() == 0 {
-            bail!("cannot save {:?}: the MixedVarMap is empty; build the model first", out.part);
-        }
-        self.parameters().iter().try_for_each(|parameter| {
-            out.tensor(&format!("weight/{}", parameter.name), &parameter.var)?;
-            parameter.save_master(&parameter.name, out)
-        })
-    }
-
-    fn restore<'a>(&'a mut self, input: &mut Restorer<'a>) -> Result<()> {
-        if self.len() == 0 {
-            bail!("cannot load {:?}: the MixedVarMap is empty; build the model first", input.part);
-        }
-        for parameter in self.parameters() {
-            if input.fill(&format!("weight/{}", parameter.name), &parameter.var)? {
-                parameter.restore_master(&parameter.name, input)?;
-            }
-        }
+/// No public call splits a weight yet.
+#[cfg(test)]
+impl MixedVarMap {
+    /// Adds the slice `range` along `dim` of an f32 matrix.
+    pub(crate) fn add_slice(
+        &self,
+        name: &str,
+        full: &Tensor,
+        dim: usize,
+        range: std::ops::Range<usize>,
+    ) -> Result<()> {
+        let var =
+            Var::from_tensor(&full.narrow(dim, range.start, range.len())?.to_dtype(self.precision.dtype())?)?;
+        let mut parameter = Parameter::adopt(name.into(), var, super::Role::Weight, Buffers::default());
+        parameter.shard = crate::state::Shard::along(full.dims(), dim, range);
+        self.lock().parameters.insert(name.into(), parameter.register(true));
         Ok(())
-    }
-}
-
-struct Backend(MixedVarMap);
-
-impl SimpleBackend for Backend {
-    fn get(&self, shape: Shape, name: &str, init: Init, dtype: DType, device: &Device) -> Result<Tensor> {
-        kernels::check_device(device)?;
-        kernels::check_dtype(dtype, format_args!("the dtype asked for {name:?}"))?;
-        // Users' tests run and values are drawn with the lock released: both may take any time.
-        let rules = self.0.lock().rules.clone();
-        let dtype = if rules.keep_f32.iter().any(|test| test(name)) { DType::F32 } else { dtype };
-        let parameter = match self.0.find(name) {
-            Some(parameter) => parameter,
-            None => {
-                if dtype == DType::BF16 {
-                    kernels::device::check_bf16(
-                        device,
-                        &format!("{name:?} is to be"),
-                        "use the precision f16",
-                    )?;
-                }
-                let frozen =
-                    rules.freezes.iter().rfind(|(test, _)| test(name)).is_some_and(|(_, frozen)| *frozen);
-                let exact =
-                    Tensor::from_vec(super::init::values(rules.seed, name, &shape, init)?, &shape, device)?;
-                let parameter = Parameter::new(name.into(), exact, dtype, frozen)?.registered();
-                self.0.lock().parameters.entry(name.into()).or_insert(parameter).clone()
-            }
-        };
-        let var = &parameter.var;
-        if var.shape() != &shape || var.dtype() != dtype || !kernels::device::same_queue(var.device(), device)
-        {
-            let describe = |dtype: DType, shape: &Shape, device| {
-                format!("{} {:?} on {}", dtype.as_str(), shape.dims(), crate::device::name(device))
-            };
-            bail!(
-                "{name:?} exists as {} but is asked for as {}; use one builder for it, or another name",
-                describe(var.dtype(), var.shape(), var.device()),
-                describe(dtype, &shape, device)
-            );
-        }
-        Ok(parameter.hand_out())
-    }
-
-    fn get_unchecked(&self, name: &str, dtype: DType, device: &Device) -> Result<Tensor> {
-        self.get(self.0.parameter(name)?.var.shape().clone(), name, Init::default(), dtype, device)
-    }
-
-    fn contains_tensor(&self, name: &str) -> bool {
-        self.0.find(name).is_some()
     }
 }

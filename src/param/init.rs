@@ -5,7 +5,7 @@
 //! which a model makes its parameters.
 
 use crate::kernels::random::Stream;
-use candle_core::{Result, Shape, bail};
+use candle_core::{DType, Device, Result, Shape, Tensor, bail};
 use candle_nn::Init;
 use candle_nn::init::NormalOrUniform;
 
@@ -26,6 +26,9 @@ pub fn values(seed: u64, name: &str, shape: &Shape, init: Init) -> Result<Vec<f3
             }
         }
     };
+    if offset.is_finite() && spread.is_finite() && !((offset.abs() + spread.abs()) as f32).is_finite() {
+        bail!("cannot initialise {name:?} with {init:?}: the values would be too large for f32");
+    }
     if spread == 0.0 && !offset.is_nan() {
         return Ok(vec![offset as f32; len]);
     }
@@ -35,4 +38,16 @@ pub fn values(seed: u64, name: &str, shape: &Shape, init: Init) -> Result<Vec<f3
         );
     }
     Ok(Stream::new(seed, name).values(len, matches!(distribution, Normal), offset, spread))
+}
+
+/// On the host. Integers start from a constant.
+pub fn integers(name: &str, shape: &Shape, init: Init, dtype: DType) -> Result<Tensor> {
+    if let Init::Const(value) = init {
+        let one = Tensor::new(value, &Device::Cpu)?.to_dtype(dtype)?;
+        if one.to_dtype(DType::F64)?.to_scalar::<f64>()? == value {
+            return one.broadcast_as(shape)?.contiguous();
+        }
+    }
+    let dtype = dtype.as_str();
+    bail!("cannot initialise {name:?}, which is {dtype}, with {init:?}; use a constant that {dtype} holds")
 }

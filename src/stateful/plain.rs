@@ -1,6 +1,8 @@
-//! Users' own values, and candle's types, as parts of a checkpoint.
+//! Numbers, text, generators and candle's types as parts of a checkpoint.
 
-use super::{Part, Restorer, Saver};
+use super::Part;
+use crate::random::Generator;
+use crate::state::{Restorer, Saver};
 use candle_core::{Result, Tensor, Var};
 use candle_nn::VarMap;
 use std::sync::PoisonError;
@@ -61,5 +63,21 @@ impl Part for VarMap {
     fn restore<'a>(&'a mut self, input: &mut Restorer<'a>) -> Result<()> {
         let vars = self.data().lock().unwrap_or_else(PoisonError::into_inner);
         vars.iter().try_for_each(|(name, var)| input.fill(&format!("weight/{name}"), var).map(drop))
+    }
+}
+
+impl Part for Generator {
+    fn save(&self, out: &mut Saver) -> Result<()> {
+        let (seed, draws) = self.position();
+        out.value("seed", seed);
+        out.value("draws", draws);
+        Ok(())
+    }
+
+    fn restore<'a>(&'a mut self, input: &mut Restorer<'a>) -> Result<()> {
+        if let (Some(seed), Some(draws)) = (input.value("seed"), input.value("draws")) {
+            input.assign(move || self.seek(seed, draws));
+        }
+        Ok(())
     }
 }

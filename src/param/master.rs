@@ -35,24 +35,37 @@ impl MasterFormat {
 #[derive(Clone, Debug)]
 pub struct Master {
     pub format: MasterFormat,
-    /// The elements that this rank keeps it for.
-    pub shard: Range<usize>,
+    /// The elements of the weight that this process keeps it for.
+    pub elements: Range<usize>,
     /// Only a half weight that has been trainable has one. It is never handed to users.
     pub tensor: Option<Tensor>,
 }
 
 impl Master {
     pub fn is_wanted(&self) -> bool {
-        self.format != MasterFormat::Absent && !self.shard.is_empty()
+        self.format != MasterFormat::Absent && !self.elements.is_empty()
     }
 
-    /// A whole f32 value as a weight of `dtype`, and as this rank's shard of what is kept beside it.
+    /// A new tensor for this master, which adds nothing to `weight`.
+    pub fn tensor_for(&self, weight: &Tensor) -> Result<Tensor> {
+        let weight = flat_view(weight, &self.elements)?;
+        if self.format == MasterFormat::Remainder { weight.zeros_like() } else { cast(&weight, DType::F32) }
+    }
+
+    /// Drops what the master adds to `weight`.
+    pub fn reset_to(&self, weight: &Tensor) -> Result<()> {
+        self.tensor
+            .as_ref()
+            .map_or(Ok(()), |target| crate::kernels::device::overwrite(target, &self.tensor_for(weight)?))
+    }
+
+    /// A whole f32 value as a weight of `dtype`, and as this process's part of what is kept beside it.
     pub fn split(&self, exact: &Tensor, dtype: DType) -> Result<(Tensor, Option<Tensor>)> {
         let (weight, kept) = match self.format {
             MasterFormat::Remainder => remainder::split_tensor(exact)?,
             MasterFormat::Full | MasterFormat::Absent => (cast(exact, dtype)?, exact.clone()),
         };
-        let own = || crate::kernels::device::copy_of(&flat_view(&kept, &self.shard)?, exact.device());
+        let own = || crate::kernels::device::copy_of(&flat_view(&kept, &self.elements)?, exact.device());
         Ok((weight, self.is_wanted().then(own).transpose()?))
     }
 }

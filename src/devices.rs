@@ -1,10 +1,8 @@
-//! Opening and diagnosing devices, and their memory figures.
+//! Opening devices, and their memory figures.
 
-use crate::{error, kernels};
+use crate::error::{self, OutOfMemory};
+use crate::kernels;
 use candle_core::{Device, DeviceLocation, Error, Result, bail};
-
-pub use crate::diagnosis::{Diagnosis, diagnose};
-pub use crate::error::OutOfMemory;
 
 pub(crate) const DEFAULT: &str = if cfg!(feature = "cuda") { "cuda" } else { "cpu" };
 

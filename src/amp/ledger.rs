@@ -1,0 +1,159 @@
+//! A scaler's record of the losses that it has scaled, by which it knows the scale of a store's gradients.
+
+use crate::autograd::{ScaledPasses, Scales, scale_loss, variables_of};
+use crate::kernels::device::copy_of;
+use crate::kernels::graph::is_capturing;
+use crate::kernels::scaler::state;
+use crate::param::Parameter;
+use crate::version::{self, serial};
+use candle_core::backprop::GradStore;
+use candle_core::{Result, Tensor, TensorId, bail};
+use std::collections::{HashSet, VecDeque};
+use std::sync::Arc;
+
+/// Gradients may wait for this many steps of other models that share the scaler.
+const KEPT_SCALES: usize = 64;
+
+pub struct Ledger {
+    /// Names the present scale.
+    tag: usize,
+    /// Earlier scales with their tags, the newest last.
+    past: VecDeque<(usize, Tensor)>,
+    period: Period,
+}
+
+/// What has been scaled since the last step.
+#[derive(Default)]
+struct Period {
+    last_loss: Option<TensorId>,
+    /// Whether the scale itself has been handed out, for gradients that are made some other way.
+    lent: bool,
+    /// The variables that the scaled losses depend on.
+    variables: HashSet<TensorId>,
+    passes: ScaledPasses,
+}
+
+impl Period {
+    /// Whether a store that names no scale can be one that the user has filled from scaled gradients.
+    fn may_explain(&self, grads: &GradStore, weights: &[Arc<Parameter>]) -> bool {
+        let ids: HashSet<_> = weights.iter().map(|weight| weight.var.id()).collect();
+        // candle's own backward leaves gradients of constants in its store, and would have left the scale too.
+        let is_from_candle = grads.get_ids().any(|id| !ids.contains(id) && !self.variables.contains(id));
+        // The last pass that reached the weight must be a scaled one, and the gradient no older than that.
+        let is_plausible =
+            |weight: &Arc<Parameter>| match (grads.get(&weight.var), weight.version.differentiated()) {
+                (None, _) | (_, 0) => true,
+                (Some(grad), time) => {
+                    self.passes.start_of(time).is_some_and(|start| serial(grad.id()) > start)
+                }
+            };
+        self.lent
+            || (!ids.is_disjoint(&self.variables) && !is_from_candle && weights.iter().all(is_plausible))
+    }
+}
+
+impl Ledger {
+    pub fn new() -> Self {
+        Self { tag: version::now(), past: VecDeque::new(), period: Period::default() }
+    }
+
+    pub fn scales(&self) -> Scales {
+        Scales::of_tag(self.tag)
+    }
+
+    /// `wide` is `loss` in f32, and `factor` a new copy of the present scale.
+    pub fn scale(&mut self, loss: &Tensor, wide: &Tensor, factor: Tensor) -> Result<Tensor> {
+        let (period, variables) = (&mut self.period, variables_of(std::slice::from_ref(loss)));
+        if period.last_loss == Some(loss.id()) || !Scales::of_graph(&variables).tags.is_empty() {
+            bail!(
+                "this loss is scaled already; a call that takes the scaler, or is its own, takes the plain loss"
+            );
+        }
+        period.lent |= variables.is_empty() || loss.is_variable();
+        period.variables.extend(variables.iter().map(Tensor::id));
+        let scaled = match variables.is_empty() || loss.elem_count() == 0 {
+            true => wide.broadcast_mul(&factor),
+            false => scale_loss(wide, factor, self.tag, period.passes.clone()),
+        }?;
+        period.last_loss = Some(scaled.id());
+        Ok(scaled)
+    }
+
+    /// A tensor whose first value is the scale that the gradients of `weights` carry. `state` is the scaler's.
+    pub fn scale_of(
+        &self,
+        grads: &GradStore,
+        weights: &[Arc<Parameter>],
+        state: &Tensor,
+        is_off: bool,
+    ) -> Result<Tensor> {
+        if !is_off && self.period.last_loss.is_none() {
+            bail!(
+                "LossScaler::step: no loss was scaled since the last step, so these gradients would be \
+                 unscaled by the wrong number. Call backward on `scaler.scale(&loss)?`, and give \
+                 optimizers that share a backward pass to `step_all` together"
+            );
+        }
+        let scales = Scales::of_store(grads, weights.iter().map(|weight| weight.var.as_tensor()));
+        if is_off {
+            scales.refuse_scaled("LossScaler::step", "give them to the scaler that scaled it")?;
+            return Ok(state.clone());
+        }
+        let found = scales.tags.iter().map(|&tag| self.find(tag, state)).collect::<Result<Vec<_>>>()?;
+        match &found[..] {
+            [] if weights.is_empty() || self.period.may_explain(grads, weights) => Ok(state.clone()),
+            [] => bail!(
+                "LossScaler::step: these gradients are of a loss that was not scaled; call backward on \
+                 `scaler.scale(&loss)?`, or use `scaler.backward(&loss)`"
+            ),
+            [scale] => Ok(scale.clone()),
+            [first, others @ ..] => check_equal(first, others).map(|()| first.clone()),
+        }
+    }
+
+    fn find(&self, tag: usize, state: &Tensor) -> Result<Tensor> {
+        match self.past.iter().find(|(known, _)| *known == tag) {
+            Some((_, scale)) => Ok(scale.clone()),
+            None if tag == self.tag => Ok(state.clone()),
+            None => bail!(
+                "LossScaler::step: these gradients were scaled by another scaler, or by this one before a load, a \
+                 captured step or its last {KEPT_SCALES} steps; compute them again with this scaler"
+            ),
+        }
+    }
+
+    /// At a step, before it moves the scale in `state`.
+    pub fn close_period(&mut self, state: &Tensor, scale_moves: bool) -> Result<()> {
+        // A captured step can neither keep a tensor nor free one.
+        if scale_moves && !is_capturing() {
+            self.past.push_back((self.tag, copy_of(&state.narrow(0, state::SCALE, 1)?, state.device())?));
+            self.past.drain(..self.past.len().saturating_sub(KEPT_SCALES));
+        }
+        self.period = Period::default();
+        if scale_moves {
+            self.tag = version::now();
+        }
+        Ok(())
+    }
+
+    /// For a step that has moved the scale unseen.
+    pub fn skip_period(&mut self) {
+        self.period = Period::default();
+        self.tag = version::now();
+    }
+}
+
+/// For micro-batches between which another model has stepped. It waits for the device.
+fn check_equal(first: &Tensor, others: &[Tensor]) -> Result<()> {
+    let read = |scale: &Tensor| scale.to_vec1::<f64>().map(|values| values[state::SCALE]);
+    for other in others {
+        let (first, other) = (read(first)?, read(other)?);
+        if first != other {
+            bail!(
+                "LossScaler::step: these gradients are sums of some that were scaled by {first} and some by {other}, \
+                 since another step moved the scale between them; give each model a scaler of its own"
+            );
+        }
+    }
+    Ok(())
+}

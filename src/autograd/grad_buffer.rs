@@ -1,0 +1,203 @@
+//! Carries gradients from a fused op's consumers to the op, within one backward pass.
+//!
+//! A graph may be walked again, by several threads at once, from within another pass, or after a pass that failed
+//! midway and left gradients behind. candle does not say which pass is calling, so each delivery notes its thread,
+//! its time and the stack frame of the pass, and a pass collects only its own.
+
+use crate::kernels::axpby::{accumulate, cast};
+use crate::kernels::{Workspace, dense, pointwise};
+use crate::version::serial;
+use candle_core::{DType, Result, Tensor, bail};
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+/// Up to this many gradients are added in their own dtype, which is quicker. More are summed in f32.
+const FEW: usize = 3;
+
+/// More than a few gradients are kept apart only while they take less than this.
+const MAX_BYTES: usize = 1 << 20;
+
+/// What a small tensor is counted as.
+const MIN_BYTES: usize = 256;
+
+thread_local! {
+    /// Names this thread, and shows when it has ended.
+    static THREAD: Arc<()> = Arc::new(());
+}
+
+/// One backward call of a consumer.
+pub struct Call {
+    sender: usize,
+    time: usize,
+    /// The pass began after this time.
+    not_before: usize,
+    frame: usize,
+}
+
+impl Call {
+    /// `node` and `grad` are what candle passed to the call, and `stamp` is a tensor that was made during it.
+    pub fn new(node: &Tensor, grad: &Tensor, stamp: &Tensor, pass_start: usize) -> Self {
+        let sender = serial(node.id());
+        Self {
+            sender,
+            time: serial(stamp.id()),
+            not_before: sender.max(pass_start),
+            // The gradient is a local of candle's `backward`, so two passes that run at once never share this.
+            frame: std::ptr::from_ref(grad).addr(),
+        }
+    }
+}
+
+/// One gradient, or the f32 sum of those that came from time `first` to time `last`.
+struct Term {
+    first: usize,
+    last: usize,
+    grad: Tensor,
+    is_sum: bool,
+}
+
+/// Deliveries that nothing shows to be of different passes.
+#[derive(Default)]
+struct Series {
+    /// The time of each sender's call.
+    calls: BTreeMap<usize, usize>,
+    /// A list for each output.
+    terms: Vec<Vec<Term>>,
+}
+
+/// The deliveries of the passes that one thread has run from one stack frame, which follow one another.
+struct Lane {
+    thread: Weak<()>,
+    frame: usize,
+    latest: usize,
+    previous: Series,
+    current: Series,
+}
+
+#[derive(Default)]
+pub struct GradBuffer(Mutex<Vec<Lane>>);
+
+impl GradBuffer {
+    fn lock(&self) -> MutexGuard<'_, Vec<Lane>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Removes this thread's lanes that are `wanted`, so that sums are taken with the lock released.
+    fn take_lanes(&self, wanted: impl Fn(&Lane) -> bool) -> Vec<Lane> {
+        let (thread, mut lanes) = (THREAD.with(Arc::as_ptr), self.lock());
+        lanes.retain(|lane| lane.thread.strong_count() != 0);
+        lanes.extract_if(.., |lane| lane.thread.as_ptr() == thread && wanted(lane)).collect()
+    }
+
+    /// Every backward call of a consumer delivers, if only `None`.
+    pub fn deliver(&self, call: &Call, output: usize, grad: Option<Tensor>) -> Result<()> {
+        let known = self.take_lanes(|lane| lane.frame == call.frame).pop();
+        let mut lane = known.filter(|lane| lane.latest > call.not_before).unwrap_or_else(|| Lane {
+            thread: THREAD.with(Arc::downgrade),
+            frame: call.frame,
+            latest: 0,
+            previous: Series::default(),
+            current: Series::default(),
+        });
+        // A pass calls each sender once, so a new one has begun since that call, and all before it is left over.
+        if lane.current.calls.get(&call.sender).is_some_and(|&time| time != call.time) {
+            lane.previous = std::mem::take(&mut lane.current);
+        }
+        lane.latest = call.time;
+        lane.current.add(call, output, grad)?;
+        self.lock().push(lane);
+        Ok(())
+    }
+
+    /// The sum of this pass's deliveries for each of `outputs`. A sum of many is f32.
+    ///
+    /// `token_grad` is candle's gradient for the receiver's token. candle made it when the pass's first sender
+    /// returned, and adding to an empty tensor keeps its id. So the pass's deliveries begin with the last one
+    /// that is no later than that tensor.
+    pub fn collect(&self, token_grad: &Tensor, outputs: usize) -> Result<Vec<Option<Tensor>>> {
+        let made = serial(token_grad.id());
+        let lanes = self.take_lanes(|_| true);
+        let times =
+            lanes.iter().flat_map(|lane| lane.previous.calls.values().chain(lane.current.calls.values()));
+        let Some(start) = times.copied().filter(|&time| time <= made).max() else {
+            bail!(
+                "a fused op's backward was called with no gradient delivered: this candle version is not supported"
+            );
+        };
+        // The others may belong to a pass that encloses this one.
+        let (own, others): (Vec<_>, Vec<_>) = lanes.into_iter().partition(|lane| lane.latest >= start);
+        self.lock().extend(others);
+
+        let mut lists: Vec<Vec<Term>> = (0..outputs).map(|_| Vec::new()).collect();
+        for series in own.into_iter().flat_map(|lane| [lane.previous, lane.current]) {
+            for (list, terms) in lists.iter_mut().zip(series.terms) {
+                list.extend(terms.into_iter().filter(|term| term.last >= start));
+            }
+        }
+        if lists.iter().flatten().any(|term| term.first < start) {
+            bail!(
+                "this backward pass met gradients that a failed one had left in the same graph; they are gone \
+                 now, so run it again"
+            );
+        }
+        lists.into_iter().map(total).collect()
+    }
+}
+
+impl Series {
+    fn add(&mut self, call: &Call, output: usize, grad: Option<Tensor>) -> Result<()> {
+        self.calls.insert(call.sender, call.time);
+        let Some(grad) = grad else { return Ok(()) };
+        if self.terms.len() <= output {
+            self.terms.resize_with(output + 1, Vec::new);
+        }
+        let bytes = (grad.elem_count() * grad.dtype().size_in_bytes()).max(MIN_BYTES);
+        let terms = &mut self.terms[output];
+        terms.push(Term { first: call.time, last: call.time, grad, is_sum: false });
+        if terms[0].is_sum || (terms.len() > FEW && terms.len() * bytes > MAX_BYTES) {
+            let rest = terms.split_off(1);
+            rest.into_iter().try_for_each(|term| terms[0].absorb(term))?;
+        }
+        Ok(())
+    }
+}
+
+impl Term {
+    fn absorb(&mut self, other: Self) -> Result<()> {
+        if self.grad.dtype() == DType::F64 {
+            self.grad = self.grad.add(&other.grad)?;
+        } else {
+            if !self.is_sum {
+                self.grad = cast(&self.grad, DType::F32)?;
+            }
+            let term = dense(&other.grad)?;
+            accumulate(term.device(), &mut Workspace::default(), [(&term, &self.grad)].into_iter(), 1.0)?;
+        }
+        (self.last, self.is_sum) = (other.last, true);
+        Ok(())
+    }
+}
+
+fn total(terms: Vec<Term>) -> Result<Option<Tensor>> {
+    let are_few = terms.len() <= FEW && !terms.iter().any(|term| term.is_sum);
+    let mut terms = terms.into_iter();
+    let Some(mut sum) = terms.next() else { return Ok(None) };
+    if are_few {
+        return terms.try_fold(sum.grad, |sum, term| add(&sum, &term.grad)).map(Some);
+    }
+    terms.try_for_each(|term| sum.absorb(term))?;
+    Ok(Some(sum.grad))
+}
+
+/// The sum of two gradients of one tensor, in f32 if either is.
+pub fn add(a: &Tensor, b: &Tensor) -> Result<Tensor> {
+    match (a.dtype(), b.dtype()) {
+        (DType::F64, _) => a.add(b),
+        (left, right) if left == right => Ok(pointwise::add(a, b)?.into_tensor()),
+        _ => add(&rounded(a.clone(), DType::F32)?, &rounded(b.clone(), DType::F32)?),
+    }
+}
+
+pub fn rounded(grad: Tensor, dtype: DType) -> Result<Tensor> {
+    if grad.dtype() == dtype { Ok(grad) } else { cast(&grad, dtype) }
+}

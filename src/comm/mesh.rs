@@ -1,0 +1,55 @@
+//! The ranks of a job as a grid with named axes. All arithmetic on ranks is here.
+
+/// A way in which ranks share the work.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Axis {
+    /// Each index runs some stages of the model.
+    Pipeline,
+    /// Each index takes a part of the batch.
+    Data,
+}
+
+/// Ranks are numbered along the last axis first, so neighbours are those that exchange the most.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Mesh {
+    /// In the order of [`Axis`].
+    sizes: [usize; 2],
+}
+
+impl Mesh {
+    /// With every rank on the data axis.
+    pub fn new(ranks: usize) -> Self {
+        Self { sizes: [1, ranks] }
+    }
+
+    /// Gives `axis` this size, at the cost of the data axis. `None` if the ranks do not divide.
+    pub fn with_size(mut self, axis: Axis, size: usize) -> Option<Self> {
+        let ranks = self.size(Axis::Data) * self.size(axis);
+        self.sizes[axis as usize] = size;
+        self.sizes[Axis::Data as usize] = ranks.checked_div(size)?;
+        ranks.is_multiple_of(size).then_some(self)
+    }
+
+    pub fn size(&self, axis: Axis) -> usize {
+        self.sizes[axis as usize]
+    }
+
+    fn stride(&self, axis: Axis) -> usize {
+        self.sizes[axis as usize + 1..].iter().product()
+    }
+
+    /// Where `rank` lies on `axis`.
+    pub fn index(&self, rank: usize, axis: Axis) -> usize {
+        rank / self.stride(axis) % self.size(axis)
+    }
+
+    /// The rank that lies at `index` on `axis`, and where `rank` does on the others.
+    pub fn peer(&self, rank: usize, axis: Axis, index: usize) -> usize {
+        rank - self.index(rank, axis) * self.stride(axis) + index * self.stride(axis)
+    }
+
+    /// The ranks that differ from `rank` only on `axis`, itself included, in rising order.
+    pub fn along(&self, rank: usize, axis: Axis) -> impl Iterator<Item = usize> {
+        (0..self.size(axis)).map(move |index| self.peer(rank, axis, index))
+    }
+}

@@ -1,0 +1,61 @@
+//! Deals out optimizer state to the ranks that have each parameter, as ZeRO's first stage does.
+
+use super::placement::Placement;
+use crate::param::{Owner, Parameter, Partition};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+/// Shards start at a multiple of this many elements, which keeps them aligned for the kernels.
+const GRAIN: usize = 8;
+
+pub fn deal(parameters: &[Arc<Parameter>], elementwise: bool) -> Vec<Partition> {
+    // Frozen parameters are dealt out apart, since they have no state yet.
+    let mut piles = BTreeMap::<_, Vec<usize>>::new();
+    for (index, parameter) in parameters.iter().enumerate().filter(|(_, own)| own.var.elem_count() != 0) {
+        if let Some(Placement { group, .. }) =
+            Placement::of(parameter).filter(|own| own.group.ranks.len() > 1)
+        {
+            piles.entry((&group.ranks, group.rank(), parameter.is_frozen())).or_default().push(index);
+        }
+    }
+    let mut partitions: Vec<_> = parameters.iter().map(|parameter| Partition::whole(parameter)).collect();
+    for ((ranks, own_index, _), pile) in piles {
+        let lengths: Vec<_> = pile.iter().map(|&index| parameters[index].var.elem_count()).collect();
+        let dealt =
+            if elementwise { cut_evenly(&lengths, ranks.len()) } else { keep_whole(&lengths, ranks.len()) };
+        for (index, owners) in pile.into_iter().zip(dealt) {
+            let own =
+                owners.iter().find(|owner| owner.index == own_index).map_or(0..0, |own| own.elements.clone());
+            partitions[index] = Partition { own, owners };
+        }
+    }
+    partitions
+}
+
+/// Lays the tensors end to end, and cuts them into equal parts.
+fn cut_evenly(lengths: &[usize], ranks: usize) -> Vec<Vec<Owner>> {
+    let grains: usize = lengths.iter().map(|len| len.div_ceil(GRAIN)).sum();
+    let part = grains.div_ceil(ranks) * GRAIN;
+    let (mut dealt, mut start) = (Vec::new(), 0);
+    for &len in lengths {
+        let within = |at: usize| at.clamp(start, start + len) - start;
+        let owner =
+            |index: usize| Owner { index, elements: within(index * part)..within((index + 1) * part) };
+        dealt.push((start / part..(start + len).div_ceil(part)).map(owner).collect());
+        start += len.next_multiple_of(GRAIN);
+    }
+    dealt
+}
+
+/// Takes the largest tensor first, and gives each to the rank that has least.
+fn keep_whole(lengths: &[usize], ranks: usize) -> Vec<Vec<Owner>> {
+    let mut order: Vec<_> = (0..lengths.len()).collect();
+    order.sort_by_key(|&tensor| std::cmp::Reverse(lengths[tensor]));
+    let (mut dealt, mut loads) = (vec![Vec::new(); lengths.len()], vec![0; ranks]);
+    for tensor in order {
+        let index = (0..ranks).min_by_key(|&index| loads[index]).unwrap_or(0);
+        loads[index] += lengths[tensor];
+        dealt[tensor].push(Owner { index, elements: 0..lengths[tensor] });
+    }
+    dealt
+}

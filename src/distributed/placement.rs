@@ -1,0 +1,104 @@
+//! A parameter's place in a job, through which optimizers and checkpoints reach the other ranks.
+
+use super::{gather, load, partition, step};
+use crate::comm::{Group, World};
+use crate::param::{Coordinator, Findings, Parameter, Partition, StepPlan};
+use crate::state::{Restorer, Saver};
+use crate::stateful::Part;
+use candle_core::{Result, Tensor, TensorId};
+use std::any::Any;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+pub struct Placement {
+    /// The ranks that have the parameter.
+    pub group: Group,
+    progress: Mutex<Progress>,
+}
+
+#[derive(Default)]
+pub struct Progress {
+    /// The gradient that was last averaged for it, since its last step.
+    pub averaged: Option<TensorId>,
+    /// Its version after its last step. Any other means that it has been set or loaded.
+    pub version: Option<usize>,
+    /// The steps since its replicas were last compared.
+    pub unchecked_steps: u64,
+}
+
+impl Placement {
+    pub fn new(group: Group) -> Self {
+        Self { group, progress: Mutex::default() }
+    }
+
+    pub fn of(parameter: &Parameter) -> Option<&Self> {
+        (parameter.coordinator()?.as_ref() as &dyn Any).downcast_ref()
+    }
+
+    pub fn progress(&self) -> MutexGuard<'_, Progress> {
+        self.progress.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn world(&self) -> &World {
+        &self.group.world
+    }
+}
+
+impl Coordinator for Placement {
+    fn check(&self) -> Result<()> {
+        self.world().device().synchronize()?;
+        self.world().check()
+    }
+
+    fn abort(&self, call: &str, cause: &str) {
+        self.world().fail(call, cause);
+    }
+
+    fn model_parts(&self) -> usize {
+        self.world().workers()
+    }
+
+    fn partition(&self, parameters: &[Arc<Parameter>], elementwise: bool) -> Result<Vec<Partition>> {
+        Ok(partition::deal(parameters, elementwise))
+    }
+
+    fn begin_step(&self, plan: Result<&StepPlan>) -> Result<Option<bool>> {
+        step::begin(self.world(), plan).map(Some)
+    }
+
+    /// In a pipeline the workers' sums are added up, so each gradient must be in only one of them.
+    fn counts_in_norm(&self, parameter: &Parameter) -> bool {
+        self.model_parts() == 1 || Self::of(parameter).is_none_or(|placement| placement.group.rank() == 0)
+    }
+
+    fn total_squares(&self, squares: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        if self.model_parts() == 1 { Ok(squares) } else { step::add_over_workers(self.world(), &squares) }
+    }
+
+    fn end_step(&self, plan: &StepPlan) -> Result<()> {
+        step::end(plan)
+    }
+
+    fn agree(&self, call: &str, own: Result<Findings>) -> Result<Findings> {
+        load::agree(self.world(), call, own)
+    }
+
+    fn gather(&self, own: Result<Saver>, write: &mut dyn FnMut(Saver) -> Result<()>) -> Result<()> {
+        gather::save(self.world(), own, write)
+    }
+}
+
+impl Part for World {
+    fn coordinator(&self) -> Option<Arc<dyn Coordinator>> {
+        // The group of all ranks exists from the start, or needs no other rank to be made.
+        let group = self.all_ranks().ok().filter(|_| self.size() > 1)?;
+        Some(Arc::new(Placement::new(group)))
+    }
+
+    fn save(&self, _: &mut Saver) -> Result<()> {
+        Ok(())
+    }
+
+    fn restore<'a>(&'a mut self, _: &mut Restorer<'a>) -> Result<()> {
+        Ok(())
+    }
+}

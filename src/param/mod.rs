@@ -1,0 +1,20 @@
+//! Parameters: what each is, its master, the part of it that is held here, and the map that names them.
+
+mod buffers;
+mod builder;
+mod coordinator;
+mod init;
+mod master;
+mod parameter;
+mod precision;
+mod registry;
+mod saved;
+mod var_map;
+
+pub use buffers::{Buffers, Snapshot};
+pub use coordinator::{
+    Coordinator, Findings, OneProcess, OptimizerPlan, Owner, ParameterPlan, Partition, StepPlan, or_abort,
+};
+pub use parameter::{Parameter, Role};
+pub use precision::Precision;
+pub use var_map::MixedVarMap;

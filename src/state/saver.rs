@@ -1,0 +1,59 @@
+//! What the parts of a checkpoint give to be written.
+
+use super::{Layout, Lineage, Shard, full_name};
+use candle_core::{Result, Tensor, TensorId};
+use std::collections::BTreeMap;
+
+#[derive(Default)]
+pub struct Saver {
+    /// The part that is being saved.
+    pub part: String,
+    /// They are contiguous, and share the storage of the live tensors.
+    pub tensors: BTreeMap<String, Tensor>,
+    /// For the tensors that are only a part of what the file will hold, which part they are.
+    pub shards: BTreeMap<String, Shard>,
+    pub deferred: BTreeMap<String, Deferred>,
+    pub values: BTreeMap<String, String>,
+    /// Facts that a load does not restore, but reports if they have changed.
+    pub notes: BTreeMap<String, String>,
+    /// The variables of the weights among the tensors.
+    pub weights: Vec<TensorId>,
+    pub lineages: Vec<Lineage>,
+    /// Whether training may not be able to go on from this state.
+    pub unhealthy: bool,
+}
+
+/// A tensor that is fetched only when it is needed, so that few exist at a time.
+pub struct Deferred {
+    pub layout: Layout,
+    pub fetch: Box<dyn Fn() -> Result<Tensor> + Send + Sync>,
+}
+
+impl Saver {
+    pub fn tensor(&mut self, key: &str, tensor: &Tensor) -> Result<()> {
+        crate::kernels::check_device(tensor.device())?;
+        self.tensors.insert(full_name(&self.part, key), tensor.detach().contiguous()?);
+        Ok(())
+    }
+
+    /// `tensor` holds the elements of `shard`.
+    pub fn shard(&mut self, key: &str, shard: &Shard, tensor: &Tensor) -> Result<()> {
+        if !shard.is_whole() {
+            self.shards.insert(full_name(&self.part, key), shard.clone());
+        }
+        self.tensor(key, tensor)
+    }
+
+    pub fn value(&mut self, key: &str, value: impl ToString) {
+        self.values.insert(full_name(&self.part, key), value.to_string());
+    }
+
+    /// Several numbers as one value, each with the digits that give it back exactly.
+    pub fn numbers(&mut self, key: &str, numbers: &[f64]) {
+        self.value(key, numbers.iter().map(|number| format!("{number:?}")).collect::<Vec<_>>().join(" "));
+    }
+
+    pub fn note(&mut self, key: &str, text: impl ToString) {
+        self.notes.insert(full_name(&self.part, key), text.to_string());
+    }
+}

@@ -1,7 +1,6 @@
 //! Counter-based random numbers: each is a function of a key and an index, and of nothing else.
 
 use candle_core::Tensor;
-use rayon::prelude::*;
 
 /// SplitMix64's output function, which makes a counter into a random word.
 #[inline(always)]
@@ -43,7 +42,7 @@ impl Stream {
     /// `offset + spread · draw` for draws that are standard normal, or else uniform in (0, 1).
     pub fn values(self, len: usize, normal: bool, offset: f64, spread: f64) -> Vec<f32> {
         let mut values = vec![0f32; len];
-        values.par_chunks_mut(2).with_min_len(4096).enumerate().for_each(|(pair, values)| {
+        let fill_pair = |pair: usize, values: &mut [f32]| {
             let mut draws = [self.uniform(2 * pair), self.uniform(2 * pair + 1)];
             if normal {
                 // Box and Muller's method.
@@ -54,7 +53,17 @@ impl Stream {
             for (value, draw) in values.iter_mut().zip(draws) {
                 *value = (offset + spread * draw) as f32;
             }
-        });
+        };
+        const PAIRS_IN_A_TASK: usize = 4096;
+        super::cpu::table::spread(
+            values.chunks_mut(2 * PAIRS_IN_A_TASK).collect(),
+            len,
+            |task, values: &mut [f32]| {
+                (task * PAIRS_IN_A_TASK..)
+                    .zip(values.chunks_mut(2))
+                    .for_each(|(pair, values)| fill_pair(pair, values));
+            },
+        );
         values
     }
 }

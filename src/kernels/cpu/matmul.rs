@@ -1,4 +1,5 @@
-use super::table::with_storage;
+use super::pool::Pool;
+use super::table::{required, with_storage, with_storages};
 use crate::kernels::matmul::{Matrices, Product};
 use candle_core::{CpuStorage, Result, Storage, Tensor, bail};
 use gemm::Parallelism;
@@ -12,10 +13,23 @@ fn values<'a>(storage: &'a Storage, tensor: &Tensor) -> Result<&'a [f32]> {
     }
 }
 
-pub fn multiply(call: &Product, [a, b, out]: [Matrices; 3]) -> Result<()> {
+/// With fewer multiplications, waking threads costs more than it saves. It is gemm's own limit.
+const PARALLEL_FROM: usize = 48 * 48 * 256;
+
+pub fn multiply(call: &Product, matrices: [Matrices; 3]) -> Result<()> {
     let bias = call.bias.map(Tensor::to_vec1::<f32>).transpose()?;
-    let guards = [call.a, call.b].map(|tensor| tensor.storage_and_layout().0);
-    let (left, right) = (values(&guards[0], call.a)?, values(&guards[1], call.b)?);
+    with_storages([Some(call.a), Some(call.b)], |[a, b]| {
+        let operands = [values(required(a)?, call.a)?, values(required(b)?, call.b)?];
+        multiply_locked(call, matrices, operands, bias)
+    })
+}
+
+fn multiply_locked(
+    call: &Product,
+    [a, b, out]: [Matrices; 3],
+    [left, right]: [&[f32]; 2],
+    bias: Option<Vec<f32>>,
+) -> Result<()> {
     let multiply_one = |index: usize, target: &mut [f32], parallelism| {
         let target = &mut target[..out.span()];
         if let Some(bias) = &bias {
@@ -46,11 +60,21 @@ pub fn multiply(call: &Product, [a, b, out]: [Matrices; 3]) -> Result<()> {
             bail!("a product on the CPU gives f32, not {:?}", call.out)
         };
         let targets = &mut data[range.start..];
-        if out.count == 1 {
-            multiply_one(0, targets, Parallelism::Rayon(0));
+        let mut run = |parallel: bool| match (parallel, out.count) {
+            (true, 1) => multiply_one(0, targets, Parallelism::Rayon(0)),
+            (true, _) => {
+                let targets = targets.par_chunks_mut(out.matrix_stride).take(out.count).enumerate();
+                targets.for_each(|(index, target)| multiply_one(index, target, Parallelism::None));
+            }
+            (false, _) => (0..out.count).for_each(|index| {
+                multiply_one(index, &mut targets[index * out.matrix_stride..], Parallelism::None)
+            }),
+        };
+        let multiplications = (out.count * out.rows * out.columns).saturating_mul(a.columns);
+        if multiplications < PARALLEL_FROM {
+            run(false)
         } else {
-            let targets = targets.par_chunks_mut(out.matrix_stride).take(out.count).enumerate();
-            targets.for_each(|(index, target)| multiply_one(index, target, Parallelism::None));
+            Pool::Chunks.run(run)
         }
         Ok(())
     })

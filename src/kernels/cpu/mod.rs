@@ -31,5 +31,6 @@ mod elementwise;
 mod floats;
 mod math;
 mod optimizer;
+mod pool;
 mod simd;
-mod table;
+pub mod table;

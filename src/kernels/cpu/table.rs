@@ -1,9 +1,10 @@
 //! Locks the tensors of a table's rows, and spreads their chunks over threads.
 
 use super::floats::{Floats, FloatsMut};
+use super::pool::Pool;
 use super::simd::vectorized;
-use crate::kernels::Row;
-use candle_core::{CpuStorage, InplaceOp1, Layout, Result, Tensor};
+use crate::kernels::{Row, storage_key};
+use candle_core::{CpuStorage, InplaceOp1, Layout, Result, Storage, Tensor};
 use rayon::prelude::*;
 use std::cell::Cell;
 use std::ops::Range;
@@ -11,17 +12,28 @@ use std::ops::Range;
 /// Elements in one task. Sums are taken chunk by chunk, so it must not depend on the thread count.
 const CHUNK: usize = 1 << 16;
 
-/// Runs `work` on each item, in parallel unless `elements` is too little to be worth waking threads.
+/// Runs `work` on each item, in parallel unless `elements` is too little to be worth waking threads. `work` takes
+/// no lock.
 pub fn spread<T: Send, R: Send>(
     items: Vec<T>,
     elements: usize,
     work: impl Fn(usize, T) -> R + Sync,
 ) -> Vec<R> {
-    if elements <= CHUNK / 2 || items.len() == 1 {
-        items.into_iter().enumerate().map(|(i, item)| work(i, item)).collect()
-    } else {
-        items.into_par_iter().enumerate().map(|(i, item)| work(i, item)).collect()
-    }
+    spread_over(Pool::Chunks, items, elements, work)
+}
+
+fn spread_over<T: Send, R: Send>(
+    pool: Pool,
+    items: Vec<T>,
+    elements: usize,
+    work: impl Fn(usize, T) -> R + Sync,
+) -> Vec<R> {
+    let is_small = elements <= CHUNK / 2 || items.len() == 1;
+    let run = |parallel: bool| match parallel {
+        true => items.into_par_iter().enumerate().map(|(i, item)| work(i, item)).collect(),
+        false => items.into_iter().enumerate().map(|(i, item)| work(i, item)).collect(),
+    };
+    if is_small { run(false) } else { pool.run(run) }
 }
 
 /// Calls `work(index, length)` for each row that has elements; the others give `R::default()`.
@@ -32,7 +44,7 @@ pub fn for_each_row<R: Send + Default, const N: usize>(
     let lengths: Vec<usize> = rows.iter().map(|row| row[0].map_or(0, Tensor::elem_count)).collect();
     let elements = lengths.iter().sum();
     let filled = |row, len| if len == 0 { Ok(R::default()) } else { work(row, len) };
-    spread(lengths, elements, filled).into_iter().collect()
+    spread_over(Pool::Rows, lengths, elements, filled).into_iter().collect()
 }
 
 /// One task's part of each tensor in a row.
@@ -91,14 +103,29 @@ pub fn reading<R, const N: usize>(
     tensors: Row<N>,
     work: impl FnOnce([Option<Floats>; N]) -> Result<R>,
 ) -> Result<R> {
-    let guards = tensors.map(|tensor| tensor.map(Tensor::storage_and_layout));
-    let mut slices = [None; N];
-    for (slice, guard) in slices.iter_mut().zip(&guards) {
-        if let Some((storage, layout)) = guard {
-            *slice = Some(Floats::new(storage, extent(layout))?);
+    with_storages(tensors, |storages| {
+        let mut slices = [None; N];
+        for (slice, pair) in slices.iter_mut().zip(storages.into_iter().zip(tensors)) {
+            if let (Some(storage), Some(tensor)) = pair {
+                *slice = Some(Floats::new(storage, extent(tensor.layout()))?);
+            }
         }
+        work(slices)
+    })
+}
+
+/// Locks each storage for reading once, and in one order. Otherwise a writer that is queued between two of the
+/// locks could wait for the first while the second waits for it.
+pub fn with_storages<R, const N: usize>(tensors: Row<N>, work: impl FnOnce([Option<&Storage>; N]) -> R) -> R {
+    let keys = tensors.map(|tensor| tensor.map(storage_key));
+    let mut order: [usize; N] = std::array::from_fn(|column| column);
+    order.sort_unstable_by_key(|&column| (keys[column], column));
+    let first_with = |column: usize| keys.iter().position(|key| *key == keys[column]).unwrap_or(column);
+    let mut guards = [const { None }; N];
+    for column in order.into_iter().filter(|&column| first_with(column) == column) {
+        guards[column] = tensors[column].map(|tensor| tensor.storage_and_layout().0);
     }
-    work(slices)
+    work(std::array::from_fn(|column| guards[first_with(column)].as_deref()))
 }
 
 /// Runs `work` with the contiguous `tensors`, whose storages all differ, locked for writing.

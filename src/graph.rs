@@ -23,9 +23,8 @@ type LossFn<'a> = Box<dyn Fn(&[Tensor]) -> Result<Tensor> + 'a>;
 /// for up to four shapes; others, and everything on the CPU, run plainly.
 ///
 /// A replay does not call the closure. So its result must depend only on its inputs and on tensors
-/// that it holds, and it must neither read a tensor back nor keep one. Those tensors must not be replaced
-/// while this lives, or a replay would read freed memory: build caches at their full size first, and
-/// change a value with `Var::set`.
+/// that it holds, and it must neither read a tensor back nor keep a new one each time. To change a value, use
+/// `Var::set`. If a tensor that a graph reads is dropped, as a cache is that grows, the shape is captured anew.
 ///
 /// Other threads must not use the same [`Device`] meanwhile, or their work would be captured too: open
 /// another for them. The model, the optimizer and the scaler are on one device, opened
@@ -56,11 +55,13 @@ pub struct CapturedStep<'a> {
     shapes: Vec<ForShape>,
     /// What was frozen when those were made.
     frozen: Vec<bool>,
+    /// The shape that the closure last ran on, and so the one for which any cache of its own is ready.
+    last_run: Vec<Layout>,
     plain: Plain<'a>,
     device: Device,
 }
 
-/// Borrowed for as long as the graphs live, which keeps all the memory that they point at.
+/// Borrowed for as long as the graphs live, so that nothing else steps them.
 struct Plain<'a> {
     optimizer: &'a mut dyn FusedOptimizer,
     scaler: &'a mut LossScaler,
@@ -68,6 +69,7 @@ struct Plain<'a> {
 }
 
 struct ForShape {
+    layouts: Vec<Layout>,
     /// `None` until the shape's second batch.
     captured: Option<(Graph, LiveDraws)>,
     attempts: usize,
@@ -102,9 +104,16 @@ impl<'a> CapturedStep<'a> {
                 "CapturedStep: the scaler is on {own} and a weight on another stream, of {other}; a captured step runs on one"
             );
         }
+        if device.is_cuda() && !kernels::graph::is_supported(&device) {
+            crate::error::report(
+                "note",
+                "steps run plainly, since capturing them needs a driver for CUDA 12.4 or newer",
+            );
+        }
         Ok(Self {
             shapes: Vec::new(),
             frozen: Vec::new(),
+            last_run: Vec::new(),
             plain: Plain { optimizer, scaler, loss: Box::new(loss) },
             device,
         })
@@ -122,51 +131,97 @@ impl<'a> CapturedStep<'a> {
             .iter()
             .map(|tensor| copy_to(&kernels::dense(tensor)?, &self.device))
             .collect::<Result<Vec<_>>>()?;
-        if self.device.is_cpu() { self.plain.step(&batch, false) } else { self.run_on_gpu(&batch) }
-    }
-
-    fn run_on_gpu(&mut self, batch: &[Tensor]) -> Result<Tensor> {
+        if !kernels::graph::is_supported(&self.device) {
+            return self.plain.step(&batch, false);
+        }
+        let _claim = self.plain.optimizer.core().storages.write();
         self.take_faults()?;
+        let layouts: Vec<_> = batch.iter().map(Layout::of).collect();
         // A replay keeps no gradients by which to name the parameters at fault.
         if self.plain.scaler.has_stalled() {
-            return self.plain.step(batch, false);
+            return self.run_plainly(&batch, layouts);
         }
+        self.drop_outdated(&layouts)?;
+        match self.shapes.iter().position(|shape| shape.layouts == layouts) {
+            Some(index) if self.shapes[index].captured.is_some() => self.replay(index, &batch),
+            Some(index) => self.capture_and_run(index, &batch),
+            None if self.shapes.len() == MAX_GRAPHS => self.run_plainly(&batch, layouts),
+            None => self.add_shape(&batch, layouts),
+        }
+    }
+
+    fn run_plainly(&mut self, batch: &[Tensor], layouts: Vec<Layout>) -> Result<Tensor> {
+        self.last_run = layouts;
+        self.plain.step(batch, false)
+    }
+
+    fn rehearse(&mut self, batch: &[Tensor], layouts: Vec<Layout>) -> Result<Tensor> {
+        kernels::graph::rehearse(&self.device.clone(), || self.run_plainly(batch, layouts))
+    }
+
+    /// Forgets the graphs that no longer do what the closure would.
+    fn drop_outdated(&mut self, layouts: &[Layout]) -> Result<()> {
         let frozen = self.plain.optimizer.core_mut().get_ready()?;
         if frozen != self.frozen {
             self.wait()?;
             (self.shapes, self.frozen) = (Vec::new(), frozen);
         }
-        let (Self { shapes, plain, device, .. }, layouts) = (self, || batch.iter().map(Layout::of));
-        let Some(shape) = shapes.iter_mut().find(|shape| shape.inputs.iter().map(Layout::of).eq(layouts()))
-        else {
-            if shapes.len() == MAX_GRAPHS {
-                return plain.step(batch, false);
+        if let Some(index) = self.shapes.iter().position(|shape| shape.layouts == layouts)
+            && let Some((graph, _)) = &self.shapes[index].captured
+            && graph.is_stale()?
+        {
+            self.wait()?;
+            self.shapes.remove(index);
+        }
+        Ok(())
+    }
+
+    fn add_shape(&mut self, batch: &[Tensor], layouts: Vec<Layout>) -> Result<Tensor> {
+        let inputs = batch.iter().map(|tensor| copy_of(tensor, &self.device)).collect::<Result<Vec<_>>>()?;
+        let loss = self.rehearse(&inputs, layouts.clone())?;
+        self.shapes.push(ForShape {
+            layouts,
+            captured: None,
+            attempts: 0,
+            inputs,
+            loss: copy_of(&loss, &self.device)?,
+        });
+        Ok(loss)
+    }
+
+    fn capture_and_run(&mut self, index: usize, batch: &[Tensor]) -> Result<Tensor> {
+        let layouts = self.shapes[index].layouts.clone();
+        // A cache that the closure rebuilt within the capture would lie in the graph's memory.
+        let is_ready = self.last_run == layouts || self.shapes[index].attempts >= MAX_ATTEMPTS;
+        let loss = (!is_ready).then(|| self.rehearse(batch, layouts.clone())).transpose()?;
+        let Self { shapes, plain, device, .. } = self;
+        let shape = &mut shapes[index];
+        let step = || overwrite(&shape.loss, &plain.step(&shape.inputs, true)?);
+        let captured = LiveDraws::collect(device, || kernels::graph::capture(device, batch, step));
+        shape.attempts += 1;
+        match (captured, loss) {
+            (Ok(captured), loss) => {
+                shape.captured = Some(captured);
+                loss.map_or_else(|| self.replay(index, batch), Ok)
             }
-            let inputs = batch.iter().map(|tensor| copy_of(tensor, device)).collect::<Result<Vec<_>>>()?;
-            let loss = kernels::graph::rehearse(device, || plain.step(&inputs, false))?;
-            shapes.push(ForShape { captured: None, attempts: 0, inputs, loss: copy_of(&loss, device)? });
-            return Ok(loss);
-        };
-        let (graph, draws) = match &mut shape.captured {
-            Some(captured) => captured,
-            unset => {
-                let record = || {
-                    kernels::graph::capture(device, || {
-                        overwrite(&shape.loss, &plain.step(&shape.inputs, true)?)
-                    })
-                };
-                shape.attempts += 1;
-                match LiveDraws::collect(device, record) {
-                    Ok(captured) => unset.insert(captured),
-                    Err(_) if shape.attempts < MAX_ATTEMPTS => return plain.step(batch, false),
-                    Err(error) => return Err(error.context("the step cannot be captured:")),
-                }
+            (Err(error), None) if shape.attempts >= MAX_ATTEMPTS => {
+                Err(error.context("the step cannot be captured:"))
             }
+            (Err(_), None) => self.rehearse(batch, layouts),
+            (Err(_), Some(loss)) => Ok(loss),
+        }
+    }
+
+    fn replay(&mut self, index: usize, batch: &[Tensor]) -> Result<Tensor> {
+        let ForShape { captured: Some((graph, draws)), inputs, loss, .. } = &self.shapes[index] else {
+            bail!("CapturedStep: a shape is replayed that has not been captured");
         };
-        shape.inputs.iter().zip(batch).try_for_each(|(input, tensor)| overwrite(input, tensor))?;
+        inputs.iter().zip(batch).try_for_each(|(input, tensor)| overwrite(input, tensor))?;
         draws.advance()?;
         graph.launch()?;
-        copy_of(&shape.loss, device)
+        self.plain.optimizer.core().mark_written();
+        self.plain.scaler.note_replay();
+        copy_of(loss, &self.device)
     }
 
     fn take_faults(&mut self) -> Result<()> {

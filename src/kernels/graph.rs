@@ -1,6 +1,6 @@
 //! A device's work, recorded once and replayed with one launch.
 
-use candle_core::{Device, Result};
+use candle_core::{Device, Result, Tensor};
 use std::sync::{PoisonError, RwLock};
 
 /// Captures share it, and what must not fall within one takes it alone.
@@ -30,8 +30,21 @@ impl Graph {
         match *self {}
     }
 
+    pub fn is_stale(&self) -> Result<bool> {
+        match *self {}
+    }
+
     pub fn take_fault(&mut self) -> Result<()> {
         match *self {}
+    }
+}
+
+/// Whether the device has graphs whose memory can be tracked.
+pub fn is_supported(device: &Device) -> bool {
+    match device {
+        #[cfg(feature = "cuda")]
+        Device::Cuda(_) => super::cuda::can_be_tracked(),
+        _ => false,
     }
 }
 
@@ -43,13 +56,14 @@ pub fn rehearse<R>(device: &Device, work: impl FnOnce() -> R) -> R {
     work()
 }
 
-/// Records what `work` queues on a GPU, without running it. It has been rehearsed on this thread.
+/// Records what `work` queues on a GPU, without running it. It has been rehearsed on this thread, and does not
+/// read the tensors `unread`.
 #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
-pub fn capture(device: &Device, work: impl FnOnce() -> Result<()>) -> Result<Graph> {
+pub fn capture(device: &Device, unread: &[Tensor], work: impl FnOnce() -> Result<()>) -> Result<Graph> {
     let _shared = CAPTURES.read().unwrap_or_else(PoisonError::into_inner);
     match device {
         #[cfg(feature = "cuda")]
-        Device::Cuda(gpu) => rehearse(device, || Graph::capture(&super::cuda::Gpu::new(gpu), work)),
+        Device::Cuda(gpu) => rehearse(device, || Graph::capture(&super::cuda::Gpu::new(gpu), unread, work)),
         other => Err(super::unsupported(other)),
     }
 }

@@ -1,37 +1,50 @@
 //! Capture and replay of a stream's work as a CUDA graph.
 
 use super::Gpu;
+use super::allocations::Allocations;
 use super::indices::Fault;
 use candle_core::cuda::WrapErr;
-use candle_core::{Result, bail};
+use candle_core::{Result, Tensor, bail};
 use cudarc::driver::sys::{self, CUgraphNodeType};
-use cudarc::driver::{CudaContext, CudaGraph, CudaStream};
+use cudarc::driver::{CudaContext, CudaGraph, CudaSlice, CudaStream};
 use std::cell::RefCell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
+/// What kernels leave with the capture that records them.
+#[derive(Default)]
+struct Capture {
+    faults: Vec<Fault>,
+    tables: Vec<CudaSlice<u8>>,
+}
+
 thread_local! {
-    /// The index checks of the capture that this thread is making.
-    static FAULTS: RefCell<Option<Vec<Fault>>> = const { RefCell::new(None) };
+    static CAPTURE: RefCell<Option<Capture>> = const { RefCell::new(None) };
 }
 
 pub fn is_capturing() -> bool {
-    FAULTS.with_borrow(Option::is_some)
+    CAPTURE.with_borrow(Option::is_some)
 }
 
 /// Hands the fault back unless a graph is to look after it.
 pub(super) fn keep_if_capturing(fault: Fault) -> Option<Fault> {
-    FAULTS.with_borrow_mut(|faults| {
-        let Some(faults) = faults else { return Some(fault) };
-        faults.push(fault);
+    CAPTURE.with_borrow_mut(|capture| {
+        let Some(capture) = capture else { return Some(fault) };
+        capture.faults.push(fault);
         None
     })
+}
+
+/// Frees memory that was allocated in this capture as the capture's last work.
+pub(super) fn keep_until_the_end(table: CudaSlice<u8>) {
+    CAPTURE.with_borrow_mut(|capture| capture.as_mut().map(|capture| capture.tables.push(table)));
 }
 
 pub struct Graph {
     graph: CudaGraph,
     stream: Arc<CudaStream>,
     faults: Vec<Fault>,
+    allocations: Allocations,
     /// After `graph`, so that it is dropped later.
     _memory: GraphMemory,
 }
@@ -48,7 +61,8 @@ impl Drop for GraphMemory {
 }
 
 impl Graph {
-    pub fn capture(gpu: &Gpu, work: impl FnOnce() -> Result<()>) -> Result<Self> {
+    /// `unread` are tensors that the work does not read, and that may be freed.
+    pub fn capture(gpu: &Gpu, unread: &[Tensor], work: impl FnOnce() -> Result<()>) -> Result<Self> {
         let context = gpu.stream.context();
         if context.is_managing_stream_synchronization() || !context.has_async_alloc() || is_capturing() {
             bail!(
@@ -62,9 +76,10 @@ impl Graph {
 
         // Relaxed, so that pinned memory can be allocated meanwhile, and other threads are not hindered.
         gpu.stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED).w()?;
-        FAULTS.set(Some(Vec::new()));
+        CAPTURE.set(Some(Capture::default()));
         let outcome = catch_unwind(AssertUnwindSafe(work));
-        let faults = FAULTS.take().unwrap_or_default();
+        let Capture { faults, tables } = CAPTURE.take().unwrap_or_default();
+        drop(tables);
         // A tensor from before the capture that was dropped in it leaves an error, which would fail the next call.
         let dropped = context.check_err().w();
         let graph = gpu
@@ -72,28 +87,22 @@ impl Graph {
             .end_capture(sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH);
         outcome.unwrap_or_else(|panic| resume_unwind(panic)).and(dropped)?;
         let Some(graph) = graph.w()? else { bail!("the capture recorded no work") };
-        let graph = Self { graph, stream: gpu.stream.clone(), faults, _memory: GraphMemory(context.clone()) };
-        if graph.kept_allocations()? != 0 {
+        let memory = GraphMemory(context.clone());
+        let nodes = nodes_of(&graph)?;
+        let count = |wanted| nodes.iter().filter(|(_, kind)| *kind == wanted).count();
+        if count(CUgraphNodeType::CU_GRAPH_NODE_TYPE_MEM_ALLOC)
+            != count(CUgraphNodeType::CU_GRAPH_NODE_TYPE_MEM_FREE)
+        {
             bail!("the step kept a tensor that it made, whose memory would belong to the graph");
         }
-        Ok(graph)
+        let allocations = Allocations::used_by(gpu, &nodes, unread)?;
+        Ok(Self { graph, stream: gpu.stream.clone(), faults, allocations, _memory: memory })
     }
 
-    fn kept_allocations(&self) -> Result<isize> {
-        let (graph, mut count) = (self.graph.cu_graph(), 0);
-        // SAFETY: the graph is alive; without an array the call only counts.
-        unsafe { sys::cuGraphGetNodes(graph, std::ptr::null_mut(), &raw mut count) }.result().w()?;
-        let mut nodes = vec![std::ptr::null_mut(); count];
-        // SAFETY: the array has room for that many.
-        unsafe { sys::cuGraphGetNodes(graph, nodes.as_mut_ptr(), &raw mut count) }.result().w()?;
-        nodes.into_iter().try_fold(0, |kept, node| {
-            let mut kind = CUgraphNodeType::CU_GRAPH_NODE_TYPE_EMPTY;
-            // SAFETY: the node is one of the live graph's.
-            unsafe { sys::cuGraphNodeGetType(node, &raw mut kind) }.result().w()?;
-            let is = |wanted| isize::from(kind == wanted);
-            Ok(kept + is(CUgraphNodeType::CU_GRAPH_NODE_TYPE_MEM_ALLOC)
-                - is(CUgraphNodeType::CU_GRAPH_NODE_TYPE_MEM_FREE))
-        })
+    /// Whether a tensor that it uses has been freed since the capture. It must not be launched then.
+    pub fn is_stale(&self) -> Result<bool> {
+        self.stream.context().bind_to_thread().w()?;
+        Ok(!self.allocations.are_alive())
     }
 
     pub fn launch(&self) -> Result<()> {
@@ -113,4 +122,19 @@ impl Drop for Graph {
             std::mem::forget(std::mem::take(&mut self.faults));
         }
     }
+}
+
+fn nodes_of(graph: &CudaGraph) -> Result<Vec<(sys::CUgraphNode, CUgraphNodeType)>> {
+    let (graph, mut count) = (graph.cu_graph(), 0);
+    // SAFETY: the graph is alive; without an array the call only counts.
+    unsafe { sys::cuGraphGetNodes(graph, std::ptr::null_mut(), &raw mut count) }.result().w()?;
+    let mut nodes = vec![std::ptr::null_mut(); count];
+    // SAFETY: the array has room for that many.
+    unsafe { sys::cuGraphGetNodes(graph, nodes.as_mut_ptr(), &raw mut count) }.result().w()?;
+    let with_kind = |node| {
+        let mut kind = CUgraphNodeType::CU_GRAPH_NODE_TYPE_EMPTY;
+        // SAFETY: the node is one of the live graph's.
+        unsafe { sys::cuGraphNodeGetType(node, &raw mut kind) }.result().w().map(|()| (node, kind))
+    };
+    nodes.into_iter().map(with_kind).collect()
 }

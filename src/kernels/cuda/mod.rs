@@ -40,9 +40,11 @@ pub mod step;
 pub mod table;
 pub mod transfer;
 
+mod allocations;
 mod gpu;
 mod pinned;
 
+pub use allocations::can_be_tracked;
 pub use gpu::Gpu;
 use gpu::{Launch, Module};
 

@@ -99,8 +99,6 @@ impl Plan {
 pub struct TableBuffer {
     memory: Option<CudaSlice<u8>>,
     sent: Vec<u64>,
-    /// Whether a CUDA graph writes the table too, so that what is there is never known.
-    captured: bool,
 }
 
 impl TableBuffer {
@@ -109,6 +107,15 @@ impl TableBuffer {
     pub fn send(&mut self, gpu: &Gpu, plan: &Plan, scratch_bytes: usize) -> Result<(Table, u64)> {
         let words = &plan.words;
         let table_bytes = size_of_val(&words[..]).next_multiple_of(16);
+        // A graph has a table of its own, since this one may be moved or rewritten between its replays.
+        if super::graph::is_capturing() {
+            let memory = gpu.scratch(table_bytes + scratch_bytes)?;
+            let base = gpu.slice_address(&memory);
+            super::graph::keep_until_the_end(memory);
+            // SAFETY: the words are the first `table_bytes` of the allocation.
+            unsafe { gpu.upload(base, words) }?;
+            return Ok((Table { words: base, ..plan.table }, base + table_bytes as u64));
+        }
         // Taken, so that after a failure the device's copy counts as unknown.
         let mut sent = std::mem::take(&mut self.sent);
         let memory = match self.memory.take() {
@@ -120,8 +127,7 @@ impl TableBuffer {
         };
         let base = gpu.slice_address(self.memory.insert(memory));
 
-        self.captured |= super::graph::is_capturing();
-        let differs = |&i: &usize| self.captured || sent.get(i) != Some(&words[i]);
+        let differs = |&i: &usize| sent.get(i) != Some(&words[i]);
         if let (Some(first), Some(last)) = ((0..words.len()).find(differs), (0..words.len()).rfind(differs)) {
             // SAFETY: the span lies within the first `table_bytes` of the allocation.
             unsafe { gpu.upload(base + 8 * first as u64, &words[first..=last]) }?;

@@ -15,11 +15,18 @@ struct View {
   }
 };
 
+// What the keys' backward needs of a tile of queries, in one piece for one copy.
+struct TileStats {
+  float2 pairs[TILE];  // `lse`, and the sum of dout·out.
+  float offsets[TILE];
+};
+
 struct AttentionArgs {
   View q, k, v, out, dout, dq, dk, dv;
-  // Both [batch·heads][queries, padded to whole tiles].
-  float* lse;                // log2 of each softmax's denominator; infinite for a query that sees no key.
-  float2* row_stats;                 // That again, with the sum of dout·out. The queries' backward writes it for the keys'.
+  // Both are [batch·heads][queries, padded to whole tiles].
+  float* lse;      // log2 of each softmax's denominator; infinite for a query that sees no key.
+  float* offsets;  // What is taken from a row's scores before they are scaled. See LARGE_SCORE.
+  TileStats* row_stats;  // The queries' backward writes them for the keys'.
   const unsigned char* key_mask;  // [batch][keys], or null.
   u32 batches, heads, kv_heads, size;
   int queries, keys;
@@ -30,6 +37,10 @@ struct AttentionArgs {
 #if __CUDA_ARCH__ >= 800
 
 constexpr float LOG2_E = 1.4426950409f;
+
+// A weight is exp2(score·scale − shift) in one fused operation, which is off by the rounding of the shift. From this
+// scaled score on that would show, so such a row first takes its largest score from the others, which is exact.
+constexpr float LARGE_SCORE = 128;
 
 __device__ __forceinline__ int tiles_of(int length) { return (length + TILE - 1) / TILE; }
 
@@ -147,7 +158,7 @@ __device__ __forceinline__ void forward(const AttentionArgs& args) {
   block.load_keys(0);
   const float scale = args.scale * LOG2_E;
   Sums out[PANELS] = {};
-  // For this thread's two rows: the largest scaled score so far, and its share of the denominator.
+  // For this thread's two rows: the largest score so far, and its share of the denominator.
   float largest[2] = {-INFINITY, -INFINITY}, sums[2] = {0, 0};
   for (int tile = 0; tile < block.key_tiles; ++tile) {
     await_tiles();
@@ -163,11 +174,17 @@ __device__ __forceinline__ void forward(const AttentionArgs& args) {
     for (int i = 0; i < 32; ++i) shift[i % 4 / 2] = fmaxf(shift[i % 4 / 2], scores[i]);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const float now = fmaxf(largest[row], scale * across_row(shift[row], fmaxf));
+      const float now = fmaxf(largest[row], across_row(shift[row], fmaxf));
       shift[row] = now == -INFINITY ? 0 : now;
-      shrink[row] = fast_exp2(largest[row] - shift[row]);
+      shrink[row] = fast_exp2((largest[row] - shift[row]) * scale);
       largest[row] = now, sums[row] *= shrink[row];
     }
+    if (__any_sync(ALL_LANES, fmaxf(fabsf(shift[0]), fabsf(shift[1])) * scale > LARGE_SCORE)) {
+#pragma unroll
+      for (int i = 0; i < 32; ++i) scores[i] -= shift[i % 4 / 2];
+      shift[0] = shift[1] = 0;
+    }
+    shift[0] *= scale, shift[1] *= scale;
 #pragma unroll
     for (int i = 0; i < 32; ++i) {
       sums[i % 4 / 2] += scores[i] = fast_exp2(fmaf(scores[i], scale, -shift[i % 4 / 2]));
@@ -186,7 +203,10 @@ __device__ __forceinline__ void forward(const AttentionArgs& args) {
     const float sum = across_row(sums[row], [](float a, float b) { return a + b; });
     const bool empty = sum == 0 || block.first + int(Sums::row(2 * row)) >= args.queries;
     inverse[row] = empty ? 0 : 1 / sum;
-    if (threadIdx.x % 4 == 0) args.lse[block.first_stat + Sums::row(2 * row)] = empty ? INFINITY : largest[row] + log2f(sum);
+    const float offset = !empty && fabsf(largest[row]) * scale > LARGE_SCORE ? largest[row] : 0;
+    if (threadIdx.x % 4 != 0) continue;
+    args.lse[block.first_stat + Sums::row(2 * row)] = empty ? INFINITY : fmaf(largest[row] - offset, scale, log2f(sum));
+    args.offsets[block.first_stat + Sums::row(2 * row)] = offset;
   }
   block.store(out, inverse, args.out);
 }
@@ -199,6 +219,7 @@ __device__ __forceinline__ void backward_queries(const AttentionArgs& args) {
   block.load_own(dout_tile, args.dout);
   block.load_keys(0);
 
+  const auto offset = [&](int half) { return args.offsets[block.first_stat + Sums::row(2 * half)]; };
   float2 row_stats[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -213,10 +234,12 @@ __device__ __forceinline__ void backward_queries(const AttentionArgs& args) {
       for (int i = 0; i < 8; ++i) dot = fmaf(out[i], dout[i], dot);
     }
     row_stats[half] = {args.lse[block.first_stat + row], across_row(dot, [](float a, float b) { return a + b; })};
-    if (threadIdx.x % 4 == 0) args.row_stats[block.first_stat + row] = row_stats[half];
+    TileStats& stats = args.row_stats[block.first_stat / TILE];
+    if (threadIdx.x % 4 == 0) stats.pairs[row] = row_stats[half], stats.offsets[row] = offset(half);
   }
 
   const float scale = args.scale * LOG2_E;
+  const bool has_offsets = __any_sync(ALL_LANES, offset(0) != 0 || offset(1) != 0);
   Sums dq[PANELS] = {};
   for (int tile = 0; tile < block.key_tiles; ++tile) {
     await_tiles();
@@ -228,6 +251,11 @@ __device__ __forceinline__ void backward_queries(const AttentionArgs& args) {
     await_products<1>();
     pin(scores);
     mask<false>(scores, args, block.batch, block.first, tile * TILE);
+    if (has_offsets) {
+      const float offsets[2] = {offset(0), offset(1)};
+#pragma unroll
+      for (int i = 0; i < 32; ++i) scores[i] -= offsets[i % 4 / 2];
+    }
 #pragma unroll
     for (int i = 0; i < 32; ++i) scores[i] = fast_exp2(fmaf(scores[i], scale, -row_stats[i % 4 / 2].x));
     pin(scores);
@@ -246,7 +274,7 @@ __device__ __forceinline__ void backward_queries(const AttentionArgs& args) {
 // Works on transposed scores, so that they come out as left operands. It walks all heads of its group.
 template <class T, int PANELS>
 __device__ __forceinline__ void backward_keys(const AttentionArgs& args) {
-  constexpr u32 BYTES = PANELS * TILE_BYTES, STATS_BYTES = TILE * sizeof(float2);
+  constexpr u32 BYTES = PANELS * TILE_BYTES, STATS_BYTES = sizeof(TileStats);
   const BlockIndex index(args.batches, args.kv_heads, tiles_of(args.keys));
   const u32 stages = shared_tiles(), k_tile = stages + 4 * BYTES, v_tile = k_tile + BYTES, row_stats = v_tile + BYTES;
   const int first = index.rank * TILE, query_tiles = tiles_of(args.queries), first_tile = max(0, first - args.lead) / TILE;
@@ -256,8 +284,8 @@ __device__ __forceinline__ void backward_keys(const AttentionArgs& args) {
     const int rows = args.queries - tile * TILE;
     load_tiles<PANELS>(stages + stage * 2 * BYTES, args.q.at<T>(index.batch, head, tile * TILE), args.q.stride, rows, args.size);
     load_tiles<PANELS>(stages + (stage * 2 + 1) * BYTES, args.dout.at<T>(index.batch, head, tile * TILE), args.dout.stride, rows, args.size);
-    const float2* source = args.row_stats + (u64(index.batch * args.heads + head) * query_tiles + tile) * TILE;
-    if (threadIdx.x < STATS_BYTES / 16) copy_async_or_zero(row_stats + stage * STATS_BYTES + threadIdx.x * 16, source + 2 * threadIdx.x, true);
+    const auto* source = reinterpret_cast<const uint4*>(args.row_stats + u64(index.batch * args.heads + head) * query_tiles + tile);
+    if (threadIdx.x < STATS_BYTES / 16) copy_async_or_zero(row_stats + stage * STATS_BYTES + threadIdx.x * 16, source + threadIdx.x, true);
   };
   load_tiles<PANELS>(k_tile, own(args.k), args.k.stride, args.keys - first, args.size);
   load_tiles<PANELS>(v_tile, own(args.v), args.v.stride, args.keys - first, args.size);
@@ -276,8 +304,15 @@ __device__ __forceinline__ void backward_keys(const AttentionArgs& args) {
     await_products<0>();
     pin(scores), pin(dweights);
     mask<true>(scores, args, index.batch, first_query, first);
+    const auto* stats = static_cast<const TileStats*>(__cvta_shared_to_generic(row_stats + stage * STATS_BYTES));
+    const float2 two = reinterpret_cast<const float2*>(stats->offsets)[threadIdx.x % WARP];
+    const bool has_offsets = __any_sync(ALL_LANES, two.x != 0 || two.y != 0);
+    if (has_offsets) {
+#pragma unroll
+      for (int i = 0; i < 32; ++i) scores[i] -= stats->offsets[Sums::column(i)];
+    }
 
-    const auto* pairs = static_cast<const float4*>(__cvta_shared_to_generic(row_stats + stage * STATS_BYTES));
+    const auto* pairs = reinterpret_cast<const float4*>(stats->pairs);
 #pragma unroll
     for (int i = 0; i < 32; ++i) {
       const float4 pair = pairs[Sums::column(i) / 2];

@@ -12,6 +12,7 @@ struct AttentionArgs {
     /// The address and three strides of q, k, v, out, dout, dq, dk and dv.
     views: [[u64; 4]; 8],
     lse: u64,
+    offsets: u64,
     row_stats: u64,
     key_mask: u64,
     batches: u32,
@@ -42,6 +43,7 @@ impl AttentionArgs {
         Ok(Self {
             views,
             lse: gpu.address(lse)?,
+            offsets: gpu.address(&lse.get(1)?)?,
             row_stats: 0,
             key_mask: gpu.address_or_null(scoring.key_mask.as_ref())?,
             batches: batches as u32,
@@ -57,8 +59,8 @@ impl AttentionArgs {
 
     /// A block for each tile of `owned`, with shared memory for `tiles` tiles of the head's size.
     fn run(&self, gpu: &Gpu, pass: &str, owned: &Tensor, tiles: usize) -> Result<()> {
-        // For aligning the tiles, and for two tiles' row_stats.
-        const EXTRA_BYTES: usize = 2048;
+        // For aligning the tiles, and for two tiles' statistics.
+        const EXTRA_BYTES: usize = 1024 + 2 * TILE * size_of::<[f32; 3]>();
         let (batches, heads, len, size) = owned.dims4()?;
         let panels = size.div_ceil(TILE);
         let shared_bytes = tiles * panels * TILE * TILE * 2 + EXTRA_BYTES;
@@ -71,7 +73,8 @@ impl AttentionArgs {
 
 pub fn forward(gpu: &Gpu, scoring: &Scoring, [q, k, v]: &[Tensor; 3], out: &Tensor) -> Result<Tensor> {
     let [batches, heads, queries, _] = scoring.shape;
-    let lse = empty(batches * heads * queries.next_multiple_of(TILE), DType::F32, q.device())?;
+    // Each row's `lse`, and then each row's offset.
+    let lse = empty((2, batches * heads * queries.next_multiple_of(TILE)), DType::F32, q.device())?;
     AttentionArgs::new(gpu, scoring, &[q, k, v, out], &lse)?.run(gpu, "forward", q, 5)?;
     Ok(lse)
 }
@@ -83,7 +86,7 @@ pub fn backward(
     dout: &Tensor,
     [dq, dk, dv]: &[Tensor; 3],
 ) -> Result<()> {
-    let ([q, k, v], row_stats) = (call.qkv, gpu.scratch(lse.elem_count() * size_of::<[f32; 2]>())?);
+    let ([q, k, v], row_stats) = (call.qkv, gpu.scratch(lse.dim(1)? * size_of::<[f32; 3]>())?);
     let args = AttentionArgs::new(gpu, call.scoring, &[q, k, v, call.out, dout, dq, dk, dv], lse)?;
     let args = AttentionArgs { row_stats: gpu.slice_address(&row_stats), ..args };
     args.run(gpu, "backward_queries", q, 6)?;

@@ -3,8 +3,7 @@
 #[path = "src/nvcc.rs"]
 mod nvcc;
 
-use nvcc::{TOOLKIT_VARIABLES, release};
-use std::collections::BTreeSet;
+use nvcc::{OLDEST_TOOLKIT, TOOLKIT_VARIABLES, Target, release, toolkit_bins};
 use std::env;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
@@ -24,14 +23,20 @@ fn main() -> ExitCode {
 
 fn compile_kernels() -> Result<(), String> {
     println!("cargo::rerun-if-changed=cuda");
-    for variable in TOOLKIT_VARIABLES.iter().chain(&["NVCC", "CUDA_COMPUTE_CAP"]) {
+    for variable in TOOLKIT_VARIABLES.iter().chain(&["NVCC", "NVCC_CCBIN", "CUDA_COMPUTE_CAP"]) {
         println!("cargo::rerun-if-env-changed={variable}");
     }
     let out_dir = PathBuf::from(env::var_os("OUT_DIR").ok_or("cargo did not set OUT_DIR")?);
     let (nvcc, toolkit) = find_nvcc()?;
-    let capabilities = compute_capabilities()?;
+    if toolkit < OLDEST_TOOLKIT {
+        return Err(format!("{} is of a CUDA toolkit before 12.0; install a newer one", nvcc.display()));
+    }
+    let Target { sm, suffix } = find_target()?;
     println!("cargo::rustc-env=CANDLE_APEX_TOOLKIT={toolkit}");
-    println!("cargo::rustc-env=CANDLE_APEX_OLDEST_GPU={}", capabilities.first().unwrap_or(&OLDEST_GPU));
+    println!("cargo::rustc-env=CANDLE_APEX_TARGET={sm}{}", String::from_iter(suffix));
+    // As candle's build does, for a default compiler that is too new for the toolkit.
+    let host_compiler =
+        env::var_os("NVCC_CCBIN").map(|path| ["-allow-unsupported-compiler".into(), "-ccbin".into(), path]);
 
     let sources = std::fs::read_dir("cuda").map_err(|e| format!("cannot list cuda/: {e}"))?;
     let mut jobs = Vec::new();
@@ -42,7 +47,8 @@ fn compile_kernels() -> Result<(), String> {
         };
         let job = Command::new(&nvcc)
             .args(["-fatbin", "-std=c++17", "-O3", "--expt-relaxed-constexpr"])
-            .args(capabilities.iter().flat_map(|&sm| targets(sm, name == "attention.cu")))
+            .args(host_compiler.iter().flatten())
+            .args(targets(sm, name == "attention.cu"))
             .arg(&source)
             .arg("-o")
             .arg(out_dir.join(name).with_extension("fatbin"))
@@ -79,11 +85,7 @@ fn toolkit_version(nvcc: &Path) -> Option<u32> {
 
 /// With its toolkit's version.
 fn find_nvcc() -> Result<(PathBuf, u32), String> {
-    let in_toolkits = TOOLKIT_VARIABLES
-        .iter()
-        .filter_map(env::var_os)
-        .chain(["/usr/local/cuda".into()])
-        .map(|root| Path::new(&root).join("bin/nvcc"));
+    let in_toolkits = toolkit_bins().map(|bin| bin.join("nvcc"));
     env::var_os("NVCC")
         .map(PathBuf::from)
         .into_iter()
@@ -97,25 +99,22 @@ fn find_nvcc() -> Result<(PathBuf, u32), String> {
         })
 }
 
-/// `CUDA_COMPUTE_CAP`, which candle reads too, or else every GPU in this machine.
-fn compute_capabilities() -> Result<BTreeSet<u32>, String> {
-    let listed = env::var("CUDA_COMPUTE_CAP").unwrap_or_else(|_| {
+/// `CUDA_COMPUTE_CAP`, or else this machine's first GPU. candle compiles for that one, so ours need run on no other.
+fn find_target() -> Result<Target, String> {
+    let named = env::var("CUDA_COMPUTE_CAP").unwrap_or_else(|_| {
         let query =
             Command::new("nvidia-smi").args(["--query-gpu=compute_cap", "--format=csv,noheader"]).output();
-        let answer = query.ok().filter(|output| output.status.success());
-        answer.map_or(String::new(), |output| String::from_utf8_lossy(&output.stdout).into())
+        let answer = query.ok().filter(|output| output.status.success()).map(|output| output.stdout);
+        String::from_utf8_lossy(&answer.unwrap_or_default())
+            .lines()
+            .next()
+            .unwrap_or_default()
+            .replace('.', "")
     });
-    let capabilities: BTreeSet<u32> = listed
-        .split_whitespace()
-        .filter_map(|word| word.replace(|c: char| !c.is_ascii_digit(), "").parse().ok())
-        .filter(|&sm| sm >= OLDEST_GPU)
-        .collect();
-    if capabilities.is_empty() {
-        return Err(format!(
-            "found no GPU of compute capability 7.5 or newer to compile for (saw {:?}): \
-             set CUDA_COMPUTE_CAP, for example to 90 for an H100",
-            listed.trim()
-        ));
-    }
-    Ok(capabilities)
+    Target::parse(&named).filter(|target| target.sm >= OLDEST_GPU).ok_or_else(|| {
+        format!(
+            "found no GPU of compute capability 7.5 or newer to compile for (saw {named:?}): \
+             set CUDA_COMPUTE_CAP to one number, for example to 90 for an H100"
+        )
+    })
 }

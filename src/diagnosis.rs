@@ -1,9 +1,8 @@
 //! Says what this machine has, and whether this build runs on it.
 
-use crate::nvcc::{TOOLKIT_VARIABLES, release};
+use crate::nvcc::{release, toolkit_bins};
 use crate::{devices, loss, multi_tensor, ops};
 use candle_core::{Result, Tensor, bail};
-use std::path::PathBuf;
 
 /// What [`diagnose`] found. It prints as a report to read, or to send with a bug.
 #[derive(Clone, Debug)]
@@ -27,9 +26,25 @@ impl Diagnosis {
         self.facts.push(format!("{name}: {}; {decision}", description.as_deref().unwrap_or("unknown")));
         self.problems.extend(outcome.err().map(|problem| format!("{name}: {problem}")));
     }
+
+    /// A GPU that cannot be opened has been reported already.
+    #[cfg(feature = "cuda")]
+    fn examine_link(&mut self, from: usize, to: usize) {
+        let (from, to) = (format!("cuda:{from}"), format!("cuda:{to}"));
+        let (Ok(source), Ok(target)) = (devices::open(&from), devices::open(&to)) else { return };
+        match crate::kernels::transfer::direct_copies_arrive(&source, &target) {
+            Ok(true) => self.facts.push(format!("{from} to {to}: a direct copy arrives")),
+            Ok(false) => self.problems.push(format!(
+                "{from} to {to}: a direct copy reports success and does not arrive. Transfers go through the host \
+                 instead, but NCCL needs NCCL_P2P_DISABLE=1; update the driver, and check the IOMMU and ACS settings"
+            )),
+            Err(error) => self.problems.push(format!("{from} to {to}: a copy fails: {error}")),
+        }
+    }
 }
 
-/// Lists nvcc, the toolkit, the driver, NCCL, and the GPUs with their peer access, and runs kernels on each device.
+/// Lists nvcc, the toolkit, the driver, NCCL, and the GPUs with their peer access, runs kernels on each device,
+/// and sends a known pattern between each pair of GPUs.
 pub fn diagnose() -> Diagnosis {
     let version = format!(
         "candle-apex {} on {} {}",
@@ -48,8 +63,14 @@ pub fn diagnose() -> Diagnosis {
         use crate::kernels::setup;
         found.facts.push(setup::describe_software());
         match setup::count_gpus() {
-            Ok(count) => (0..count)
-                .for_each(|ordinal| found.examine(&format!("cuda:{ordinal}"), setup::describe_gpu(ordinal))),
+            Ok(count) => {
+                for ordinal in 0..count {
+                    found.examine(&format!("cuda:{ordinal}"), setup::describe_gpu(ordinal));
+                }
+                for (from, to) in (0..count).flat_map(|from| (0..count).map(move |to| (from, to))) {
+                    found.examine_link(from, to);
+                }
+            }
             Err(problem) => found.problems.push(problem.to_string()),
         }
     }
@@ -63,12 +84,7 @@ fn describe_nvcc() -> String {
     if let Some(release) = release("nvcc".as_ref()) {
         return format!("nvcc: CUDA {release}, on PATH");
     }
-    let named = TOOLKIT_VARIABLES.into_iter().filter_map(std::env::var_os);
-    let roots = named.chain(["/usr/local/cuda".into(), "/opt/cuda".into()]);
-    let fix = match roots
-        .map(|root| PathBuf::from(root).join("bin"))
-        .find(|bin| release(&bin.join("nvcc")).is_some())
-    {
+    let fix = match toolkit_bins().find(|bin| release(&bin.join("nvcc")).is_some()) {
         Some(bin) => format!("add {} to PATH", bin.display()),
         None => "install the CUDA toolkit, and add its bin folder to PATH".into(),
     };

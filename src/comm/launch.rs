@@ -2,6 +2,7 @@
 
 use crate::kernels::random::Stream;
 use candle_core::{Result, bail};
+use std::net::ToSocketAddrs;
 use std::str::FromStr;
 
 /// Rank 0 keeps a thread and two file handles for each other rank.
@@ -69,6 +70,8 @@ pub struct Launch {
     pub ports: Vec<u16>,
     /// Tells this job from another on a neighbouring port. It is no secret.
     pub job: u64,
+    /// Which variable gave the job's size, for a rank that waits and may not expect to.
+    pub origin: String,
 }
 
 impl Launch {
@@ -100,7 +103,10 @@ impl Launch {
         let one_machine = size == 1 || text(launcher.local_size) == Some(size.to_string());
         let slurm_nodes = text("SLURM_STEP_NODELIST").filter(|_| launcher.rank == "SLURM_PROCID");
         let host = match (text("MASTER_ADDR"), slurm_nodes) {
-            (Some(host), _) => host.trim_matches(['[', ']']).into(),
+            (Some(host), _) => {
+                let host = host.trim_matches(['[', ']']);
+                launcher.check_reachable(host, size, &text).map(|()| host.into())?
+            }
             _ if one_machine => "127.0.0.1".into(),
             (None, Some(nodes)) => first_node(&nodes),
             (None, None) => {
@@ -120,7 +126,41 @@ impl Launch {
         let wrapped = |port: u32| u16::try_from(port).unwrap_or_else(|_| (port - 45536) as u16);
         let ports = (first..first + PORTS).map(wrapped).collect();
         let local_rank = number(launcher.local_rank, text(launcher.local_rank))?.unwrap_or(rank);
-        Ok(Some(Self { rank, size, local_rank, host, ports, job }))
+        let mut origin = format!("{} is {size}", launcher.size);
+        if launcher.rank == "SLURM_PROCID" && text("SLURM_PTY_PORT").is_some() {
+            origin += ", but this is the shell of `srun --pty`, which starts one rank; to run alone, unset that variable";
+        }
+        Ok(Some(Self { rank, size, local_rank, host, ports, job, origin }))
+    }
+}
+
+impl Launcher {
+    /// Refuses an address at which the ranks of other machines would wait for themselves.
+    fn check_reachable(&self, host: &str, size: usize, text: &dyn Fn(&str) -> Option<String>) -> Result<()> {
+        let count = |name: &str| text(name)?.parse::<usize>().ok();
+        let (variable, is_spread) = match self.rank {
+            "SLURM_PROCID" => {
+                ("SLURM_STEP_NUM_NODES", count("SLURM_STEP_NUM_NODES").is_some_and(|nodes| nodes > 1))
+            }
+            _ => (self.local_size, count(self.local_size).is_some_and(|local| local < size)),
+        };
+        // Many machines give their own name a loopback address.
+        let is_loopback = || {
+            (host, 0).to_socket_addrs().is_ok_and(|mut found| found.all(|address| address.ip().is_loopback()))
+        };
+        if is_spread && is_loopback() {
+            let fix = match text("TORCHELASTIC_RUN_ID") {
+                Some(_) => {
+                    "give torchrun `--local-addr` on each machine, with an address that the others can reach"
+                }
+                None => "set it to an address of rank 0's machine that the others can reach",
+            };
+            bail!(
+                "MASTER_ADDR is {host:?}, which is loopback here, but {variable} says that the {size} ranks are on several \
+                 machines; {fix}"
+            );
+        }
+        Ok(())
     }
 }
 

@@ -31,12 +31,15 @@ pub struct Nccl {
     unfinished: Mutex<VecDeque<Arc<CudaEvent>>>,
     closed: AtomicBool,
     watchers: Mutex<Vec<JoinHandle<()>>>,
+    comms: Mutex<Vec<SharedComm>>,
 }
+
+/// `None` once it has been aborted.
+type SharedComm = Arc<Mutex<Option<Comm>>>;
 
 struct Communicator {
     nccl: Arc<Nccl>,
-    /// `None` once it has been aborted.
-    comm: Mutex<Option<Comm>>,
+    comm: SharedComm,
 }
 
 impl Nccl {
@@ -45,8 +48,11 @@ impl Nccl {
         if version < nccl::OLDEST_VERSION {
             bail!("libnccl is version {}; install NCCL 2.27 or newer", nccl::version_name(version));
         }
-        if std::env::var("NCCL_COMM_BLOCKING").is_ok_and(|value| value.trim() == "1") {
-            bail!("NCCL_COMM_BLOCKING is 1, under which a lost rank would hang the others; unset it");
+        if let Some(value) = nccl::forced_to_block()? {
+            bail!(
+                "NCCL_COMM_BLOCKING is {value}, under which a lost rank would hang the others; unset it, in the \
+                 environment and in nccl.conf"
+            );
         }
         let nccl = Arc::new(Self {
             channel,
@@ -55,8 +61,9 @@ impl Nccl {
             unfinished: Mutex::default(),
             closed: false.into(),
             watchers: Mutex::default(),
+            comms: Mutex::default(),
         });
-        for watch in [Self::retire_finished, Self::keep_time] {
+        for watch in [Self::retire_finished, Self::keep_time, Self::abort_at_the_end] {
             let watched = nccl.clone();
             nccl.spawn(move || watch(&watched))?;
         }
@@ -65,21 +72,19 @@ impl Nccl {
 
     /// Called by all of `ranks`.
     pub fn connect(self: &Arc<Self>, ranks: &[usize]) -> Result<Arc<dyn Transport>> {
-        let (channel, place) = (&self.channel, ranks.partition_point(|&rank| rank < self.channel.rank));
-        let id = if place == 0 {
+        let (channel, index) = (&self.channel, ranks.partition_point(|&rank| rank < self.channel.rank));
+        let id = if index == 0 {
             nccl::new_id()
         } else {
             channel.receive(ranks[0], Kind::Data, "starting NCCL", channel.limit)
         }?;
         ranks[1..]
             .iter()
-            .filter(|_| place == 0)
+            .filter(|_| index == 0)
             .try_for_each(|&rank| channel.send(rank, Kind::Data, id.clone()))?;
-        let comm = Mutex::new(Some(Comm::new(self.stream.clone(), &id, place, ranks.len())?));
+        let comm = Arc::new(Mutex::new(Some(Comm::new(self.stream.clone(), &id, index, ranks.len())?)));
+        lock(&self.comms).push(comm.clone());
         let communicator = Arc::new(Communicator { nccl: self.clone(), comm });
-        // A thread for each, since one abort waits for kernels that may be queued behind another's.
-        let watched = communicator.clone();
-        self.spawn(move || watched.abort_at_the_end())?;
         communicator.when_ready(|_| Ok(()))?;
         Ok(communicator)
     }
@@ -147,32 +152,28 @@ impl Nccl {
             thread::sleep(WATCH_INTERVAL);
         }
     }
-}
 
-impl Communicator {
+    /// Reports errors that arise in the background, and aborts the communicators when the job is over.
     fn abort_at_the_end(&self) {
-        while !self.nccl.is_over() {
+        let all = || lock(&self.comms).clone();
+        while !self.is_over() {
             thread::sleep(WATCH_INTERVAL);
-            let state = lock(&self.comm).as_mut().map(Comm::is_ready);
-            if let Some(Err(cause)) = state {
+            if let Some(cause) = all().iter().find_map(|comm| lock(comm).as_mut()?.is_ready().err()) {
                 self.blame(&cause);
             }
         }
-        // Aborted with the lock released.
-        let comm = lock(&self.comm).take();
-        drop(comm);
+        nccl::abort_together(all().iter().filter_map(|comm| lock(comm).take()).collect());
     }
 
     fn blame(&self, cause: &candle_core::Error) -> candle_core::Error {
         // If a peer died, the channel is about to say which.
         thread::sleep(5 * WATCH_INTERVAL);
-        let channel = &self.nccl.channel;
-        channel.fail(RankFailed::new(
-            None,
-            format!("on rank {}, {cause}; NCCL_DEBUG=INFO shows more", channel.rank),
-        ))
+        let detail = format!("on rank {}, {cause}; NCCL_DEBUG=INFO shows more", self.channel.rank);
+        self.channel.fail(RankFailed::new(None, detail))
     }
+}
 
+impl Communicator {
     /// Makes a call, and waits until NCCL's own threads have carried it out as far as the stream.
     fn when_ready(&self, call: impl FnOnce(&mut Comm) -> Result<()>) -> Result<()> {
         let (started, mut call, channel) = (Instant::now(), Some(call), &self.nccl.channel);
@@ -182,7 +183,7 @@ impl Communicator {
                 Some(comm) => call.take().map_or(Ok(()), |call| call(comm)).and_then(|()| comm.is_ready()),
                 None => Err(candle_core::Error::msg("the communicator has been closed")),
             };
-            match (state.map_err(|cause| self.blame(&cause))?, started.elapsed()) {
+            match (state.map_err(|cause| self.nccl.blame(&cause))?, started.elapsed()) {
                 (true, _) => return Ok(()),
                 (false, waited) if waited > channel.limit => return Err(channel.fail(self.nccl.timed_out())),
                 (false, waited) if waited > WATCH_INTERVAL => thread::sleep(Duration::from_millis(1)),

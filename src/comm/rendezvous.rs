@@ -10,11 +10,12 @@
 //! | rank 0, once all have come | a length as a u16, then as many bytes of an error; 0 to go ahead |
 
 use super::launch::Launch;
-use crate::error::list;
+use crate::error::{list, report};
 use candle_core::{Result, bail};
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 /// Its last byte is the version of the protocol.
@@ -27,13 +28,33 @@ const MAX_UNKNOWN: usize = 128;
 const PAUSE: Duration = Duration::from_millis(5);
 const PROBE: Duration = Duration::from_secs(1);
 
+/// A rank that has waited this long says so.
+const PATIENCE: Duration = Duration::from_secs(5);
+
 /// The connection to each neighbour.
 pub fn connect(launch: &Launch, limit: Duration) -> Result<BTreeMap<usize, TcpStream>> {
     match launch.rank {
         _ if launch.size == 1 => Ok(BTreeMap::new()),
         0 => host(launch, limit),
-        _ => visit(launch, limit).map(|link| [(0, link)].into()),
+        _ => std::thread::scope(|scope| {
+            // On another thread, since this one is blocked for as long as rank 0 waits for the others.
+            let (_joined, joining) = mpsc::channel::<()>();
+            scope.spawn(move || {
+                if joining.recv_timeout(PATIENCE) == Err(RecvTimeoutError::Timeout) {
+                    say_waiting(
+                        launch,
+                        limit,
+                        &format!("rank 0 at {:?}, and all others to join it", launch.host),
+                    );
+                }
+            });
+            visit(launch, limit).map(|link| [(0, link)].into())
+        }),
     }
+}
+
+fn say_waiting(Launch { rank, origin, .. }: &Launch, limit: Duration, whom: &str) {
+    report("note", format!("rank {rank} is waiting, for up to {limit:?}, for {whom}: {origin}"));
 }
 
 fn greeting(launch: &Launch) -> Vec<u8> {
@@ -92,10 +113,14 @@ fn admit(
     listener.set_nonblocking(true)?;
     let (started, greeting, size) = (Instant::now(), greeting(launch), launch.size);
     let (mut unknown, mut last_error) = (VecDeque::<TcpStream>::new(), None);
+    let mut has_said = false;
     while links.len() + 1 < size {
+        let absent = || list((1..size).filter(|rank| !links.contains_key(rank)).map(|rank| rank.to_string()));
+        if started.elapsed() > PATIENCE && !std::mem::replace(&mut has_said, true) {
+            say_waiting(launch, limit, &format!("these ranks to join: {}", absent()));
+        }
         if started.elapsed() > limit {
-            let absent =
-                list((1..size).filter(|rank| !links.contains_key(rank)).map(|rank| rank.to_string()));
+            let absent = absent();
             let trouble =
                 last_error.map_or(String::new(), |cause| format!(" Accepting a connection failed: {cause}."));
             let own = listener.local_addr()?;
@@ -191,8 +216,8 @@ fn hail(address: &SocketAddr, launch: &Launch, probe: Duration) -> io::Result<Tc
 
 /// Returns the connection and rank 0's decision.
 fn join(mut link: TcpStream, launch: &Launch, limit: Duration) -> io::Result<(TcpStream, Vec<u8>)> {
-    let place = [launch.rank, launch.size].map(|number| (number as u32).to_le_bytes());
-    link.write_all(&[&greeting(launch), place.as_flattened()].concat())?;
+    let identity = [launch.rank, launch.size].map(|number| (number as u32).to_le_bytes());
+    link.write_all(&[&greeting(launch), identity.as_flattened()].concat())?;
     link.set_read_timeout(Some(limit))?;
     let mut len = [0; 2];
     link.read_exact(&mut len)?;

@@ -53,16 +53,14 @@ pub fn check_streams<'a>(call: &str, devices: impl Iterator<Item = &'a Device>) 
     Ok(())
 }
 
-/// Refuses a GPU for which candle has no bf16 kernels.
+/// Refuses a GPU in a build for which candle has no bf16 kernels, whatever the GPU itself could do.
 #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
 pub fn check_bf16(device: &Device, what: &str, fix: &str) -> Result<()> {
     #[cfg(feature = "cuda")]
-    if let Device::Cuda(gpu) = device
-        && let (major @ ..8, minor) =
-            candle_core::cuda::WrapErr::w(gpu.cuda_stream().context().compute_capability())?
-    {
+    if let (true, sm @ ..80) = (device.is_cuda(), super::setup::target().sm) {
         candle_core::bail!(
-            "{what} bf16, which needs a GPU of sm_80 or newer, and this one is sm_{major}{minor}; {fix}"
+            "{what} bf16, which needs a GPU of sm_80 or newer and a build for it, and this build is for sm_{sm}; {fix}, \
+             or on such a GPU rebuild with its CUDA_COMPUTE_CAP"
         );
     }
     Ok(())

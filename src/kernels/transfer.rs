@@ -13,9 +13,10 @@ pub enum Route {
     /// [`Staged`](Self::Staged) if not.
     #[default]
     Auto,
-    /// From GPU to GPU on a stream of its own.
+    /// From GPU to GPU on a stream of its own. Each link first carries a known pattern, and if that does not
+    /// arrive, it is [`Staged`](Self::Staged) from then on, with a note.
     Peer,
-    /// Through pinned host memory: for machines whose peer access is claimed but broken.
+    /// Through pinned host memory.
     Staged,
 }
 
@@ -63,6 +64,13 @@ pub fn copy_to(tensor: &Tensor, target: &Device) -> Result<Tensor> {
         return Ok(tensor.clone());
     }
     Ok(send(tensor, target, Route::Auto)?.receive(target)?.into_tensor())
+}
+
+/// Whether a known pattern that is copied from one GPU straight to another is there afterwards.
+#[cfg(feature = "cuda")]
+pub fn direct_copies_arrive(from: &Device, to: &Device) -> Result<bool> {
+    use super::cuda::{Gpu, transfer};
+    transfer::direct_copies_arrive(&Gpu::new(from.as_cuda_device()?), &Gpu::new(to.as_cuda_device()?))
 }
 
 /// A GPU from `Device::new_cuda` is a different stream on each thread. This orders all that any thread

@@ -39,6 +39,32 @@ pub fn version_name(version: i32) -> String {
     format!("{}.{}.{}", version / 10000, version % 10000 / 100, version % 100)
 }
 
+/// The value of `NCCL_COMM_BLOCKING`, if it makes calls block. It overrides a communicator's own config.
+pub fn forced_to_block() -> Result<Option<String>> {
+    // SAFETY: an empty group does nothing but make NCCL copy its config files into the environment.
+    unsafe { checked(sys::ncclGroupStart()).and_then(|_| checked(sys::ncclGroupEnd())) }?;
+    // NCCL reads it as C does, so 01 and 0x1 are 1 too.
+    let is_one = |value: &String| {
+        let digits = value.trim().trim_start_matches('+').to_ascii_lowercase();
+        let digits = digits.trim_start_matches("0x").trim_start_matches('0');
+        digits.strip_prefix('1').is_some_and(|rest| !rest.starts_with(|c: char| c.is_ascii_digit()))
+    };
+    Ok(std::env::var("NCCL_COMM_BLOCKING").ok().filter(is_one))
+}
+
+/// Aborts one device's communicators as one group. One abort waits for kernels that may be queued behind another's,
+/// and NCCL forbids making them from several threads.
+pub fn abort_together(comms: Vec<Comm>) {
+    // SAFETY: neither takes an argument, and this thread ends the group that it has begun.
+    unsafe {
+        let is_grouped = comms.len() > 1 && checked(sys::ncclGroupStart()).is_ok();
+        drop(comms);
+        if is_grouped {
+            sys::ncclGroupEnd();
+        }
+    }
+}
+
 /// What the members of a new communicator find each other by.
 pub fn new_id() -> Result<Vec<u8>> {
     let mut id = sys::ncclUniqueId { internal: [0; 128] };

@@ -1,14 +1,19 @@
 //! What the driver, the GPUs and this build are, and what to do where they do not fit.
 
+use crate::nvcc::Target;
 use candle_core::Result;
 use candle_core::cuda::WrapErr;
 use cudarc::driver::sys::{self, CUresult};
 use cudarc::driver::{CudaContext, DriverError};
 use std::fmt::Write;
 
-/// As `build.rs` found them: the toolkit's version, as 13000 for 13.0, and the oldest GPU that was compiled for.
+/// As `build.rs` found it: 13000 for 13.0.
 const TOOLKIT: i32 = number(env!("CANDLE_APEX_TOOLKIT"));
-const OLDEST_GPU: i32 = number(env!("CANDLE_APEX_OLDEST_GPU"));
+
+/// What candle's kernels and this crate's were compiled for.
+pub fn target() -> Target {
+    Target::parse(env!("CANDLE_APEX_TARGET")).expect("build.rs sets a target")
+}
 
 const fn number(text: &str) -> i32 {
     match i32::from_str_radix(text, 10) {
@@ -51,17 +56,18 @@ pub fn count_gpus() -> Result<usize> {
 /// Why this build's kernels may not load on the GPU, and the fix.
 pub fn mismatch(context: &CudaContext) -> Option<String> {
     let (major, minor) = context.compute_capability().ok()?;
-    compare((TOOLKIT, OLDEST_GPU), (driver_version()?, 10 * major + minor))
+    compare((TOOLKIT, target()), (driver_version()?, (10 * major + minor) as u32))
 }
 
-fn compare((toolkit, oldest): (i32, i32), (driver, gpu): (i32, i32)) -> Option<String> {
+fn compare((toolkit, target): (i32, Target), (driver, gpu): (i32, u32)) -> Option<String> {
     let (built, runs) = (version_name(toolkit), version_name(driver));
     Some(match () {
         _ if gpu < 75 => {
             format!("this GPU is sm_{gpu}, and the kernels need sm_75 or newer; use another GPU, or the CPU")
         }
-        _ if gpu < oldest => format!(
-            "they were built for sm_{oldest}, and this GPU is sm_{gpu}; rebuild with CUDA_COMPUTE_CAP={gpu}"
+        _ if !target.runs_on(gpu) => format!(
+            "they were built for {}, and this GPU is sm_{gpu}; rebuild with CUDA_COMPUTE_CAP={gpu}",
+            target.reach()
         ),
         _ if driver < toolkit => format!(
             "they were built with CUDA {built}, and the driver runs only up to {runs}; update the driver, or rebuild with the CUDA {runs} toolkit"
@@ -75,8 +81,9 @@ pub fn describe_software() -> String {
     let driver = driver_version()
         .map_or("none".into(), |version| format!("runs CUDA up to {}", version_name(version)));
     let mut text = format!(
-        "toolkit: built with CUDA {}, for sm_{OLDEST_GPU} and newer\ndriver: {driver}\n",
-        version_name(TOOLKIT)
+        "toolkit: built with CUDA {}, for {}\ndriver: {driver}\n",
+        version_name(TOOLKIT),
+        target().reach()
     );
     #[cfg(feature = "nccl")]
     let nccl = match super::nccl::version() {
@@ -110,9 +117,10 @@ pub fn describe_gpu(ordinal: usize) -> Result<String> {
 
 #[test]
 fn a_mismatch_is_named_with_its_fix() {
-    let fix = |machine| compare((13000, 90), machine).unwrap_or_default();
+    let fix = |machine| compare((13000, Target { sm: 90, suffix: Some('a') }), machine).unwrap_or_default();
     assert!(fix((13000, 86)).contains("CUDA_COMPUTE_CAP=86"));
     assert!(fix((13000, 70)).contains("sm_75 or newer"));
     assert!(fix((12080, 90)).contains("CUDA 13.0, and the driver runs only up to 12.8; update the driver"));
-    assert_eq!([fix((13000, 90)), fix((13010, 120))], ["", ""]);
+    assert!(fix((13010, 120)).contains("sm_90 alone, and this GPU is sm_120"));
+    assert_eq!([fix((13000, 90)), fix((13010, 90))], ["", ""]);
 }

@@ -7,11 +7,13 @@
 use super::pinned::Pinned;
 use super::{Gpu, THREAD_STREAM};
 use crate::kernels::Output;
+use crate::kernels::random::Stream;
 use crate::kernels::transfer::Route;
 use candle_core::cuda::{CudaStorageSlice, WrapErr};
 use candle_core::{CudaStorage, DType, Device, Result, Shape, Storage, Tensor};
 use cudarc::driver::{CudaContext, CudaEvent, CudaSlice, CudaStream, result, sys};
 use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, Mutex, PoisonError};
 
 /// Memory on the target's GPU that holds the values once `ready` has happened.
@@ -31,7 +33,7 @@ pub fn send(from: &Gpu, tensor: &Tensor, to: &Gpu, route: Route) -> Result<InFli
     let mut ready = from.stream.record_event(None).w()?;
     if route != Route::Auto || from.ordinal() != to.ordinal() {
         let link = Link::between(from, to)?;
-        let staged = route == Route::Staged || (route == Route::Auto && !link.peers);
+        let staged = route == Route::Staged || link.is_broken || (route == Route::Auto && !link.peers);
         (memory, ready) = link.carry(from, hand_over(memory, &ready, &link.out)?, staged)?;
     }
     // The caller may free a temporary now, and a per-thread stream is that of the current GPU.
@@ -72,6 +74,8 @@ struct Link {
     out: Arc<CudaStream>,
     into: Arc<CudaStream>,
     peers: bool,
+    /// Some drivers report a direct copy as done, and leave zeros.
+    is_broken: bool,
 }
 
 impl Link {
@@ -85,8 +89,27 @@ impl Link {
             return Ok(link.clone());
         }
         let peers = from.ordinal() == to.ordinal() || (allow_access(from, to)? && allow_access(to, from)?);
-        let link = Self { out: side_stream(from)?, into: side_stream(to)?, peers };
+        let mut link = Self { out: side_stream(from)?, into: side_stream(to)?, peers, is_broken: false };
+        link.is_broken = !link.carries_a_pattern(from)?;
+        if link.is_broken {
+            let (from, to) = (from.ordinal(), to.ordinal());
+            let note = format!(
+                "direct copies from cuda:{from} to cuda:{to} do not arrive, so they go through the host"
+            );
+            crate::error::report("note", note);
+        }
         Ok(links.entry(ends).or_insert(link.into()).clone())
+    }
+
+    /// It waits for the side streams alone.
+    fn carries_a_pattern(&self, from: &Gpu) -> Result<bool> {
+        // Different each time, so that what an earlier check left in the pool cannot pass for it.
+        let stream = Stream::new(RandomState::new().hash_one(0), "");
+        let pattern: Vec<u8> = (0..1 << 17).flat_map(|index| stream.word(index).to_le_bytes()).collect();
+        let (arrived, ready) = self.carry(from, self.out.clone_htod(&pattern).w()?, false)?;
+        ready.synchronize().w()?;
+        let arrived = self.into.clone_dtoh(&arrived).w()?;
+        self.into.synchronize().w().map(|()| arrived == pattern)
     }
 
     /// `source` belongs to `self.out`, which has waited for its values.
@@ -125,6 +148,10 @@ impl Link {
         }
         Ok((target, into.record_event(None).w()?))
     }
+}
+
+pub fn direct_copies_arrive(from: &Gpu, to: &Gpu) -> Result<bool> {
+    Ok(!Link::between(from, to)?.is_broken)
 }
 
 /// A stream on the GPU that leaves the event tracking of the user's device as it is.

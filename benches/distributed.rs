@@ -2,24 +2,21 @@
 //!
 //! With `TRACES=FOLDER` it writes each rank's trace of a backward pass.
 
-#[path = "../examples/common/mod.rs"]
-mod common;
 mod support;
 
 use anyhow::{Context, Result};
 use candle_apex::amp::{LossScaler, MixedVarMap, Precision};
 use candle_apex::device;
 use candle_apex::distributed::{DataParallel, DataParallelConfig, World, WorldConfig};
+use candle_apex::models::{Gpt2, Gpt2Config, LanguageModel};
 use candle_apex::optim::{AdamConfig, FusedAdam, FusedOptimizer};
 use candle_core::Tensor;
-use common::gpt2::{Config, Gpt2};
-use common::model::LanguageModel;
 use std::time::Instant;
 use support::median;
 
 fn replica(world: &World) -> Result<(MixedVarMap, Gpt2, DataParallel, Tensor)> {
     let (vars, device) = (MixedVarMap::new(Precision::Bf16), world.device());
-    let model = Gpt2::new(Config::GPT2_124M, vars.var_builder(device))?;
+    let model = Gpt2::new(Gpt2Config::GPT2_124M, vars.var_builder(device))?;
     let parallel = DataParallel::new(world, &vars, DataParallelConfig::default())?;
     let (rows, time) = if device.is_cpu() { (1, 64) } else { (8, 1024) };
     let tokens = Tensor::from_iter((0..rows * time).map(|i| i * 7919 % 50257u32), device)?;
@@ -65,11 +62,13 @@ fn overlap(world: &World) -> Result<()> {
     let ms = |number: &serde_json::Value| number.as_f64().unwrap_or(f64::NAN) / 1e3;
     let (end, first) = (ms(&pass["dur"]), buckets.first().map_or(f64::NAN, |bucket| ms(&bucket["ts"])));
     let early = buckets.iter().filter(|bucket| ms(&bucket["ts"]) < end).count();
-    say!(
-        world,
+    let line = format!(
         "backward ends at {end:.1} ms; {early} of {} buckets begin before that, the first at {first:.1}",
         buckets.len()
     );
+    if world.rank() == 0 {
+        println!("{line}");
+    }
     Ok(())
 }
 
@@ -96,7 +95,10 @@ fn sharding(world: &World) -> Result<()> {
 
 fn main() -> Result<()> {
     let world = World::from_env(WorldConfig::default())?;
-    say!(world, "{} ranks on {}", world.size(), device::name(world.device()));
+    let line = format!("{} ranks on {}", world.size(), device::name(world.device()));
+    if world.rank() == 0 {
+        println!("{line}");
+    }
     if world.size() == 1 { bucketing(&world) } else { sharding(&world) }?;
     overlap(&world)
 }

@@ -1,17 +1,14 @@
 //! Transfers between streams, and what a pipeline costs in time, memory and idleness.
 
-#[path = "../examples/common/mod.rs"]
-mod common;
 mod support;
 
 use anyhow::{Context, Result};
 use candle_apex::amp::{LossScaler, MixedVarMap, Precision, ScalerConfig};
+use candle_apex::models::{Gpt2, Gpt2Config, LanguageModel, Split};
 use candle_apex::multi_tensor::GradAccumulator;
 use candle_apex::pipeline::{Pipeline, Route, Schedule, Stage, transfer_via};
 use candle_apex::{autograd, device};
 use candle_core::{DType, Device, Tensor, Var};
-use common::gpt2::{Config, Gpt2};
-use common::model::LanguageModel;
 use std::time::Duration;
 use support::Bench;
 
@@ -44,7 +41,7 @@ fn gpt2(bench: &Bench, devices: &[Device]) -> Result<()> {
     let batch = |rows: usize| {
         Tensor::from_iter((0..rows as u32 * 1024).map(|i| i * 7919 % 50257), device)?.reshape((rows, 1024))
     };
-    let model = Gpt2::new(Config::GPT2_124M, vars.var_builder(device))?;
+    let model = Gpt2::new(Gpt2Config::GPT2_124M, vars.var_builder(device))?;
     let mut accumulator = GradAccumulator::new(vars.all_vars());
     let mut accumulate = |rows: usize| {
         let tokens = batch(rows)?;
@@ -58,15 +55,14 @@ fn gpt2(bench: &Bench, devices: &[Device]) -> Result<()> {
     drop((model, accumulator, vars));
 
     let vars = MixedVarMap::new(Precision::Bf16);
-    let model = Gpt2::split(
-        Config::GPT2_124M,
+    let model = Split::new(
+        &Gpt2Config::GPT2_124M,
         &Vec::from_iter(devices.iter().map(|device| Some(vars.var_builder(device)))),
     )?;
     let scaler = LossScaler::for_vars(&vars)?;
     let time = |micro_batches: usize, rows: usize| {
         let schedule = Schedule::one_f_one_b(STAGES, micro_batches)?;
-        let pipeline =
-            Pipeline::new(model.stages(), schedule, |ys, targets| model.head_loss(&ys[0], &targets[0]))?;
+        let pipeline = Pipeline::new(model.stages(), schedule, Split::stage_loss)?;
         let tokens = [batch(micro_batches * rows)?];
         bench.wall(|_| {
             pipeline

@@ -1,17 +1,14 @@
 //! Whether time and memory grow in step with a model's depth and its number of tensors.
 
-#[path = "../examples/common/mod.rs"]
-mod common;
 mod support;
 
 use anyhow::Result;
 use candle_apex::amp::{LossScaler, MixedVarMap, Precision};
 use candle_apex::distributed::{DataParallel, DataParallelConfig, World, WorldConfig};
+use candle_apex::models::{Gpt2, Gpt2Config, LanguageModel};
 use candle_apex::optim::{AdamConfig, FusedAdam};
 use candle_apex::{checkpoint, device};
 use candle_core::Tensor;
-use common::gpt2::{Config, Gpt2};
-use common::model::LanguageModel;
 use std::time::Instant;
 use support::Bench;
 
@@ -30,7 +27,7 @@ fn main() -> Result<()> {
         let held = device::memory(device)?.map_or(0, |memory| memory.in_use);
         device::reset_peak_memory(device)?;
         let (start, mut vars) = (Instant::now(), MixedVarMap::new(Precision::Bf16));
-        let model = Gpt2::new(Config { layers, ..Config::TINY }, vars.var_builder(device))?;
+        let model = Gpt2::new(Gpt2Config::TINY.layers(layers), vars.var_builder(device))?;
         let mut parallel = DataParallel::new(&world, &vars, DataParallelConfig::default())?;
         let mut optimizer = FusedAdam::for_vars(&vars, AdamConfig::new(1e-4).clip_norm(1.0))?;
         let (mut scaler, build) = (LossScaler::for_vars(&vars)?, start.elapsed().as_secs_f64() * 1e3);

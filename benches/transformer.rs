@@ -1,31 +1,26 @@
-//! Whole training steps of the examples' models, and attention alone. `benches/pytorch_step.py` is the peer.
+//! Whole training steps of the crate's models, and attention alone. `benches/pytorch_step.py` is the peer.
 //!
 //! With `CURVE=TEXT_FILE`, it instead trains GPT-2 for 200 steps and writes `curve.safetensors` and
 //! `curve-start.safetensors`, from which that script repeats the run.
 
-#[path = "../examples/common/mod.rs"]
-mod common;
 mod support;
 
 use anyhow::Result;
 use candle_apex::amp::{LossScaler, MixedVarMap, Precision};
 use candle_apex::checkpoint::Export;
 use candle_apex::graph::CapturedStep;
+use candle_apex::models::{Gpt2, Gpt2Config, LanguageModel, Llama, LlamaConfig};
 use candle_apex::ops::Attention;
 use candle_apex::optim::{AdamConfig, FusedAdam};
 use candle_apex::{autograd, device};
 use candle_core::{DType, Device, Tensor, Var};
 use candle_nn::{Optimizer, VarBuilder};
-use common::data::Corpus;
-use common::gpt2::{self, Gpt2};
-use common::llama::{self, Llama};
-use common::model::LanguageModel;
 use std::collections::HashMap;
 use support::Bench;
 
 type Build<'a> = &'a dyn Fn(VarBuilder) -> candle_core::Result<Box<dyn LanguageModel>>;
 
-fn gpt2(config: gpt2::Config) -> impl Fn(VarBuilder) -> candle_core::Result<Box<dyn LanguageModel>> {
+fn gpt2(config: Gpt2Config) -> impl Fn(VarBuilder) -> candle_core::Result<Box<dyn LanguageModel>> {
     move |vb| Ok(Box::new(Gpt2::new(config, vb)?))
 }
 
@@ -91,21 +86,23 @@ fn attention(bench: &Bench) -> Result<()> {
 }
 
 fn curve(device: &Device, text: Vec<u8>) -> Result<()> {
-    let (vars, corpus) = (
-        MixedVarMap::new(Precision::Bf16),
-        Corpus::new(text.into_iter().map(u32::from).collect(), 8, 1024, device)?,
-    );
-    let model = Gpt2::new(gpt2::Config::GPT2_124M, vars.var_builder(device))?;
+    const CONTEXT: usize = 1024;
+    anyhow::ensure!(text.len() > CONTEXT, "the text has {} bytes; it needs more than {CONTEXT}", text.len());
+    let (vars, generator) = (MixedVarMap::new(Precision::Bf16), candle_apex::Generator::new(0));
+    let window = |_| &text[generator.next_u64() as usize % (text.len() - CONTEXT)..][..=CONTEXT];
+    let model = Gpt2::new(Gpt2Config::GPT2_124M, vars.var_builder(device))?;
     Export::new(DType::F32).save("curve-start.safetensors", &vars)?;
     let mut optimizer = FusedAdam::for_vars(&vars, AdamConfig::default().clip_norm(1.0))?;
     let mut columns = [const { Vec::new() }; 4];
     for step in 1..=200 {
-        let (batch, lr) = (corpus.training_batch(0, step)?, 2e-5 * (step as f64 / 50.0).min(1.0));
+        let windows = Tensor::from_iter((0..8).flat_map(window).map(|&byte| u32::from(byte)), device)?;
+        let shifted = |shift| windows.reshape((8, CONTEXT + 1))?.narrow(1, shift, CONTEXT)?.contiguous();
+        let (inputs, targets, lr) = (shifted(0)?, shifted(1)?, 2e-5 * (f64::from(step) / 50.0).min(1.0));
         optimizer.set_learning_rate(lr);
-        let loss = model.loss(&batch.inputs, &batch.targets)?;
+        let loss = model.loss(&inputs, &targets)?;
         optimizer.backward_step(&loss)?;
         for (column, value) in
-            columns.iter_mut().zip([batch.inputs, batch.targets, Tensor::new(lr, device)?, loss.detach()])
+            columns.iter_mut().zip([inputs, targets, Tensor::new(lr, device)?, loss.detach()])
         {
             column.push(value);
         }
@@ -126,7 +123,7 @@ fn main() -> Result<()> {
         "{:<32} {:>16} {:>16} {:>9} {:>9} {:>16}",
         "step", "loss.backward()", "scaler.backward", "captured", "peak GiB", "activations GiB"
     );
-    let (large, small) = (gpt2(gpt2::Config::GPT2_124M), gpt2(gpt2::Config::TINY));
+    let (large, small) = (gpt2(Gpt2Config::GPT2_124M), gpt2(Gpt2Config::TINY));
     if bench.device.is_cpu() {
         return steps(&bench, "GPT-2 124M", &large, 50257, (2, 256), Precision::F32);
     }
@@ -136,7 +133,7 @@ fn main() -> Result<()> {
     steps(
         &bench,
         "SmolLM2 135M",
-        &|vb| Ok(Box::new(Llama::new(llama::Config::SMOLLM2_135M, vb)?)),
+        &|vb| Ok(Box::new(Llama::new(LlamaConfig::SMOLLM2_135M, vb)?)),
         49152,
         (8, 1024),
         Precision::Bf16,

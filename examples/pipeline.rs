@@ -4,17 +4,17 @@ mod common;
 
 use anyhow::{Context, Result, ensure};
 use candle_apex::amp::LossScaler;
-use candle_apex::device;
 use candle_apex::distributed::{DataParallel, DataParallelConfig, World};
+use candle_apex::models::{Gpt2Config, LanguageModel, Split};
 use candle_apex::pipeline::{Pipeline, Route, Schedule};
+use candle_apex::{Linear, device};
 use candle_core::{DType, Tensor};
 use clap::{Parser, ValueEnum};
-use common::args::{check_writable, count};
+use common::args::count;
 use common::byte_job::{ByteArgs, conclude};
 use common::data::Batch;
-use common::gpt2::{Config, Gpt2};
 use common::launch::as_rank;
-use common::model::LanguageModel;
+use common::outputs::{self, check_writable};
 use common::trainer::Run;
 use std::ops::ControlFlow;
 use std::path::PathBuf;
@@ -81,19 +81,23 @@ fn train(args: &Args, world: &World) -> Result<ExitCode> {
         Order::OneFOneB => Schedule::one_f_one_b(workers, micro_batches),
         Order::Interleaved => Schedule::interleaved(workers, 2, micro_batches),
     }?;
+    outputs::check(
+        &args.job.run,
+        Vec::from_iter(args.trace.clone().map(|path| ("--trace", path))),
+        Vec::new(),
+    )?;
     let (config, run) = args.job.plan(world)?;
     let rows = run.corpus.batch_size / world.replicas();
     ensure!(
         micro_batches <= rows,
         "--micro-batches is {micro_batches}, but a replica's batch has {rows} rows; lower it, or raise --batch-size"
     );
-    let links = config.layers + 2;
+    let parts = config.layers + 2;
     ensure!(
-        world.workers() <= links,
-        "this model has {links} parts, too few for {workers} processes; list fewer --devices"
+        world.workers() <= parts,
+        "this model has {parts} parts, too few for {workers} processes; list fewer --devices"
     );
     if let Some(path) = args.trace.as_ref().filter(|_| world.rank() == 0) {
-        args.job.run.check_not_the_text(path, "--trace")?;
         check_writable(path, "--trace")?;
     }
 
@@ -103,14 +107,13 @@ fn train(args: &Args, world: &World) -> Result<ExitCode> {
     };
     let devices = args.devices.iter().enumerate().map(device_of).collect::<Result<Vec<_>, _>>()?;
     let builders = devices.iter().map(|device| device.as_ref().map(|device| run.vars.var_builder(device)));
-    let model = Gpt2::split(config, &Vec::from_iter(builders.cycle().take(schedule.stages())))?;
-    let loss = |outputs: &[Tensor], targets: &[Tensor]| model.head_loss(&outputs[0], &targets[0]);
+    let model = Split::new(&config, &Vec::from_iter(builders.cycle().take(schedule.stages())))?;
     let parallel = (world.size() > 1)
-        .then(|| DataParallel::new(world, &run.vars, DataParallelConfig::default().tie(Gpt2::TIED)))
+        .then(|| DataParallel::new(world, &run.vars, model.tie(DataParallelConfig::default())))
         .transpose()?;
     let pipeline = match &parallel {
-        Some(parallel) => Pipeline::across(parallel, model.stages(), schedule, loss),
-        None => Pipeline::new(model.stages(), schedule, loss),
+        Some(parallel) => Pipeline::across(parallel, model.stages(), schedule, Split::stage_loss),
+        None => Pipeline::new(model.stages(), schedule, Split::stage_loss),
     }?;
     let pipeline =
         pipeline.recompute(args.recompute).route(if args.staged { Route::Staged } else { Route::Auto });
@@ -128,7 +131,7 @@ fn train(args: &Args, world: &World) -> Result<ExitCode> {
     if let (Some(path), Some(timeline)) = (&args.trace, timeline) {
         std::fs::write(path, timeline.to_trace_json())
             .with_context(|| format!("cannot write --trace {}", path.display()))?;
-        println!("the devices were idle for {:.0}% of the last step", 100.0 * timeline.bubble_fraction());
+        say!(world, "the devices were idle for {:.0}% of the last step", 100.0 * timeline.bubble_fraction());
     }
     if let ControlFlow::Break(status) = flow {
         return Ok(status);
@@ -141,26 +144,27 @@ fn train(args: &Args, world: &World) -> Result<ExitCode> {
 /// The model that all ranks have together. Those without its output layer only help, and get zeros.
 struct Spread<'a> {
     run: &'a Run<'a>,
-    config: Config,
-    model: &'a Gpt2,
+    config: Gpt2Config,
+    model: &'a Split,
     pipeline: &'a Pipeline<'a>,
 }
 
 impl Spread<'_> {
-    fn hidden(&self, tokens: &Tensor) -> candle_core::Result<Option<Tensor>> {
+    /// The hidden states and the output layer's weight, on the ranks that have that.
+    fn hidden(&self, tokens: &Tensor) -> candle_core::Result<Option<(Tensor, &Tensor)>> {
         let (Run { world, vars, .. }, (rows, time)) = (self.run, tokens.dims2()?);
         let zeros = || Tensor::zeros((rows, time, self.config.width), DType::F32, world.device());
         let own = self.pipeline.forward(std::slice::from_ref(tokens))?.pop().map_or_else(zeros, Ok)?;
         // The last worker of every replica has the same values, and the others zeros.
         let hidden = (world.mean(&own)? * world.workers() as f64)?.to_dtype(vars.precision().dtype())?;
-        Ok(self.model.has_head().then_some(hidden))
+        Ok(self.model.head().map(|head| (hidden, head)))
     }
 }
 
 impl LanguageModel for Spread<'_> {
     fn logits(&self, tokens: &Tensor) -> candle_core::Result<Tensor> {
         match self.hidden(tokens)? {
-            Some(hidden) => self.model.head_logits(&hidden),
+            Some((hidden, head)) => hidden.apply(&Linear::new(head.clone(), None))?.to_dtype(DType::F32),
             None => Tensor::new(0f32, tokens.device())?
                 .broadcast_as([tokens.dims(), &[self.config.vocabulary]].concat()),
         }
@@ -168,7 +172,7 @@ impl LanguageModel for Spread<'_> {
 
     fn loss(&self, tokens: &Tensor, targets: &Tensor) -> candle_core::Result<Tensor> {
         match self.hidden(tokens)? {
-            Some(hidden) => self.model.head_loss(&hidden, targets),
+            Some((hidden, head)) => Split::stage_loss(&[hidden], &[targets.clone(), head.clone()]),
             None => Tensor::new(0f32, tokens.device()),
         }
     }

@@ -4,9 +4,9 @@ mod common;
 
 use anyhow::Result;
 use candle_apex::distributed::World;
+use candle_apex::models::Gpt2;
 use clap::Parser;
 use common::byte_job::{ByteArgs, conclude};
-use common::gpt2::Gpt2;
 use common::launch::as_rank;
 use std::ops::ControlFlow;
 use std::process::ExitCode;
@@ -28,6 +28,7 @@ fn main() -> Result<ExitCode> {
 }
 
 fn train(job: &ByteArgs, world: &World) -> Result<ExitCode> {
+    common::outputs::check(&job.run, Vec::new(), Vec::new())?;
     let (config, run) = job.plan(world)?;
     let model = Gpt2::new(config, run.vars.var_builder(world.device()))?;
     if let ControlFlow::Break(status) = run.train(run.plain_pass(&model)?)? {

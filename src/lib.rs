@@ -52,6 +52,10 @@ pub mod graph;
 
 pub mod pipeline;
 
+#[cfg(feature = "hub")]
+pub mod hub;
+pub mod models;
+
 /// Opening and diagnosing devices, and their memory figures.
 pub mod device {
     pub use crate::devices::{Memory, memory, name, open, open_default, reset_peak_memory};

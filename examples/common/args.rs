@@ -1,10 +1,10 @@
 //! The flags that every training example takes.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use candle_apex::amp::Precision;
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, ValueEnum};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 #[derive(Args)]
 pub struct RunArgs {
@@ -41,10 +41,10 @@ pub struct RunArgs {
     /// Draw the loss curve in this SVG file
     #[arg(long, value_name = "FILE")]
     pub plot: Option<PathBuf>,
-    /// Save to this folder at the end and on Ctrl-C, and resume from it if it holds a checkpoint
+    /// Save to this folder every ten minutes and whenever the run ends, and resume from it if it holds a checkpoint
     #[arg(long, value_name = "DIR")]
     pub checkpoint: Option<PathBuf>,
-    /// Also save every K steps, in the background
+    /// Save every K steps instead of every ten minutes, in the background
     #[arg(long, value_name = "K", requires = "checkpoint", value_parser = count(1 << 40))]
     pub save_every: Option<usize>,
     /// Save and stop at step N of the planned --steps
@@ -81,27 +81,9 @@ pub enum KeptState {
     Stochastic,
 }
 
-/// Finds out before training whether a file can be written, and leaves what is there.
-pub fn check_writable(path: &Path, flag: &str) -> Result<()> {
-    let opened = std::fs::File::options().append(true).create(true).open(path);
-    opened.map(drop).with_context(|| format!("cannot write {flag} {}", path.display()))
-}
-
 impl RunArgs {
-    /// For a file that `flag` writes.
-    pub fn check_not_the_text(&self, output: &Path, flag: &str) -> Result<()> {
-        if let (Some(Ok(text)), Ok(output)) =
-            (self.text.as_deref().map(Path::canonicalize), output.canonicalize())
-        {
-            ensure!(text != output, "{flag} would overwrite the --text file; name another");
-        }
-        Ok(())
-    }
-
     pub fn read_text(&self) -> Result<Vec<u8>> {
         let Some(path) = &self.text else { return Ok(include_bytes!("text.txt").into()) };
-        self.metrics.iter().try_for_each(|metrics| self.check_not_the_text(metrics, "--metrics"))?;
-        self.plot.iter().try_for_each(|plot| self.check_not_the_text(plot, "--plot"))?;
         std::fs::read(path).with_context(|| format!("cannot read --text {}", path.display()))
     }
 }

@@ -2,14 +2,13 @@
 
 use super::args::RunArgs;
 use super::data::Corpus;
-use super::gpt2::Config;
-use super::model::LanguageModel;
 use super::sample;
 use super::trainer::Run;
 use crate::say;
 use anyhow::Result;
 use candle_apex::amp::{MixedVarMap, Precision};
 use candle_apex::distributed::World;
+use candle_apex::models::{Gpt2Config, LanguageModel};
 use clap::{Args, ValueEnum};
 
 #[derive(Args)]
@@ -35,13 +34,13 @@ enum Preset {
 
 impl ByteArgs {
     /// The model to build, and its run. Batches are made on the world's device.
-    pub fn plan(&self, world: &World) -> Result<(Config, Run<'_>)> {
+    pub fn plan(&self, world: &World) -> Result<(Gpt2Config, Run<'_>)> {
         let args = &self.run;
         let (config, batch_size, lr) = match self.preset {
-            Preset::Tiny => (Config::TINY, 32, 5e-4),
-            Preset::Gpt2 => (Config::GPT2_124M, 8, 6e-4),
+            Preset::Tiny => (Gpt2Config::TINY, 32, 5e-4),
+            Preset::Gpt2 => (Gpt2Config::GPT2_124M, 8, 6e-4),
         };
-        let config = Config { context: args.context.unwrap_or(config.context), ..config };
+        let config = config.context(args.context.unwrap_or(config.context));
         let tokens = args.read_text()?.into_iter().map(u32::from).collect();
         let run = Run {
             args,
@@ -57,6 +56,7 @@ impl ByteArgs {
                 "--preset {}",
                 self.preset.to_possible_value().unwrap_or_default().get_name()
             ),
+            vocabulary: config.vocabulary,
             default_steps: 1500,
             default_lr: lr,
             shard_optimizer: self.shard_optimizer,

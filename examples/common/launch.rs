@@ -3,6 +3,7 @@
 use super::args::RunArgs;
 use anyhow::Result;
 use candle_apex::distributed::{World, WorldConfig};
+use std::io::Write;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -13,9 +14,20 @@ macro_rules! say {
         // Every rank works the line out, since that may take them all.
         let line = format!($($text)*);
         if $world.rank() == 0 {
-            println!("{line}");
+            $crate::common::launch::write_line(std::io::stdout(), &line);
         }
     }};
+}
+
+/// Where `println!` would panic on a closed pipe, this asks the run to save and stop.
+pub fn write_line(mut stream: impl Write, line: &str) {
+    if stream.write_all(format!("{line}\n").as_bytes()).is_err() {
+        super::interrupt::request();
+    }
+}
+
+pub fn warn(line: &str) {
+    write_line(std::io::stderr(), line);
 }
 
 pub fn as_rank(
@@ -30,8 +42,7 @@ pub fn as_rank(
     }
     // Told before the others hear that this rank has left, upon which the launcher may kill it.
     Ok(run(&world).unwrap_or_else(|error| {
-        let line = format!("Error on rank {}: {error:#}\n", world.rank());
-        eprint!("{line}");
+        warn(&format!("Error on rank {}: {error:#}", world.rank()));
         ExitCode::FAILURE
     }))
 }

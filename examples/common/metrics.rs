@@ -1,7 +1,9 @@
 //! Reports each step: on a progress bar, in a file of JSON lines, and on a loss curve.
 
-use super::args::{RunArgs, check_writable};
-use anyhow::{Context, Result, ensure};
+use super::args::RunArgs;
+use super::launch::warn;
+use super::outputs::check_writable;
+use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressStyle};
 use std::fs::File;
 use std::io::Write;
@@ -32,14 +34,7 @@ impl Reporter {
     /// For a run that has `done` of its `steps` behind it.
     pub fn new(done: usize, steps: usize, args: &RunArgs) -> Result<Self> {
         let (plot, mut losses) = (args.plot.clone(), Vec::new());
-        if let Some(plot) = &plot {
-            check_writable(plot, "--plot")?;
-            let metrics = args.metrics.as_deref().and_then(|metrics| metrics.canonicalize().ok());
-            ensure!(
-                metrics != Some(plot.canonicalize()?),
-                "--plot and --metrics are the same file; name two"
-            );
-        }
+        plot.iter().try_for_each(|plot| check_writable(plot, "--plot"))?;
         let open = |path: &Path| {
             open_after(path, done, &mut losses)
                 .with_context(|| format!("cannot write --metrics {}", path.display()))
@@ -57,7 +52,7 @@ impl Reporter {
         if self.bar.is_hidden()
             && (step.step.is_multiple_of(self.steps.div_ceil(10)) || step.step == self.steps)
         {
-            eprintln!("step {}/{}  {message}", step.step, self.steps);
+            warn(&format!("step {}/{}  {message}", step.step, self.steps));
         }
         self.bar.set_message(message);
         self.bar.set_position(step.step as u64);

@@ -6,8 +6,10 @@ use candle_apex::amp::{LossScaler, MixedVarMap};
 use candle_apex::checkpoint::{self, Manager, Stateful};
 use candle_apex::distributed::World;
 use candle_apex::optim::FusedOptimizer;
+use std::time::{Duration, Instant};
 
 const KEPT_CHECKPOINTS: usize = 3;
+const SAVE_INTERVAL: Duration = Duration::from_secs(600);
 const OPTIMIZERS: [&str; 2] = ["optimizer", "second optimizer"];
 const CANNOT_RESUME: &str = "cannot resume; give the flags of the saved run, or another --checkpoint";
 
@@ -35,10 +37,14 @@ impl std::fmt::Display for Plan {
     }
 }
 
-pub struct Checkpoints(Manager);
+pub struct Checkpoints {
+    manager: Manager,
+    every: Option<usize>,
+    last_saved: Instant,
+}
 
 impl Checkpoints {
-    /// From here on, Ctrl-C and SIGTERM only ask the run to stop.
+    /// From here on, signals only ask the run to stop.
     pub fn open(args: &RunArgs, world: &World) -> Result<Option<Self>> {
         let Some(folder) = &args.checkpoint else { return Ok(None) };
         let manager = Manager::open(folder, KEPT_CHECKPOINTS).context("--checkpoint is not usable")?;
@@ -48,14 +54,16 @@ impl Checkpoints {
                 .with_context(|| format!("cannot write to --checkpoint {}", folder.display()))?;
         }
         super::interrupt::listen()?;
-        Ok(Some(Self(manager)))
+        Ok(Some(Self { manager, every: args.save_every, last_saved: Instant::now() }))
     }
 
     /// The saved run's, if there is one.
     pub fn plan(&self) -> Result<Option<Plan>> {
-        let (Some(latest), mut plan) = (self.0.steps()?.pop(), Plan::default()) else { return Ok(None) };
+        let (Some(latest), mut plan) = (self.manager.steps()?.pop(), Plan::default()) else {
+            return Ok(None);
+        };
         let report = checkpoint::load_partial(
-            self.0.path(latest),
+            self.manager.path(latest),
             &mut [("steps", &mut plan.steps), ("lr", &mut plan.lr)],
         )
         .context(CANNOT_RESUME)?;
@@ -75,13 +83,33 @@ impl Checkpoints {
         ];
         parts
             .extend(OPTIMIZERS.into_iter().zip(optimizers.iter_mut().map(|optimizer| &mut **optimizer as _)));
-        let step = self.0.load_latest(&mut parts).context(CANNOT_RESUME)?;
+        let step = self.manager.load_latest(&mut parts).context(CANNOT_RESUME)?;
         ensure!(
             saved == *recipe,
             "the checkpoint is of a run with {}, and this one has {recipe}; give the same flags, or another --checkpoint",
             saved.escape_debug()
         );
         Ok(step.unwrap_or(0).try_into()?)
+    }
+
+    /// Whether the state after `step` should be saved. By the clock, ranks may disagree.
+    pub fn is_due(&self, step: usize) -> bool {
+        self.every.map_or(self.last_saved.elapsed() >= SAVE_INTERVAL, |every| step.is_multiple_of(every))
+    }
+
+    /// How to go on after a run has diverged.
+    pub fn advice(&mut self) -> Result<String> {
+        self.manager.wait()?;
+        let Some(step) = self.manager.last_healthy()? else {
+            return Ok("It left no healthy checkpoint; start again with a lower --lr".into());
+        };
+        let has_later = self.manager.steps()?.last() != Some(&step);
+        let first = if has_later { "move the later files out of its folder, and " } else { "" };
+        Ok(format!(
+            "The last healthy checkpoint is {}; to go on from it, {first}run again with the same --checkpoint and a \
+             lower --lr",
+            self.manager.path(step).display()
+        ))
     }
 
     /// The last save of a run is waited for.
@@ -95,7 +123,8 @@ impl Checkpoints {
             ("lr", &plan.lr),
         ];
         parts.extend(OPTIMIZERS.into_iter().zip(optimizers.iter().map(|optimizer| &**optimizer as _)));
+        self.last_saved = Instant::now();
         let save = if last { Manager::save } else { Manager::save_in_background };
-        Ok(save(&mut self.0, step as u64, &parts)?)
+        Ok(save(&mut self.manager, step as u64, &parts)?)
     }
 }

@@ -1,8 +1,8 @@
 //! Generates text from a model.
 
 use super::data::Corpus;
-use super::model::LanguageModel;
 use anyhow::{Context, Result};
+use candle_apex::models::LanguageModel;
 use candle_core::{IndexOp, Tensor};
 use rand::SeedableRng;
 use rand::distr::{Distribution, weighted::WeightedIndex};

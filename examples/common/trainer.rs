@@ -1,17 +1,18 @@
-//! The training loop.
+//! Sets a run up, from the flags and any checkpoint.
 
 use super::args::RunArgs;
 use super::data::{Batch, Corpus};
-use super::metrics::{Reporter, Step};
-use super::model::LanguageModel;
+use super::metrics::Reporter;
 use super::optimizers::Choice;
 use super::resume::{Checkpoints, Plan, State};
+use super::training::Training;
 use super::{interrupt, launch};
 use crate::say;
 use anyhow::{Result, ensure};
 use candle_apex::amp::{LossScaler, MixedVarMap};
 use candle_apex::device;
 use candle_apex::distributed::{DataParallel, DataParallelConfig, World};
+use candle_apex::models::LanguageModel;
 use candle_core::Tensor;
 use candle_core::backprop::GradStore;
 use std::ops::ControlFlow;
@@ -29,6 +30,7 @@ pub struct Run<'a> {
     pub corpus: Corpus,
     /// The flag that chose the model, as in `--preset tiny`.
     pub model_flag: String,
+    pub vocabulary: usize,
     pub default_steps: usize,
     /// For Adam.
     pub default_lr: f64,
@@ -41,6 +43,7 @@ impl Run<'_> {
         let mut parallel = DataParallel::new(&self.world, &self.vars, DataParallelConfig::default())?;
         Ok(move |batch: &Batch, scaler: &LossScaler| {
             let loss = model.loss(&batch.inputs, &batch.targets)?;
+            let loss = self.world.weigh_loss(&loss, batch.targets.elem_count())?;
             let grads = parallel.backward(&loss, scaler)?;
             Ok((self.world.mean(&loss)?, grads))
         })
@@ -56,56 +59,21 @@ impl Run<'_> {
         );
         self.announce();
         let mut checkpoints = Checkpoints::open(args, world)?;
-        let (mut state, first) = self.start(checkpoints.as_mut())?;
+        let (state, first) = self.start(checkpoints.as_mut())?;
         let steps = state.plan.steps;
+        let reporter = (world.rank() == 0).then(|| Reporter::new(first, steps, args)).transpose()?;
+        let started = Instant::now();
+        let mut training = Training::new(self, state, first, checkpoints, reporter);
+        let outcome = training.run_until(steps.min(args.stop_after.unwrap_or(steps)), &mut pass);
+        let interrupted = training.finish(outcome, &mut pass)?;
 
-        let mut reporter = (world.rank() == 0).then(|| Reporter::new(first, steps, args)).transpose()?;
-        let (mut step, mut last) = (first, steps.min(args.stop_after.unwrap_or(steps)));
-        let (started, mut interrupted) = (Instant::now(), false);
-        while step < last {
-            step += 1;
-            let lr = state.optimizers[0].next_learning_rate()?;
-            let batch = self.corpus.training_batch(args.seed, step)?;
-            let (loss, grads) = pass(&batch.part(world.replica(), replicas)?, &state.scaler)?;
-            let mut optimizers =
-                Vec::from_iter(state.optimizers.iter_mut().map(|optimizer| &mut **optimizer as _));
-            state.scaler.step_all(&mut optimizers, &grads)?;
-
-            // Only these reads wait for the device.
-            let (status, loss) = (state.scaler.status()?, loss.to_scalar()?);
-            let reports = state
-                .optimizers
-                .iter()
-                .map(|optimizer| optimizer.last_step())
-                .collect::<Result<Vec<_>, _>>()?;
-            // Before the report, since this fails if a lost rank has made garbage of the step.
-            interrupted = world.any(interrupt::requested())?;
-            let report = Step {
-                step,
-                loss,
-                lr,
-                grad_norm: reports.iter().flatten().map(|report| report.grad_norm).reduce(f64::hypot),
-                loss_scale: status.scale,
-                skipped: status.last_step_skipped,
-                tokens_per_second: ((step - first) * batch.inputs.elem_count()) as f64
-                    / started.elapsed().as_secs_f64(),
-            };
-            reporter.iter_mut().try_for_each(|reporter| reporter.report(&report))?;
-            if interrupted {
-                last = step;
-            }
-            if let Some(checkpoints) = &mut checkpoints
-                && (step == last || args.save_every.is_some_and(|every| step.is_multiple_of(every)))
-            {
-                checkpoints.save(step, &state, step == last)?;
-            }
-        }
-        reporter.map_or(Ok(()), Reporter::finish)?;
-        if step < steps || interrupted {
-            say!(world, "saved and stopped after step {step} of {steps}; the same --checkpoint resumes it");
+        let done = training.done;
+        if done < steps || interrupted {
+            say!(world, "saved and stopped after step {done} of {steps}; the same --checkpoint resumes it");
             return Ok(ControlFlow::Break(if interrupted { interrupt::STATUS } else { 0 }.into()));
         }
-        let (skipped, seconds) = (state.scaler.status()?.skipped_steps, started.elapsed().as_secs_f64());
+        let (skipped, seconds) =
+            (training.state.scaler.status()?.skipped_steps, started.elapsed().as_secs_f64());
         say!(world, "trained in {seconds:.1} s; {skipped} steps skipped for overflow");
         Ok(ControlFlow::Continue(()))
     }

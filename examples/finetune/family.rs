@@ -1,17 +1,15 @@
-//! From a Hugging Face config to one of the examples' models, and between their tensor names.
+//! From a Hugging Face config to one of the crate's models, and between their tensor names.
 
-use crate::common::gpt2::{self, Gpt2};
-use crate::common::llama::{self, Llama};
-use crate::common::model::LanguageModel;
 use anyhow::{Context, Result, bail, ensure};
 use candle_apex::checkpoint::{Export, Import};
+use candle_apex::models::{Gpt2, Gpt2Config, LanguageModel, Llama, LlamaConfig};
 use candle_core::DType;
 use candle_nn::VarBuilder;
 use serde_json::{Value, json};
 
 pub enum Family {
-    Gpt2(gpt2::Config),
-    Llama(llama::Config),
+    Gpt2(Gpt2Config),
+    Llama(LlamaConfig),
 }
 
 impl Family {
@@ -25,6 +23,19 @@ impl Family {
                 json["model_type"]
             ),
         }
+    }
+
+    /// The config's dropouts that are on. The models here have none.
+    pub fn dropouts(json: &Value) -> Vec<&'static str> {
+        // With transformers' defaults.
+        let keys = match json["model_type"].as_str() {
+            Some("gpt2") => &[("embd_pdrop", 0.1), ("attn_pdrop", 0.1), ("resid_pdrop", 0.1)][..],
+            _ => &[("attention_dropout", 0.0)],
+        };
+        keys.iter()
+            .filter(|(key, default)| json[key].as_f64().unwrap_or(*default) > 0.0)
+            .map(|(key, _)| *key)
+            .collect()
     }
 
     /// The size of the vocabulary, and the longest context.
@@ -76,7 +87,7 @@ fn is_conv1d(name: &str) -> bool {
     ["c_attn.weight", "c_proj.weight", "c_fc.weight"].iter().any(|ending| name.ends_with(ending))
 }
 
-fn gpt2_config(config: &Settings) -> Result<gpt2::Config> {
+fn gpt2_config(config: &Settings) -> Result<Gpt2Config> {
     let (width, heads) = (config.size("n_embd", 1 << 16)?, config.size("n_head", 1 << 10)?);
     ensure!(
         width.is_multiple_of(heads),
@@ -91,17 +102,16 @@ fn gpt2_config(config: &Settings) -> Result<gpt2::Config> {
     config.require("tie_word_embeddings", &[json!(true)])?;
     config.require("scale_attn_by_inverse_layer_idx", &[json!(false)])?;
     config.require("add_cross_attention", &[json!(false)])?;
-    Ok(gpt2::Config {
-        vocabulary: config.size("vocab_size", 1 << 22)?,
-        context: config.size("n_positions", 1 << 20)?,
-        width,
-        heads,
-        layers: config.size("n_layer", 1 << 10)?,
-        norm_eps: config.number("layer_norm_epsilon", 1e-5)?,
-    })
+    Ok(Gpt2Config::TINY
+        .vocabulary(config.size("vocab_size", 1 << 22)?)
+        .context(config.size("n_positions", 1 << 20)?)
+        .width(width)
+        .heads(heads)
+        .layers(config.size("n_layer", 1 << 10)?)
+        .norm_eps(config.number("layer_norm_epsilon", 1e-5)?))
 }
 
-fn llama_config(config: &Settings) -> Result<llama::Config> {
+fn llama_config(config: &Settings) -> Result<LlamaConfig> {
     let (width, heads) = (config.size("hidden_size", 1 << 16)?, config.size("num_attention_heads", 1 << 10)?);
     let size_or = |key: &str, default: usize| {
         if config.0[key].is_null() { Ok(default) } else { config.size(key, 1 << 10) }
@@ -113,19 +123,18 @@ fn llama_config(config: &Settings) -> Result<llama::Config> {
     // Where transformers keeps these from version 5 on.
     let rope = Settings(&config.0["rope_parameters"]);
     rope.require("rope_type", &[json!("default")])?;
-    Ok(llama::Config {
-        vocabulary: config.size("vocab_size", 1 << 22)?,
-        context: config.size("max_position_embeddings", 1 << 24)?.min(1 << 14),
-        width,
-        mlp_width: config.size("intermediate_size", 1 << 18)?,
-        heads,
-        kv_heads: size_or("num_key_value_heads", heads)?,
-        head_size: size_or("head_dim", width / heads)?,
-        layers: config.size("num_hidden_layers", 1 << 10)?,
-        norm_eps: config.number("rms_norm_eps", 1e-6)?,
-        rope_theta: rope.number("rope_theta", config.number("rope_theta", 10_000.0)?)?,
-        tied: config.0["tie_word_embeddings"] == true,
-    })
+    Ok(LlamaConfig::SMOLLM2_135M
+        .vocabulary(config.size("vocab_size", 1 << 22)?)
+        .context(config.size("max_position_embeddings", 1 << 24)?.min(1 << 14))
+        .width(width)
+        .mlp_width(config.size("intermediate_size", 1 << 18)?)
+        .heads(heads)
+        .kv_heads(size_or("num_key_value_heads", heads)?)
+        .head_size(size_or("head_dim", width / heads)?)
+        .layers(config.size("num_hidden_layers", 1 << 10)?)
+        .norm_eps(config.number("rms_norm_eps", 1e-6)?)
+        .rope_theta(rope.number("rope_theta", config.number("rope_theta", 10_000.0)?)?)
+        .tied(config.0["tie_word_embeddings"] == true))
 }
 
 struct Settings<'a>(&'a Value);

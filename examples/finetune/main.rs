@@ -3,18 +3,18 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod family;
-mod hub;
 mod source;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use candle_apex::amp::{MixedVarMap, Precision};
 use candle_apex::distributed::World;
+use candle_apex::hub::Tokenizer;
+use candle_apex::models::LanguageModel;
 use candle_core::{DType, Device, Tensor};
 use clap::Parser;
 use common::args::RunArgs;
 use common::data::Corpus;
 use common::launch::as_rank;
-use common::model::LanguageModel;
 use common::sample;
 use common::trainer::Run;
 use family::Family;
@@ -52,19 +52,21 @@ fn finetune(Args { model, out, run: args, probe, .. }: &Args, world: &World) -> 
     let device = world.device();
     let [out, probe] = [out, probe].map(|path| path.as_deref().filter(|_| world.rank() == 0));
     let text = decode(&args.read_text()?).context("cannot read --text")?;
-    probe.iter().try_for_each(|probe| args.check_not_the_text(probe, "--probe"))?;
     // Rank 0 downloads while the others wait, since they may share its cache.
     let early = (world.rank() == 0).then(|| Source::find(model)).transpose()?;
     world.any(false)?;
     let source = early.map_or_else(|| Source::find(model), Ok)?;
-    let (family, tokenizer) = (Family::from_config(&source.config()?)?, source.tokenizer()?);
-    if let Some(out) = &out {
-        source.prepare_export(out)?;
+    let config = source.config()?;
+    let (family, tokenizer) = (Family::from_config(&config)?, Tokenizer::from_folder(&source.folder)?);
+    if let dropouts @ [_, ..] = &Family::dropouts(&config)[..] {
+        say!(world, "training without dropout, though config.json has {}", dropouts.join(", "));
     }
+    out.iter().try_for_each(|out| source.prepare_export(out))?;
+    let mut outputs = out.map(|out| source.outputs(out)).unwrap_or_default();
+    outputs.extend(probe.map(|path| ("--probe", path.into())));
+    common::outputs::check(args, outputs, source.inputs()?)?;
 
-    let tokens =
-        tokenizer.encode_fast(text, false).map_err(|cause| anyhow!("cannot tokenize --text: {cause}"))?;
-    let (tokens, (vocabulary, max_context)) = (tokens.get_ids().to_vec(), family.limits());
+    let (tokens, (vocabulary, max_context)) = (tokenizer.encode(&text)?, family.limits());
     ensure!(
         tokens.iter().all(|&token| (token as usize) < vocabulary),
         "the tokenizer gives tokens past the model's vocabulary of {vocabulary}; use the model's own tokenizer.json"
@@ -79,6 +81,7 @@ fn finetune(Args { model, out, run: args, probe, .. }: &Args, world: &World) -> 
         vars: MixedVarMap::new(args.precision.unwrap_or(precision)).seed(args.seed),
         corpus: Corpus::new(tokens, args.batch_size.unwrap_or(batch_size), context, device)?,
         model_flag: format!("--model {model}"),
+        vocabulary,
         default_steps: 40,
         default_lr: 5e-5,
         shard_optimizer: false,
@@ -101,9 +104,7 @@ fn finetune(Args { model, out, run: args, probe, .. }: &Args, world: &World) -> 
     }
     say!(world, "validation loss {:.4}", run.validation_loss(&*model)?);
     let tokens = sample::generate(&*model, &run.corpus, 32, vocabulary, args.seed)?;
-    let text =
-        tokenizer.decode(&tokens, false).map_err(|cause| anyhow!("cannot decode the sample: {cause}"))?;
-    say!(world, "sample:\n{}", sample::printable(&text));
+    say!(world, "sample:\n{}", sample::printable(&tokenizer.decode(&tokens)?));
     Ok(ExitCode::SUCCESS)
 }
 

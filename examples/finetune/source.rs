@@ -1,15 +1,15 @@
 //! The files of a pretrained model: in a folder, or fetched from the Hugging Face hub.
 
-use crate::hub::Hub;
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use crate::common::launch::warn;
+use crate::common::outputs::Named;
+use anyhow::{Context, Result, ensure};
+use candle_apex::hub::Repository;
 use serde_json::Value;
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
-use tokenizers::Tokenizer;
-use tokenizers::models::bpe::BPE;
-use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
+const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 
 /// Files that an export takes along, if the model has them.
@@ -34,61 +34,65 @@ impl Source {
         if path.is_dir() {
             return Ok(Self { folder: path.into() });
         }
-        let is_word = |word: &str| {
-            word.starts_with(char::is_alphanumeric)
-                && word.chars().all(|c| c.is_alphanumeric() || "-_.".contains(c))
-        };
+        let repository = Repository::new(name_or_dir);
         ensure!(
-            !path.exists() && name_or_dir.split('/').count() <= 2 && name_or_dir.split('/').all(is_word),
+            !path.exists() && (repository.is_ok() || name_or_dir.split('/').count() <= 2),
             "--model {name_or_dir:?} is neither a folder nor a name on the hub; give the folder that holds config.json"
         );
-        Self::fetch(name_or_dir).with_context(|| {
+        repository.map_err(Into::into).and_then(|repository| Self::fetch(&repository)).with_context(|| {
             format!("--model {name_or_dir} is not a folder, and cannot be fetched from the hub")
         })
     }
 
-    fn fetch(name: &str) -> Result<Self> {
-        let repo = Hub::new(name)?;
-        let folder = repo.get("config.json")?.parent().context("the hub's cache has no folder")?.into();
+    fn fetch(repository: &Repository) -> Result<Self> {
+        let required =
+            |file: &str| repository.get(file)?.with_context(|| format!("the hub has no {file} for it"));
+        let folder = required("config.json")?.parent().context("the hub's cache has no folder")?.into();
         let source = Self { folder };
         // Before the large download.
         super::family::Family::from_config(&source.config()?)?;
-        // A model has only some of these, and `tokenizer` says so if that one is lacking.
-        COMPANIONS.iter().for_each(|file| drop(repo.get(file)));
-        if let Err(error) = repo.get("model.safetensors") {
-            let index = read_json(&repo.get(INDEX).map_err(|_| error)?)?;
-            let shards = index["weight_map"].as_object().into_iter().flat_map(|places| places.values());
-            for shard in shards.filter_map(Value::as_str).collect::<BTreeSet<_>>() {
-                ensure!(
-                    !shard.contains(['/', '\\']),
-                    "{INDEX} names {shard:?}, which is outside the model's folder"
-                );
-                repo.get(shard)?;
-            }
+        let is_cached = |files: [&str; 2]| files.iter().any(|file| repository.cached(file).is_some());
+        let works_offline = is_cached([WEIGHTS, INDEX]) && is_cached(["tokenizer.json", "merges.txt"]);
+        match COMPANIONS.iter().try_for_each(|file| repository.get(file).map(drop)) {
+            Err(error) if works_offline => warn(&format!("{error}; going on with the files in the cache")),
+            fetched => fetched?,
         }
+        if repository.cached(INDEX).is_none() && repository.get(WEIGHTS)?.is_some() {
+            return Ok(source);
+        }
+        let index =
+            read_json(&repository.get(INDEX)?.with_context(|| format!("the hub has no {WEIGHTS} for it"))?)?;
+        let shards = index["weight_map"].as_object().into_iter().flat_map(|places| places.values());
+        let shards: BTreeSet<_> = shards.filter_map(Value::as_str).collect();
+        shards.into_iter().try_for_each(|shard| required(shard).map(drop))?;
         Ok(source)
+    }
+
+    /// The model's own files, which no output may replace.
+    pub fn inputs(&self) -> Result<Vec<Named>> {
+        let paths = fs::read_dir(&self.folder)?.map(|entry| entry.map(|entry| entry.path()));
+        let is_part = |path: &PathBuf| {
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            COMPANIONS.contains(&&*name)
+                || ["config.json", INDEX].contains(&&*name)
+                || name.starts_with("model") && name.ends_with(".safetensors")
+        };
+        Ok(paths
+            .collect::<Result<Vec<_>, _>>()?
+            .into_iter()
+            .filter(is_part)
+            .map(|path| ("--model", path))
+            .collect())
+    }
+
+    /// The files that an export to `out` writes.
+    pub fn outputs(&self, out: &Path) -> Vec<Named> {
+        let companions = COMPANIONS.into_iter().filter(|file| self.folder.join(file).exists());
+        companions.chain(["config.json", WEIGHTS]).map(|file| ("--out", out.join(file))).collect()
     }
 
     pub fn config(&self) -> Result<Value> {
         read_json(&self.folder.join("config.json"))
-    }
-
-    /// From `tokenizer.json`, or else from the two files of GPT-2's original format.
-    pub fn tokenizer(&self) -> Result<Tokenizer> {
-        let [whole, vocabulary, merges] =
-            ["tokenizer.json", "vocab.json", "merges.txt"].map(|file| self.folder.join(file));
-        let unusable = |cause| anyhow!("the tokenizer in {} is not usable: {cause}", self.folder.display());
-        if !whole.exists() && vocabulary.exists() {
-            let model = BPE::from_file(&vocabulary.to_string_lossy(), &merges.to_string_lossy()).build();
-            let (mut tokenizer, bytes) =
-                (Tokenizer::new(model.map_err(unusable)?), ByteLevel::new(false, true, true));
-            tokenizer.with_pre_tokenizer(Some(bytes)).with_decoder(Some(bytes));
-            return Ok(tokenizer);
-        }
-        let mut tokenizer = Tokenizer::from_bytes(read_text(&whole)?).map_err(unusable)?;
-        // Either would change the text in silence.
-        tokenizer.with_padding(None).with_truncation(None).map_err(unusable)?;
-        Ok(tokenizer)
     }
 
     /// Finds out before training whether the export can go to `out`.
@@ -98,10 +102,9 @@ impl Source {
             out.canonicalize()? != self.folder.canonicalize()?,
             "--out would overwrite the --model; name another folder"
         );
-        for file in COMPANIONS.into_iter().chain(["config.json", "model.safetensors", INDEX]) {
+        for file in COMPANIONS.into_iter().chain(["config.json", WEIGHTS, INDEX]) {
             // Writing through a link could overwrite the pretrained model, and a leftover would be loaded with this one.
-            let is_written =
-                file == "model.safetensors" || (file != INDEX && self.folder.join(file).exists());
+            let is_written = file == WEIGHTS || (file != INDEX && self.folder.join(file).exists());
             let path = out.join(file);
             ensure!(
                 !path.is_symlink() && (is_written || !path.exists()),
@@ -144,19 +147,7 @@ fn read_json(path: &Path) -> Result<Value> {
 
 /// Text as editors save it: UTF-8, or UTF-16 with a byte-order mark, and with any line ending.
 pub fn decode(bytes: &[u8]) -> Result<String> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| match bytes.as_chunks() {
-        (pairs, []) => Ok(String::from_utf16(&pairs.iter().copied().map(unit).collect::<Vec<_>>())?),
-        _ => bail!("its length is odd"),
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => {
-            std::str::from_utf8(rest).map(String::from).map_err(Into::into)
-        }
-    };
-    Ok(text
-        .context("it is neither UTF-8 nor UTF-16; save it as UTF-8")?
-        .replace("\r\n", "\n")
-        .replace('\r', "\n"))
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    ensure!(!is_malformed, "it is neither UTF-8 nor UTF-16; save it as UTF-8");
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }

@@ -1,0 +1,130 @@
+//! The training loop. Whatever ends it, a healthy state is saved and a diverged one is not.
+
+use super::health::Health;
+use super::interrupt;
+use super::metrics::{Reporter, Step};
+use super::resume::{Checkpoints, State};
+use super::trainer::{Pass, Run};
+use anyhow::{Result, anyhow};
+use candle_apex::amp::Stalled;
+use candle_core::Tensor;
+use candle_core::backprop::GradStore;
+use std::time::Instant;
+
+pub struct Training<'a> {
+    run: &'a Run<'a>,
+    pub state: State,
+    checkpoints: Option<Checkpoints>,
+    reporter: Option<Reporter>,
+    health: Health,
+    started: Instant,
+    /// The steps that were done at the start, and that are done now.
+    first: usize,
+    pub done: usize,
+    /// A failure to report, which ends the run once all ranks have saved.
+    report_failure: Option<anyhow::Error>,
+}
+
+impl<'a> Training<'a> {
+    pub fn new(
+        run: &'a Run<'a>,
+        state: State,
+        first: usize,
+        checkpoints: Option<Checkpoints>,
+        reporter: Option<Reporter>,
+    ) -> Self {
+        let (health, started) = (Health::new(run.vocabulary), Instant::now());
+        Self { run, state, checkpoints, reporter, health, started, first, done: first, report_failure: None }
+    }
+
+    /// Returns whether it was asked to stop.
+    pub fn run_until(&mut self, last: usize, pass: &mut impl Pass) -> Result<bool> {
+        let world = &self.run.world;
+        while self.done < last {
+            // Read first, since it waits for the device.
+            let lr = self.state.optimizers[0].next_learning_rate()?;
+            let (loss, grads) = self.next_pass(pass)?;
+            // Only now does the loss show whether the last step has left weights that are worth saving.
+            if let Some(checkpoints) = self.checkpoints.as_mut().filter(|_| self.done > self.first)
+                && world.any(checkpoints.is_due(self.done))?
+                && self.health.fault(loss.to_scalar()?).is_none()
+            {
+                checkpoints.save(self.done, &self.state, false)?;
+            }
+            let report = self.step(lr, &loss, &grads)?;
+            // Before the report, since this fails if a lost rank has made garbage of the step.
+            world.any(false)?;
+            self.report_failure = self.reporter.as_mut().and_then(|reporter| reporter.report(&report).err());
+            let is_asked = self.checkpoints.is_some() && interrupt::requested();
+            if world.any(is_asked || self.report_failure.is_some())? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    fn next_pass(&self, pass: &mut impl Pass) -> Result<(Tensor, GradStore)> {
+        let Run { corpus, args, world, .. } = self.run;
+        let batch = corpus.training_batch(args.seed, self.done + 1)?;
+        Ok(pass(&batch.part(world.replica(), world.replicas())?, &self.state.scaler)?)
+    }
+
+    fn step(&mut self, lr: f64, loss: &Tensor, grads: &GradStore) -> Result<Step> {
+        let State { optimizers, scaler, .. } = &mut self.state;
+        scaler.step_all(
+            &mut Vec::from_iter(optimizers.iter_mut().map(|optimizer| &mut **optimizer as _)),
+            grads,
+        )?;
+        self.done += 1;
+
+        let status = scaler.status()?;
+        self.health.note_step(status.last_step_skipped, status.scale);
+        let reports =
+            optimizers.iter().map(|optimizer| optimizer.last_step()).collect::<Result<Vec<_>, _>>()?;
+        let tokens = (self.done - self.first) * self.run.corpus.batch_size * self.run.corpus.context;
+        Ok(Step {
+            step: self.done,
+            loss: loss.to_scalar()?,
+            lr,
+            grad_norm: reports.iter().flatten().map(|report| report.grad_norm).reduce(f64::hypot),
+            loss_scale: status.scale,
+            skipped: status.last_step_skipped,
+            tokens_per_second: tokens as f64 / self.started.elapsed().as_secs_f64(),
+        })
+    }
+
+    /// Saves what is worth saving, and passes on the loop's `outcome`.
+    pub fn finish(&mut self, outcome: Result<bool>, pass: &mut impl Pass) -> Result<bool> {
+        let stall = outcome.as_ref().err().and_then(|error| Stalled::find(error.downcast_ref()?));
+        let fault = match (&outcome, stall) {
+            (_, Some(stall)) => Some(stall.to_string()),
+            (Ok(_), _) => self.health.fault(self.next_pass(pass)?.0.to_scalar()?),
+            // A pass that fails, as for lack of memory, changes no weight. But other ranks may be gone.
+            (Err(_), _) if self.run.world.size() == 1 => self.health.fault(0.0),
+            (Err(_), _) => return outcome,
+        };
+        let saved = match (fault, &mut self.checkpoints) {
+            (Some(fault), checkpoints) => {
+                let advice = checkpoints.as_mut().map_or(Ok("Lower --lr".into()), Checkpoints::advice)?;
+                // The curve shows where it went wrong, and a failure to draw it is the lesser news.
+                self.reporter.take().map(Reporter::finish);
+                return Err(anyhow!("the run has diverged by step {}: {fault}. {advice}", self.done));
+            }
+            (None, Some(checkpoints)) if self.done > self.first => {
+                checkpoints.save(self.done, &self.state, true).map(|()| true)
+            }
+            (None, _) => Ok(false),
+        };
+        let drawn = self.reporter.take().map_or(Ok(()), Reporter::finish);
+        match (self.report_failure.take().map_or(outcome, Err), saved) {
+            (Ok(interrupted), saved) => saved.and(drawn).map(|()| interrupted),
+            (Err(error), Ok(true)) => {
+                Err(error.context(format!("step {} was saved, and then the run stopped", self.done)))
+            }
+            (Err(error), Ok(false)) => Err(error),
+            (Err(error), Err(unsaved)) => {
+                Err(error.context(format!("the run could not be saved ({unsaved:#})")))
+            }
+        }
+    }
+}

@@ -1,0 +1,16 @@
+//! Files from the Hugging Face hub, and tokenizers. It needs the feature `hub`.
+//!
+//! ```no_run
+//! use candle_apex::hub::{Repository, Tokenizer};
+//!
+//! let repository = Repository::new("distilbert/distilgpt2")?;
+//! let file = repository.get("tokenizer.json")?.expect("the model has one");
+//! let tokens = Tokenizer::from_folder(file.parent().unwrap())?.encode("Hello")?;
+//! # Ok::<(), candle_core::Error>(())
+//! ```
+
+mod repository;
+mod tokenizer;
+
+pub use repository::Repository;
+pub use tokenizer::Tokenizer;

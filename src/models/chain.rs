@@ -1,0 +1,105 @@
+//! A language model as a chain of parts, and then an output layer.
+
+use crate::Linear;
+use crate::loss::CrossEntropy;
+use candle_core::{DType, Module, Result, Tensor, bail};
+use candle_nn::{Init, VarBuilder};
+use std::ops::Range;
+
+/// Takes the tensors that the part before it gave. The first takes the tokens, and the last gives the hidden states.
+pub type Part = Box<dyn Fn(&[Tensor]) -> Result<Vec<Tensor>> + Send + Sync>;
+
+pub trait Parts {
+    /// Refuses a config that describes no model.
+    fn check(&self) -> Result<()>;
+
+    /// The work of each part, in any one unit. The last includes the output layer's.
+    fn costs(&self) -> Vec<f64>;
+
+    fn parts(&self, indices: Range<usize>, vb: &VarBuilder) -> Result<Vec<Part>>;
+
+    /// The output layer's weight, of shape `[vocabulary, width]`.
+    fn head(&self, vb: &VarBuilder) -> Result<Tensor>;
+
+    /// The name of that weight, if the first part has it too.
+    fn tied_weight(&self) -> Option<&'static str>;
+}
+
+pub struct Chain(Vec<Part>);
+
+impl Chain {
+    pub fn new(config: &impl Parts, parts: Range<usize>, vb: &VarBuilder) -> Result<Self> {
+        config.parts(parts, vb).map(Self)
+    }
+
+    pub fn forward(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        self.0.iter().try_fold(inputs.to_vec(), |xs, part| part(&xs))
+    }
+}
+
+/// All parts on one device.
+pub struct Whole {
+    chain: Chain,
+    head: Tensor,
+}
+
+impl Whole {
+    pub fn new(config: &impl Parts, vb: &VarBuilder) -> Result<Self> {
+        config.check()?;
+        Ok(Self { chain: Chain::new(config, 0..config.costs().len(), vb)?, head: config.head(vb)? })
+    }
+
+    fn hidden(&self, tokens: &Tensor) -> Result<Tensor> {
+        Ok(self.chain.forward(std::slice::from_ref(tokens))?.remove(0))
+    }
+
+    pub fn logits(&self, tokens: &Tensor) -> Result<Tensor> {
+        logits(&self.hidden(tokens)?, &self.head)
+    }
+
+    pub fn loss(&self, tokens: &Tensor, targets: &Tensor) -> Result<Tensor> {
+        loss(&self.hidden(tokens)?, &self.head, targets)
+    }
+}
+
+impl std::fmt::Debug for Whole {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} parts", self.chain.0.len())
+    }
+}
+
+pub fn logits(hidden: &Tensor, head: &Tensor) -> Result<Tensor> {
+    Linear::new(head.clone(), None).forward(hidden)?.to_dtype(DType::F32)
+}
+
+pub fn loss(hidden: &Tensor, head: &Tensor, targets: &Tensor) -> Result<Tensor> {
+    CrossEntropy::new().forward_linear(hidden, head, None, targets)
+}
+
+pub const INIT_STDEV: f64 = 0.02;
+
+/// The module's weight, drawn from a normal distribution.
+pub fn normal(shape: (usize, usize), stdev: f64, vb: &VarBuilder) -> Result<Tensor> {
+    vb.get_with_hints(shape, "weight", Init::Randn { mean: 0.0, stdev })
+}
+
+/// The tokens that a first part takes.
+pub fn tokens(inputs: &[Tensor], context: usize) -> Result<&Tensor> {
+    match inputs {
+        [tokens] if tokens.rank() == 2 && tokens.dims()[1] <= context => Ok(tokens),
+        _ => bail!(
+            "the model was given tensors of shapes {:?}; it takes tokens [batch, time], with a time of at most its \
+             context of {context}",
+            Vec::from_iter(inputs.iter().map(Tensor::dims))
+        ),
+    }
+}
+
+/// Takes each of a config's sizes with its name.
+pub fn check_sizes(config: &str, sizes: &[(&str, usize)]) -> Result<()> {
+    const LIMIT: usize = 1 << 24;
+    match sizes.iter().find(|(_, size)| !(1..=LIMIT).contains(size)) {
+        Some((name, size)) => bail!("{config}: {name} is {size}; it must be from 1 to {LIMIT}"),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,170 @@
+//! GPT-2.
+
+use super::LanguageModel;
+use super::chain::{self, INIT_STDEV, Part, Parts, Whole, normal};
+use crate::ops::{Attention, Gelu};
+use crate::{Embedding, LayerNorm, Linear, layer_norm};
+use candle_core::{Module, Result, Tensor, bail};
+use candle_nn::VarBuilder;
+use std::ops::Range;
+
+/// The sizes of a [`Gpt2`]. Start from a preset, and change what differs.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Gpt2Config {
+    /// The number of tokens.
+    pub vocabulary: usize,
+    /// The longest sequence.
+    pub context: usize,
+    /// The width of the residual stream.
+    pub width: usize,
+    /// The attention heads, which divide the width.
+    pub heads: usize,
+    /// The number of blocks.
+    pub layers: usize,
+    /// The norms' epsilon.
+    pub norm_eps: f64,
+}
+
+impl Gpt2Config {
+    /// For bytes, and small enough for a laptop's CPU.
+    pub const TINY: Self =
+        Self { vocabulary: 256, context: 32, width: 96, heads: 3, layers: 2, norm_eps: 1e-5 };
+
+    /// The vocabulary of 50,257 is padded to a multiple of 64, which tensor cores prefer.
+    pub const GPT2_124M: Self =
+        Self { vocabulary: 50304, context: 1024, width: 768, heads: 12, layers: 12, ..Self::TINY };
+
+    setters! {
+        /// The number of tokens.
+        vocabulary: usize,
+        /// The longest sequence.
+        context: usize,
+        /// The width of the residual stream.
+        width: usize,
+        /// The attention heads, which divide the width.
+        heads: usize,
+        /// The number of blocks.
+        layers: usize,
+        /// The norms' epsilon.
+        norm_eps: f64,
+    }
+
+    fn part(&self, index: usize, vb: &VarBuilder) -> Result<Part> {
+        let Self { context, width, .. } = *self;
+        if index == 0 {
+            let tokens = Embedding::new(self.head(vb)?, width);
+            let positions = Embedding::new(normal((context, width), INIT_STDEV, &vb.pp("wpe"))?, width);
+            let counting = Tensor::arange(0, context as u32, vb.device())?;
+            return Ok(Box::new(move |inputs| {
+                let ids = chain::tokens(inputs, context)?;
+                let places = counting.narrow(0, 0, ids.dim(1)?)?.broadcast_as(ids.shape())?;
+                Ok(vec![positions.forward(&places)?, tokens.forward(ids)?])
+            }));
+        }
+        if index <= self.layers {
+            let block = Block::new(self, vb.pp("h").pp(index - 1))?;
+            return Ok(Box::new(move |inputs| block.forward(&inputs[0], &inputs[1])));
+        }
+        let norm = layer_norm(width, self.norm_eps, vb.pp("ln_f"))?;
+        Ok(Box::new(move |inputs| Ok(vec![norm.forward_residual(&inputs[0], &inputs[1])?.0])))
+    }
+}
+
+/// GPT-2 without dropout. Its output layer is its token embeddings, and its linear weights are `[out, in]`, where
+/// transformers keeps them transposed.
+#[derive(Debug)]
+pub struct Gpt2(Whole);
+
+impl Gpt2 {
+    /// Takes its weights from `vb`.
+    pub fn new(config: Gpt2Config, vb: VarBuilder) -> Result<Self> {
+        Whole::new(&config, &vb).map(Self)
+    }
+}
+
+impl LanguageModel for Gpt2 {
+    fn logits(&self, tokens: &Tensor) -> Result<Tensor> {
+        self.0.logits(tokens)
+    }
+
+    fn loss(&self, tokens: &Tensor, targets: &Tensor) -> Result<Tensor> {
+        self.0.loss(tokens, targets)
+    }
+}
+
+impl Parts for Gpt2Config {
+    fn check(&self) -> Result<()> {
+        let Self { vocabulary, context, width, heads, layers, .. } = *self;
+        let sizes = [
+            ("vocabulary", vocabulary),
+            ("context", context),
+            ("width", width),
+            ("heads", heads),
+            ("layers", layers),
+        ];
+        chain::check_sizes("Gpt2Config", &sizes)?;
+        if !width.is_multiple_of(heads) {
+            bail!("Gpt2Config: width is {width}; it must be a multiple of the {heads} heads");
+        }
+        Ok(())
+    }
+
+    /// Multiplications for a token, over the width.
+    fn costs(&self) -> Vec<f64> {
+        let block = (12 * self.width + self.context) as f64;
+        [vec![0.0], vec![block; self.layers], vec![self.vocabulary as f64]].concat()
+    }
+
+    fn parts(&self, indices: Range<usize>, vb: &VarBuilder) -> Result<Vec<Part>> {
+        indices.map(|index| self.part(index, vb)).collect()
+    }
+
+    fn head(&self, vb: &VarBuilder) -> Result<Tensor> {
+        normal((self.vocabulary, self.width), INIT_STDEV, &vb.pp("wte"))
+    }
+
+    fn tied_weight(&self) -> Option<&'static str> {
+        Some("wte.weight")
+    }
+}
+
+fn linear(in_dim: usize, out_dim: usize, stdev: f64, vb: VarBuilder) -> Result<Linear> {
+    Ok(Linear::new(normal((out_dim, in_dim), stdev, &vb)?, Some(vb.get(out_dim, "bias")?)))
+}
+
+struct Block {
+    attention_norm: LayerNorm,
+    qkv: Linear,
+    attention: Attention,
+    project: Linear,
+    mlp_norm: LayerNorm,
+    expand: Linear,
+    contract: Linear,
+}
+
+impl Block {
+    fn new(config: &Gpt2Config, vb: VarBuilder) -> Result<Self> {
+        let width = config.width;
+        // Keeps the residual stream's variance from growing with depth.
+        let residual_stdev = INIT_STDEV / (2.0 * config.layers as f64).sqrt();
+        Ok(Self {
+            attention_norm: layer_norm(width, config.norm_eps, vb.pp("ln_1"))?,
+            qkv: linear(width, 3 * width, INIT_STDEV, vb.pp("attn.c_attn"))?,
+            attention: Attention::new(config.heads).causal(true),
+            project: linear(width, width, residual_stdev, vb.pp("attn.c_proj"))?,
+            mlp_norm: layer_norm(width, config.norm_eps, vb.pp("ln_2"))?,
+            expand: linear(width, 4 * width, INIT_STDEV, vb.pp("mlp.c_fc"))?,
+            contract: linear(4 * width, width, residual_stdev, vb.pp("mlp.c_proj"))?,
+        })
+    }
+
+    /// Takes and gives the residual stream with the branch that is still to be added to it, so that
+    /// each addition is fused into the next norm.
+    fn forward(&self, branch: &Tensor, stream: &Tensor) -> Result<Vec<Tensor>> {
+        let (xs, stream) = self.attention_norm.forward_residual(branch, stream)?;
+        let mixed = self.attention.forward_packed(&self.qkv.forward(&xs)?)?;
+        let (xs, stream) = self.mlp_norm.forward_residual(&self.project.forward(&mixed)?, &stream)?;
+        Ok(vec![self.contract.forward(&self.expand.forward_gelu(&xs, Gelu::Tanh)?)?, stream])
+    }
+}

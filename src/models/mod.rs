@@ -1,0 +1,41 @@
+//! Trainable language models, with the tensor names of their Hugging Face checkpoints.
+//!
+//! They are built from this crate's public API alone, so each can be copied and changed. A model knows nothing of
+//! devices or ranks: a [`Split`] cuts it into a pipeline's stages from outside.
+//!
+//! ```
+//! use candle_apex::amp::{MixedVarMap, Precision};
+//! use candle_apex::models::{Gpt2, Gpt2Config, LanguageModel};
+//! # use candle_core::{Device, Tensor};
+//!
+//! let vars = MixedVarMap::new(Precision::Bf16);
+//! let model = Gpt2::new(Gpt2Config::TINY.layers(4), vars.var_builder(&Device::Cpu))?;
+//! # let (tokens, targets) = (Tensor::new(&[[1u32, 2]], &Device::Cpu)?, Tensor::new(&[[2u32, 3]], &Device::Cpu)?);
+//! let loss = model.loss(&tokens, &targets)?;
+//! # Ok::<(), candle_core::Error>(())
+//! ```
+
+mod chain;
+mod gpt2;
+mod llama;
+mod split;
+
+pub use gpt2::{Gpt2, Gpt2Config};
+pub use llama::{Llama, LlamaConfig};
+pub use split::Split;
+
+use candle_core::{Result, Tensor};
+
+/// A model that predicts each next token.
+pub trait LanguageModel {
+    /// f32 logits `[batch, time, vocabulary]` for tokens `[batch, time]`.
+    fn logits(&self, tokens: &Tensor) -> Result<Tensor>;
+
+    /// The mean cross-entropy of `targets`, which are shaped like `tokens`.
+    fn loss(&self, tokens: &Tensor, targets: &Tensor) -> Result<Tensor>;
+}
+
+/// The config of one of these models. It cannot be implemented elsewhere.
+pub trait Architecture: chain::Parts {}
+
+impl<T: chain::Parts> Architecture for T {}

@@ -5,12 +5,13 @@ use crate::support::*;
 use anyhow::Result;
 use candle_apex::Generator;
 use candle_apex::ops::{Attention, dropout};
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Device, Tensor, Var};
 
 on_each_device!(
     every_size_and_layout,
     padding_and_masks,
     dropout_uses_one_mask_in_both_passes,
+    very_large_scores,
     bad_input_is_refused
 );
 
@@ -132,5 +133,54 @@ fn bad_input_is_refused(device: &Device) -> Result<()> {
         Attention::new(2).dropout(1.0, &Generator::new(0)).forward_packed(&x),
         &["dropout probability is 1.0"],
     );
+    Ok(())
+}
+
+/// Whole multiples of a power of two, so that every score is exact in f32, and many are tied.
+fn very_large_scores(device: &Device) -> Result<()> {
+    for (dtype, size, unit) in [
+        (DType::BF16, 64, 128.0),
+        (DType::BF16, 128, 4096.0),
+        (DType::F16, 72, 64.0),
+        (DType::F16, 64, 4096.0),
+    ] {
+        let shape = [1, 2, 150, size];
+        // Every third query is small, so that a tile has rows of both kinds.
+        let rows = Tensor::from_iter(
+            (0..150).map(|row| if row % 3 == 0 { f64::recip(unit) } else { unit }),
+            &Device::Cpu,
+        )?;
+        let whole = |seed| anyhow::Ok((random(&shape, seed, DType::F64, &Device::Cpu)? * 1.4)?.round()?);
+        let exact =
+            [whole(1)?.broadcast_mul(&rows.unsqueeze(1)?)?, (whole(2)? * unit)?, whole(3)?, whole(4)?];
+        let leaves = |dtype, device| {
+            let leaf = |tensor: &Tensor| {
+                Ok(Var::from_tensor(&tensor.to_dtype(dtype)?.to_device(device)?)?.into_inner())
+            };
+            exact.iter().map(leaf).collect::<Result<Vec<_>>>()
+        };
+        let (given, wide) = (leaves(dtype, device)?, leaves(DType::F64, &Device::Cpu)?);
+        let out = Attention::new(2).causal(true).forward(&given[0], &given[1], &given[2])?;
+        let later = ((Tensor::tril2(150, DType::F64, &Device::Cpu)? - 1.0)? * 1e30)?;
+        let scores = (wide[0].matmul(&wide[1].t()?)? / (size as f64).sqrt())?.broadcast_add(&later)?;
+        let weights = scores.broadcast_sub(&scores.detach().max_keepdim(3)?)?.exp()?;
+        let expected = weights.broadcast_div(&weights.sum_keepdim(3)?)?.matmul(&wide[2])?;
+        let what = format!("{dtype:?}, head size {size}, unit {unit}");
+        assert_within(&values(&out), &values(&expected), (0.0, 1e-2), &what);
+        let (grads, exact_grads) = (
+            candle_apex::autograd::backward(&out, &given[3])?,
+            (expected * &wide[3])?.sum_all()?.backward()?,
+        );
+        for (index, name) in ["q", "k", "v"].into_iter().enumerate() {
+            let expected = values(grad(&exact_grads, &wide[index]));
+            let largest = expected.iter().fold(0.0, |largest, value| value.abs().max(largest));
+            assert_within(
+                &values(grad(&grads, &given[index])),
+                &expected,
+                (0.0, 0.02 * largest),
+                &format!("{what}: d{name}"),
+            );
+        }
+    }
     Ok(())
 }

@@ -1,20 +1,24 @@
 //! A captured step is the plain step.
 
-use crate::gpt2::{Config, Gpt2};
-use crate::model::LanguageModel;
 use crate::small_run::undisturbed;
 use crate::support::*;
 use anyhow::Result;
 use candle_apex::amp::{LossScaler, MixedVarMap, Precision, ScalerConfig};
 use candle_apex::graph::CapturedStep;
+use candle_apex::models::{Gpt2, Gpt2Config, LanguageModel};
 use candle_apex::optim::{AdamConfig, FusedAdam};
 use candle_apex::{Generator, loss::cross_entropy, ops};
+use candle_core::DType::F32;
 use candle_core::{Device, Tensor};
 use candle_nn::Optimizer;
 
-on_each_device!(replays_give_the_bits_of_the_plain_loop, a_bad_token_is_reported_and_changes_no_weight);
+on_each_device!(
+    replays_give_the_bits_of_the_plain_loop,
+    a_bad_token_is_reported_and_changes_no_weight,
+    a_graph_never_uses_memory_that_was_freed
+);
 
-const CONFIG: Config = Config { vocabulary: 32, context: 8, width: 32, heads: 2, layers: 2, norm_eps: 1e-5 };
+const CONFIG: Gpt2Config = tiny_gpt(32, 2);
 
 fn build(precision: Precision, device: &Device) -> Result<(MixedVarMap, Gpt2, FusedAdam, LossScaler)> {
     let vars = MixedVarMap::new(precision);
@@ -147,5 +151,54 @@ fn gpu_another_thread_can_open_a_device_during_a_capture() -> Result<()> {
         step.run(&[]).and_then(|_| step.run(&[]))?;
         assert_eq!(step.graphs(), 1);
         openers.take().into_iter().try_for_each(|opener| Ok(opener.join().expect("no panic").map(drop)?))
+    })
+}
+
+/// A longer batch brings a large head into the step, and makes the closure replace its table of gains.
+fn a_graph_never_uses_memory_that_was_freed(device: &Device) -> Result<()> {
+    undisturbed(device, || {
+        let run = |captured: bool| -> Result<_> {
+            let vars = MixedVarMap::new(Precision::F32);
+            let vb = vars.var_builder(device);
+            let (small, large) = (
+                candle_apex::linear(4, 2, vb.pp("small"))?,
+                candle_apex::linear(4, 600_000, vb.pp("large"))?,
+            );
+            let config = AdamConfig::new(1e-2).clip_norm(1.0).allow_missing_grads(true);
+            let (mut optimizer, mut scaler) =
+                (FusedAdam::for_vars(&vars, config)?, LossScaler::for_vars(&vars)?);
+            let gains = std::cell::RefCell::new(Tensor::zeros((0, 4), F32, device)?);
+            let loss = |batch: &[Tensor]| {
+                let rows = batch[0].dim(0)?;
+                if gains.borrow().dim(0)? < rows {
+                    gains.replace(Tensor::arange(0f32, 4.0 * rows as f32, device)?.reshape((rows, 4))?);
+                }
+                let x = (&batch[0] * gains.borrow().narrow(0, 0, rows)?)?;
+                let loss = x.apply(&small)?.sqr()?.mean_all()?;
+                if rows > 2 { loss + x.apply(&large)?.mean_all()? } else { Ok(loss) }
+            };
+            let (mut losses, mut bystanders) = (Vec::new(), Vec::new());
+            let mut step = CapturedStep::new(&mut optimizer, &mut scaler, loss)?;
+            for (index, rows) in [2, 2, 2, 3, 2, 3, 2, 2, 3, 2, 2, 2, 2].into_iter().enumerate() {
+                if index == 9 {
+                    gains.replace(Tensor::ones((3, 4), F32, device)?);
+                }
+                let batch = [random(&[rows, 4], index as u64, F32, device)?];
+                losses.extend(values(&step.run(&batch)?));
+                if !captured {
+                    drop(step);
+                    step = CapturedStep::new(&mut optimizer, &mut scaler, loss)?;
+                }
+                // These take whatever memory the step has given back.
+                for len in (2..12).map(|power| 1usize << power) {
+                    bystanders.push(Tensor::new(vec![7f32; len], device)?);
+                }
+            }
+            assert!(bystanders.iter().flat_map(values).all(|value| value == 7.0));
+            assert_eq!(step.graphs(), if captured && device.is_cuda() { 2 } else { 0 });
+            Ok(losses)
+        };
+        assert_eq!(run(true)?, run(false)?);
+        Ok(())
     })
 }

@@ -1,13 +1,12 @@
 //! Several ranks train as one process does on all their data.
 
-use crate::gpt2::{Config, Gpt2};
 use crate::jobs::*;
-use crate::model::LanguageModel;
 use crate::support::*;
 use anyhow::{Context, Result};
 use candle_apex::amp::{LossScaler, MixedVarMap, Precision, ScalerConfig};
 use candle_apex::checkpoint::{self, Manager};
 use candle_apex::distributed::{DataParallel, DataParallelConfig, World};
+use candle_apex::models::{Gpt2, Gpt2Config, LanguageModel, Split};
 use candle_apex::optim::*;
 use candle_apex::pipeline::{Pipeline, Schedule, Stage};
 use candle_core::{DType, Device, Module, Tensor};
@@ -26,13 +25,13 @@ on_each_device!(
     a_tied_weight_counts_once_and_replicas_weigh_by_rows,
 );
 
-const CONFIG: Config = Config { vocabulary: 32, context: 8, width: 16, heads: 2, layers: 3, norm_eps: 1e-5 };
+const CONFIG: Gpt2Config = tiny_gpt(16, 3);
 const ROWS: usize = 12;
 const STEPS: u32 = 4;
 
 /// Small enough for several, and for some of several gradients.
 fn small_buckets() -> DataParallelConfig {
-    DataParallelConfig::default().bucket_bytes(3000).tie(Gpt2::TIED)
+    DataParallelConfig::default().bucket_bytes(3000).tie("wte.weight")
 }
 
 /// This replica's inputs and targets.
@@ -72,7 +71,7 @@ fn optimizer(algorithm: &str, vars: &MixedVarMap, shard: bool) -> Result<Box<dyn
 struct Job {
     world: World,
     vars: MixedVarMap,
-    model: Gpt2,
+    model: Split,
     parallel: DataParallel,
     optimizer: Box<dyn FusedOptimizer>,
     scaler: LossScaler,
@@ -99,7 +98,7 @@ impl Job {
             owners.map(|owner| (owner == Some(world.worker())).then(|| vars.var_builder(world.device()))),
         );
         builders.resize(builders.len().max(1), Some(vars.var_builder(world.device())));
-        let model = Gpt2::split(CONFIG, &builders)?;
+        let model = Split::new(&CONFIG, &builders)?;
         let parallel = DataParallel::new(&world, &vars, small_buckets())?;
         let (optimizer, scaler) = (optimizer(algorithm, &vars, shard)?, LossScaler::for_vars(&vars)?);
         Ok(Self { world, vars, model, parallel, optimizer, scaler, schedule })
@@ -112,11 +111,9 @@ impl Job {
         for step in steps {
             let [inputs, targets] = batch(step, world.replica(), world.replicas(), world.device())?;
             let (loss, grads) = match schedule.clone() {
-                Some(schedule) => Pipeline::across(parallel, model.stages(), schedule, |ys, targets| {
-                    model.head_loss(&ys[0], &targets[0])
-                })?
-                .recompute(step == 1)
-                .forward_backward(&[inputs], &[targets], scaler)?,
+                Some(schedule) => Pipeline::across(parallel, model.stages(), schedule, Split::stage_loss)?
+                    .recompute(step == 1)
+                    .forward_backward(&[inputs], &[targets], scaler)?,
                 None => {
                     let loss = model.loss(&inputs, &targets)?;
                     (world.mean(&loss)?, parallel.backward(&loss, scaler)?)

@@ -388,3 +388,22 @@ in_processes_on_each_device!(
     a_killed_rank_0_is_reported,
     a_stopped_rank_is_reported
 );
+
+#[cfg(feature = "nccl")]
+#[test]
+fn nccl_that_its_config_file_makes_block_is_refused() -> Result<()> {
+    use crate::small_run::{child, child_task, run_to_success};
+    if child_task().is_some() {
+        let lookup = |name: &str| {
+            [("RANK", "0"), ("WORLD_SIZE", "1")].iter().find(|pair| pair.0 == name).map(|pair| pair.1.into())
+        };
+        let world = candle_apex::distributed::World::from_variables(Default::default(), lookup);
+        assert_error(world, &["NCCL_COMM_BLOCKING is 0x1", "nccl.conf"]);
+        return Ok(());
+    }
+    let file = tempfile::NamedTempFile::new()?;
+    std::fs::write(&file, "NCCL_COMM_BLOCKING=0x1\n")?;
+    let mut command = child("start", "")?;
+    command.env("NCCL_CONF_FILE", file.path());
+    run_to_success(command)
+}

@@ -1,10 +1,9 @@
 //! Long runs, deep models, and going on after running out of memory.
 
-use crate::gpt2::{Config, Gpt2};
-use crate::model::LanguageModel;
 use crate::support::*;
 use anyhow::Result;
 use candle_apex::amp::{LossScaler, MixedVarMap, Precision};
+use candle_apex::models::{Gpt2, Gpt2Config, LanguageModel};
 use candle_apex::optim::{AdamConfig, FusedAdam};
 use candle_core::{Device, Tensor};
 
@@ -17,8 +16,7 @@ fn tokens(rows: usize, time: usize, device: &Device) -> Result<Tensor> {
 fn a_model_of_200_layers_fits_a_threads_stack(device: &Device) -> Result<()> {
     let train = || {
         let vars = MixedVarMap::new(Precision::F32);
-        let model =
-            Gpt2::new(Config { layers: 200, width: 16, heads: 2, ..Config::TINY }, vars.var_builder(device))?;
+        let model = Gpt2::new(Gpt2Config::TINY.layers(200).width(16).heads(2), vars.var_builder(device))?;
         let (mut optimizer, mut scaler) =
             (FusedAdam::for_vars(&vars, AdamConfig::new(1e-5))?, LossScaler::for_vars(&vars)?);
         let (tokens, mut losses) = (tokens(2, 8, device)?, Vec::new());
@@ -62,7 +60,7 @@ mod alone {
     fn a_smaller_batch_runs_after_memory_ran_out() -> Result<()> {
         let train = |too_large: &[usize]| {
             let (gpu, vars) = (device::open("cuda")?, MixedVarMap::new(Precision::Bf16));
-            let config = Config { context: 1024, width: 1024, heads: 16, layers: 4, ..Config::TINY };
+            let config = Gpt2Config::TINY.context(1024).width(1024).heads(16).layers(4);
             let model = Gpt2::new(config, vars.var_builder(&gpu))?;
             let (mut optimizer, mut scaler) =
                 (FusedAdam::for_vars(&vars, AdamConfig::new(1e-3))?, LossScaler::for_vars(&vars)?);
@@ -120,7 +118,7 @@ mod alone {
     fn memory_is_flat_over_5000_steps_with_overflows_and_saves() -> Result<()> {
         let (world, mut vars) = (World::from_env(WorldConfig::default())?, MixedVarMap::new(Precision::F16));
         let (gpu, folder) = (world.device(), tempfile::tempdir()?);
-        let model = Gpt2::new(Config::TINY, vars.var_builder(gpu))?;
+        let model = Gpt2::new(Gpt2Config::TINY, vars.var_builder(gpu))?;
         let mut parallel = DataParallel::new(&world, &vars, DataParallelConfig::default())?;
         let mut optimizer = FusedAdam::for_vars(
             &vars,

@@ -7,12 +7,12 @@ use candle_apex::checkpoint::Manager;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-fn example(name: &str) -> Result<PathBuf> {
+pub fn example(name: &str) -> Result<PathBuf> {
     Ok(std::env::current_exe()?.with_file_name("../examples").join(name))
 }
 
 /// Runs `ranks` processes in `folder`, and returns what they printed. RANK in a flag stands for the rank.
-fn run(folder: &Path, ranks: usize, line: &str) -> Result<String> {
+pub fn run(folder: &Path, ranks: usize, line: &str) -> Result<String> {
     let (program, flags) = line.split_once(' ').unwrap_or((line, ""));
     let (path, port) = (example(program)?, free_port()?);
     let spawn = |rank: usize| {

@@ -113,10 +113,10 @@ mod alone {
     #[test]
     #[ignore = "needs the GPU to itself"]
     fn memory_is_flat_over_steps_and_evaluations() -> Result<()> {
-        use crate::model::LanguageModel;
+        use candle_apex::models::{Gpt2, Gpt2Config, LanguageModel};
         let device = device::open("cuda")?;
         let vars = candle_apex::amp::MixedVarMap::new(candle_apex::amp::Precision::Bf16);
-        let model = crate::gpt2::Gpt2::new(crate::gpt2::Config::TINY, vars.var_builder(&device))?;
+        let model = Gpt2::new(Gpt2Config::TINY, vars.var_builder(&device))?;
         let mut optimizer =
             FusedAdam::for_vars(&vars, candle_apex::optim::AdamConfig::default().clip_norm(1.0))?;
         let tokens = Tensor::arange(0u32, 64, &device)?.reshape((2, 32))?;

@@ -38,13 +38,7 @@ macro_rules! in_processes_on_each_device {
     };
 }
 
-#[path = "../../examples/common/gpt2.rs"]
-#[allow(dead_code)]
-mod gpt2;
 mod jobs;
-#[path = "../../examples/common/model.rs"]
-#[allow(dead_code)]
-mod model;
 mod oracle;
 mod reference;
 mod small_run;
@@ -53,18 +47,28 @@ mod support;
 mod attention;
 mod autograd;
 mod blocks;
+mod buffers;
 mod captured;
+mod changed_weights;
 mod checkpoint_faults;
 mod checkpoint_manager;
 mod checkpoint_resume;
+mod checkpoint_runs;
 mod checkpoint_versions;
 mod distributed;
 mod distributed_faults;
+mod drift;
 mod endurance;
 #[cfg(not(feature = "cuda"))]
 mod examples;
+#[cfg(all(unix, not(feature = "cuda")))]
+mod examples_endings;
+mod extensions;
 mod fuzz;
+mod hub;
 mod layers;
+mod many_uses;
+mod models;
 mod multi_tensor;
 mod norms;
 mod optim_cases;
@@ -73,9 +77,13 @@ mod optim_input;
 mod optim_lean;
 mod optim_trajectories;
 mod pipeline;
+mod recompute;
 mod rendezvous;
+mod scaled_gradients;
 mod scaler;
 mod schedules;
+mod sequences;
+mod threads;
 mod training;
 mod transfer;
 mod var_map;

@@ -1,10 +1,9 @@
 //! A pipeline trains as one device does, and fails with a message.
 
-use crate::gpt2::{Config, Gpt2};
-use crate::model::LanguageModel;
 use crate::support::*;
 use anyhow::{Context, Result};
 use candle_apex::amp::{LossScaler, MixedVarMap, Precision, ScalerConfig};
+use candle_apex::models::{Gpt2Config, LanguageModel, Split};
 use candle_apex::optim::{AdamConfig, FusedAdam, FusedLamb, FusedOptimizer, LambConfig};
 use candle_apex::pipeline::{Action, Pipeline, Route, Schedule, Stage, StageFailed, transfer};
 use candle_apex::{Generator, checkpoint, ops};
@@ -19,7 +18,7 @@ on_each_device!(
     a_fault_names_its_place_and_the_next_step_runs,
 );
 
-const CONFIG: Config = Config { vocabulary: 32, context: 8, width: 16, heads: 2, layers: 3, norm_eps: 1e-5 };
+const CONFIG: Gpt2Config = tiny_gpt(16, 3);
 
 fn every_schedule_follows_one_device(device: &Device) -> Result<()> {
     splits_follow_one_device(&[device.clone(), sibling(device)?, sibling(device)?, sibling(device)?])?;
@@ -35,8 +34,8 @@ fn every_schedule_follows_one_device(device: &Device) -> Result<()> {
 pub fn splits_follow_one_device(devices: &[Device]) -> Result<()> {
     let build = |devices: &[Device]| -> Result<_> {
         let vars = MixedVarMap::new(Precision::F32).seed(devices.len() as u64);
-        let model = Gpt2::split(
-            CONFIG,
+        let model = Split::new(
+            &CONFIG,
             &Vec::from_iter(devices.iter().map(|device| Some(vars.var_builder(device)))),
         )?;
         Ok((
@@ -77,8 +76,7 @@ pub fn splits_follow_one_device(devices: &[Device]) -> Result<()> {
             2 * schedule.stages() * schedule.micro_batches(),
             [Route::Auto, Route::Staged, Route::Peer][index % 3],
         );
-        let pipeline =
-            Pipeline::new(model.stages(), schedule, |ys, targets| model.head_loss(&ys[0], &targets[0]))?;
+        let pipeline = Pipeline::new(model.stages(), schedule, Split::stage_loss)?;
         let (pipeline, mut actual) = (pipeline.recompute(index == 2).route(route), Vec::new());
         for step in 1..5 {
             let (loss, grads) = pipeline.forward_backward(&[tokens(step)?], &[tokens(step + 1)?], &scaler)?;
@@ -96,7 +94,9 @@ pub fn splits_follow_one_device(devices: &[Device]) -> Result<()> {
                 .is_object()
         );
         let hidden = pipeline.forward(&[tokens(0)?])?;
-        assert_close(&model.head_loss(&hidden[0], &tokens(1)?)?, &values(&loss), "forward only");
+        let beside = |tensor: &Tensor| candle_apex::pipeline::transfer(tensor, hidden[0].device());
+        let targets = [beside(&tokens(1)?)?, beside(model.head().context("the output layer")?)?];
+        assert_close(&Split::stage_loss(&hidden, &targets)?, &values(&loss), "forward only");
         assert_eq!(pipeline.forward(&[tokens(0)?.narrow(0, 0, 1)?])?[0].dims(), [1, 8, 16]);
     }
     Ok(())

@@ -179,3 +179,56 @@ fn garbage_from_a_rank_is_an_error() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_rank_of_the_first_release_is_refused_by_name() -> Result<()> {
+    let (_, first, mut rank) = host(2)?;
+    let mut greeting = [0; 16];
+    rank.read_exact(&mut greeting)?;
+    rank.write_all(&[&greeting[..], &[1, 0, 0, 0, 2, 0, 0, 0]].concat())?;
+    let body = br#"["World::from_env",{"Ok":null}]"#;
+    rank.write_all(&[[1, 0, 0, body.len() as u32].map(u32::to_le_bytes).as_flattened(), body].concat())?;
+    let words = ["rank 1 runs 0.1.0", env!("CARGO_PKG_VERSION"), "the same release"];
+    assert_error(finish(first), &words);
+    let mut answer = Vec::new();
+    rank.read_to_end(&mut answer)?;
+    assert!(String::from_utf8_lossy(&answer).contains(r#"{"Err":"rank 0 runs candle-apex "#));
+    Ok(())
+}
+
+#[test]
+fn loopback_is_refused_at_once_in_a_job_of_several_machines() {
+    for (variables, words) in [
+        (
+            "RANK=0 WORLD_SIZE=4 LOCAL_WORLD_SIZE=2 TORCHELASTIC_RUN_ID=x MASTER_ADDR=localhost",
+            "--local-addr",
+        ),
+        (
+            "SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=4 SLURM_STEP_NUM_NODES=2 MASTER_ADDR=127.0.0.1",
+            "SLURM_STEP_NUM_NODES",
+        ),
+        ("PMI_RANK=3 PMI_SIZE=4 MPI_LOCALNRANKS=2 MASTER_ADDR=[::1]", "MPI_LOCALNRANKS"),
+    ] {
+        assert_error(join(variables, 600.0), &["loopback", "several machines", words]);
+    }
+}
+
+#[test]
+fn a_rank_that_waits_says_for_whom_and_why() -> Result<()> {
+    if crate::small_run::child_task().is_some() {
+        let shell = "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=3 SLURM_STEP_TASKS_PER_NODE=3 SLURM_PTY_PORT=1";
+        let waiting = [format!("{shell} MASTER_PORT={}", free_port()?), plain(1, 2, free_port()?)];
+        waiting
+            .map(|variables| start(variables, 6.0))
+            .into_iter()
+            .for_each(|rank| assert_error(finish(rank), &["within"]));
+        return Ok(());
+    }
+    let notes = String::from_utf8(crate::small_run::child("wait", "")?.output()?.stderr)?;
+    for words in
+        ["to join: 1, 2: SLURM_STEP_NUM_TASKS is 3", "srun --pty", "rank 1 is waiting", "WORLD_SIZE is 2"]
+    {
+        assert!(notes.contains(words), "{words:?} is not in: {notes}");
+    }
+    Ok(())
+}

@@ -1,7 +1,9 @@
 //! Making inputs and comparing results.
 
 use anyhow::Result;
-use candle_apex::amp::{LossScaler, ScalerConfig};
+use candle_apex::Linear;
+use candle_apex::amp::{LossScaler, MixedVarMap, Precision, ScalerConfig};
+use candle_apex::models::Gpt2Config;
 use candle_apex::optim::FusedOptimizer;
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Device, Tensor, Var};
@@ -117,4 +119,23 @@ pub fn unscaled(device: &Device) -> Result<LossScaler> {
 /// Another stream of the same GPU, or the CPU again.
 pub fn sibling(device: &Device) -> Result<Device> {
     Ok(candle_apex::device::open(&candle_apex::device::name(device))?)
+}
+
+/// For 32 tokens, in sequences of up to 8.
+pub const fn tiny_gpt(width: usize, layers: usize) -> Gpt2Config {
+    let mut config = Gpt2Config::TINY;
+    (config.vocabulary, config.context, config.heads) = (32, 8, 2);
+    (config.width, config.layers) = (width, layers);
+    config
+}
+
+pub fn one(value: f64, dtype: DType, device: &Device) -> Result<Tensor> {
+    Ok(tensor(&[value], dtype, device)?.reshape((1, 1))?)
+}
+
+/// A map with a 1×1 layer `name` of this weight and no bias.
+pub fn scalar_model(name: &str, weight: f64, device: &Device) -> Result<(MixedVarMap, Linear)> {
+    let vars = MixedVarMap::new(Precision::F32);
+    let weight = vars.var_builder(device).get_with_hints((1, 1), name, candle_nn::Init::Const(weight))?;
+    Ok((vars, Linear::new(weight, None)))
 }

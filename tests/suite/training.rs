@@ -1,10 +1,9 @@
 //! The whole loop, on the examples' GPT-2.
 
-use crate::gpt2::{Config, Gpt2};
-use crate::model::LanguageModel;
 use crate::support::*;
 use anyhow::Result;
 use candle_apex::amp::{LossScaler, MixedVarMap, Precision};
+use candle_apex::models::{Gpt2, Gpt2Config, LanguageModel};
 use candle_apex::optim::{AdamConfig, FusedAdam, ParamGroup};
 use candle_core::{DType, Device, Module, Tensor};
 use std::collections::HashMap;
@@ -16,7 +15,7 @@ on_each_device!(
 );
 
 /// The model of `tests/fixtures/record.py`.
-const CONFIG: Config = Config { vocabulary: 32, context: 8, width: 16, heads: 2, layers: 2, norm_eps: 1e-5 };
+const CONFIG: Gpt2Config = tiny_gpt(16, 2);
 
 struct Trainer {
     model: Gpt2,

@@ -74,8 +74,10 @@ pub use random::Generator;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/checkpoints.md")]
 #[doc = include_str!("../docs/distributed.md")]
+#[doc = include_str!("../docs/extending.md")]
 #[doc = include_str!("../docs/migrating.md")]
 #[doc = include_str!("../docs/optimizers.md")]
 #[doc = include_str!("../docs/pipelines.md")]
+#[doc = include_str!("../docs/precision.md")]
 #[doc = include_str!("../docs/transformers.md")]
 mod manual {}

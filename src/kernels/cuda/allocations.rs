@@ -64,7 +64,7 @@ fn id_at(address: u64) -> Option<u64> {
 /// `get` must fill a `T` for this live node.
 unsafe fn params_of<T>(
     node: sys::CUgraphNode,
-    get: unsafe extern "C" fn(sys::CUgraphNode, *mut T) -> CUresult,
+    get: unsafe fn(sys::CUgraphNode, *mut T) -> CUresult,
 ) -> Result<T> {
     let mut params = MaybeUninit::zeroed();
     // SAFETY: the caller vouches that it is filled.

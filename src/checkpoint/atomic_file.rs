@@ -1,4 +1,4 @@
-//! Replaces a file whole or not at all: write aside, fsync, rename.
+//! Replaces a file whole or not at all: write a temporary one, fsync, rename.
 
 use super::error::cannot;
 use candle_core::Result;

@@ -159,7 +159,7 @@ fn pass_over(len: usize, mut read: impl FnMut(&mut [u8]) -> Result<()>) -> Resul
     (0..len).step_by(PIECE).try_for_each(|at| read(&mut buffer[..PIECE.min(len - at)]))
 }
 
-/// At a given place, so that threads can share the file.
+/// Reads at an offset, so that threads can share the file.
 fn read_at(file: &File, buffer: &mut [u8], offset: u64) -> std::io::Result<()> {
     #[cfg(unix)]
     return std::os::unix::fs::FileExt::read_exact_at(file, buffer, offset);

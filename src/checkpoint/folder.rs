@@ -19,7 +19,7 @@ fn file_name(step: u64) -> String {
 }
 
 impl Folder {
-    /// Also for a folder that has been removed since it was opened, so that the run is not lost with it.
+    /// Makes the folder, again if it has been removed, so that the run is not lost with it.
     pub fn make(&self) -> Result<()> {
         fs::create_dir_all(&self.path).map_err(cannot("make the folder", &self.path))
     }
@@ -83,7 +83,7 @@ impl Folder {
         let Ok(folder) = File::open(&self.path) else { return Ok(None) };
         if !continues && matches!(folder.try_lock(), Err(TryLockError::WouldBlock)) {
             bail!(
-                "another run is saving to {}; give each run a folder of its own, or resume from its checkpoint",
+                "another run is saving to {}; give each run a folder of its own, or wait for that one to end",
                 self.path.display()
             );
         }

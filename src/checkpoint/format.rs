@@ -25,7 +25,6 @@ type Strings = BTreeMap<String, String>;
 pub struct Managed {
     /// The name under which it wrote the file. A file that has been renamed is no longer the manager's.
     pub file_name: String,
-    /// Empty in files from before runs were named.
     pub run: String,
     pub healthy: bool,
 }
@@ -34,10 +33,16 @@ impl Managed {
     pub fn of(file: &TensorFile) -> Option<Self> {
         Some(Self {
             file_name: file.metadata.get(MANAGED_AS)?.clone(),
-            run: file.metadata.get(RUN).cloned().unwrap_or_default(),
+            run: file.metadata.get(RUN).cloned().unwrap_or_else(|| run_of_folder(&file.path)),
             healthy: file.metadata.get(HEALTHY).is_none_or(|healthy| healthy == "true"),
         })
     }
+}
+
+/// Files from before runs were named are of one run for each folder.
+fn run_of_folder(file: &Path) -> String {
+    let path = file.canonicalize().unwrap_or_else(|_| file.into());
+    hex(crc32fast::hash(path.with_file_name("").as_os_str().as_encoded_bytes()))
 }
 
 pub fn check_part_names<'a>(names: impl ExactSizeIterator<Item = &'a str>) -> Result<()> {
@@ -73,7 +78,7 @@ fn hex(crc: u32) -> String {
     format!("{crc:08x}")
 }
 
-/// Of what the header says rather than of its bytes, so that a file which a library rewrote stays valid.
+/// Covers what the header says and not its bytes, so that a file which a library rewrote stays valid.
 fn header_crc(infos: &Infos, metadata: &Strings) -> String {
     let mut crc = crc32fast::Hasher::new();
     let mut add = |fields: &[&str]| {

@@ -19,7 +19,8 @@ pub(super) const CALL: &str = "a checkpoint's load";
 /// an optimizer's config says `keep_settings`.
 ///
 /// In a job of several ranks, all call it on the same file, and each reads its own part. The file may
-/// come from a job of any size. As for a save, the parts must tell of the job.
+/// come from a job of any size. As for a save, the parts must include a map, an optimizer or the
+/// `World`.
 ///
 /// # Errors
 /// A file that is truncated, corrupt, too new or does not fit gives a [`BadFile`](super::BadFile),

@@ -58,6 +58,15 @@ impl Manager {
         Ok(Self { folder, pending: None, own_step: None, run: None, lock: None })
     }
 
+    /// Makes this manager the folder's one writer now, and not only at its first save. A second run that also calls
+    /// this is then refused before it trains. In a job of several ranks, rank 0 calls it.
+    pub fn lock(&mut self) -> Result<()> {
+        if self.lock.is_none() {
+            self.lock = self.folder.lock(false)?;
+        }
+        Ok(())
+    }
+
     /// The steps that have a complete checkpoint, in rising order.
     pub fn steps(&self) -> Result<Vec<u64>> {
         self.folder.steps()
@@ -68,7 +77,7 @@ impl Manager {
         self.folder.path_of(step)
     }
 
-    /// The latest step whose checkpoint had only finite tensors, and did not follow a skipped step. After a run has
+    /// The latest step whose checkpoint had no NaN and no infinite weight or moment, and did not follow a skipped step. After a run has
     /// diverged, move the later files out of the folder to go on from it.
     pub fn last_healthy(&self) -> Result<Option<u64>> {
         Ok(self.folder.managed_steps()?.find(|(_, managed)| managed.healthy).map(|(step, _)| step))
@@ -140,17 +149,20 @@ impl Manager {
                 self.path(latest).display()
             );
         }
-        let origins = Vec::from_iter(contents.lineages().iter().map(Lineage::origin));
-        let of_a_model =
-            origins.iter().find_map(|origin| if let Origin::Run(run) = origin { Some(run) } else { None });
-        let own_run = self.run.as_ref().or(of_a_model).cloned();
+        let mut origins = Vec::from_iter(contents.lineages().iter().map(Lineage::origin));
+        origins.retain(|origin| *origin != Origin::Untold);
         let latest = self.folder.managed_steps()?.next();
-        let continues = latest.as_ref().is_some_and(|(_, managed)| own_run.as_ref() == Some(&managed.run));
+        let continued =
+            latest.as_ref().map(|(_, managed)| managed.run.clone()).filter(|run| match &self.run {
+                Some(own) => own == run,
+                None => origins.contains(&Origin::Run(run.clone())),
+            });
+        let continues = continued.is_some();
         if let Some((latest, _)) = latest {
             // State of unknown origin, as plain values are, may continue this run. It starts one that deletes nothing.
             let is_foreign = match self.own_step {
                 Some(own_step) => latest > own_step,
-                None => !continues && origins.iter().any(|origin| *origin != Origin::Unknown),
+                None => !continues && !origins.is_empty() && !origins.contains(&Origin::Unknown),
             };
             if is_foreign {
                 bail!(
@@ -162,8 +174,12 @@ impl Manager {
         if self.lock.is_none() {
             self.lock = self.folder.lock(continues || self.own_step.is_some())?;
         }
-        let run =
-            own_run.unwrap_or_else(|| format!("{:016x}", RandomState::new().hash_one(std::process::id())));
+        // A run that goes on in another folder gets a new id there, since several may start from one checkpoint.
+        let run = self
+            .run
+            .clone()
+            .or(continued)
+            .unwrap_or_else(|| format!("{:016x}", RandomState::new().hash_one(std::process::id())));
         contents.lineages().iter().for_each(|lineage| lineage.set(Origin::Run(run.clone())));
         Ok(self.run.insert(run).clone())
     }
@@ -202,7 +218,7 @@ impl Manager {
         }
     }
 
-    /// Goes by the folder, since a save can fail after its file is in place.
+    /// Checks the folder, since a save can fail after its file is in place.
     fn note_saved(&mut self, step: u64) {
         if self.folder.managed(step).is_some_and(|managed| Some(managed.run) == self.run) {
             self.own_step = Some(step);

@@ -37,14 +37,20 @@ fn collect(parts: &[(&str, &dyn Stateful)], check_health: bool) -> Result<(Saver
     let claim = Storages::of(saver.tensors.values()).read();
     workers::wait_for(saver.tensors.values())?;
     if check_health && !saver.unhealthy {
-        let floats = saver.tensors.values().filter(|tensor| kernels::check_dtype(tensor.dtype(), "").is_ok());
-        saver.unhealthy = multi_tensor::l2norm(floats)?.any_non_finite()?;
+        let floats =
+            || saver.tensors.iter().filter(|(_, tensor)| kernels::check_dtype(tensor.dtype(), "").is_ok());
+        let norms =
+            multi_tensor::l2norm(floats().map(|(_, tensor)| tensor))?.per_tensor()?.to_vec1::<f32>()?;
+        let is_bad = |((name, _), norm): ((&String, _), f32)| {
+            norm.is_nan() || (norm.is_infinite() && !saver.may_be_infinite.contains(name))
+        };
+        saver.unhealthy = floats().zip(norms).any(is_bad);
     }
     Ok((saver, claim))
 }
 
 impl Contents {
-    /// Of several processes, only one runs `write`.
+    /// Collects the parts. Of several processes, only one runs `write`.
     pub fn with(
         parts: &[(&str, &dyn Stateful)],
         check_health: bool,
@@ -69,7 +75,7 @@ impl Contents {
         !self.0.unhealthy
     }
 
-    /// One for each model among the parts.
+    /// One for each model and optimizer among the parts.
     pub fn lineages(&self) -> &[Lineage] {
         &self.0.lineages
     }
@@ -85,9 +91,9 @@ impl Contents {
         for (device, tensors) in devices::group(self.0.tensors.values_mut(), |tensor| tensor.device()) {
             let bytes: usize = tensors.iter().map(|t| t.elem_count() * t.dtype().size_in_bytes()).sum();
             // Twice, since the pool may have to grow by more than it is asked for.
-            let place = if spare_bytes(&device)? / 2 >= bytes { device.clone() } else { Device::Cpu };
+            let target = if spare_bytes(&device)? / 2 >= bytes { device.clone() } else { Device::Cpu };
             for tensor in tensors {
-                *tensor = copy_of(tensor, &place)?;
+                *tensor = copy_of(tensor, &target)?;
             }
             device.synchronize()?;
         }

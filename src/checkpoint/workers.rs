@@ -4,7 +4,7 @@ use crate::kernels::transfer::join_threads;
 use candle_core::{Result, Tensor};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-/// As many as help one disk.
+/// The number of threads, of which more than eight would not help one disk.
 pub fn count() -> usize {
     std::thread::available_parallelism().map_or(1, |cores| cores.get().min(8))
 }

@@ -40,7 +40,7 @@ impl std::fmt::Display for Layout {
     }
 }
 
-/// Where a part's state came from, by which ranks tell that theirs are alike without reading it.
+/// A part's last load and the steps since, which ranks compare in place of its state.
 #[derive(Debug, Default)]
 pub struct History {
     /// The checksum of the checkpoint that it was last loaded from.
@@ -49,23 +49,29 @@ pub struct History {
     pub steps: u64,
 }
 
-/// Where a model's weights came from.
+/// Where the state of a model or an optimizer came from.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Origin {
-    /// They were built or imported, and belong to no run yet.
+    /// It was built or imported, and belongs to no run yet.
     #[default]
     New,
-    /// They were loaded from a checkpoint that names no run.
+    /// It was built, and that tells nothing: a new optimizer may well continue a run.
+    Untold,
+    /// It was loaded from a checkpoint that names no run.
     Unknown,
-    /// They were last loaded from, or saved to, a managed checkpoint of this run.
+    /// It was last loaded from, or saved to, a managed checkpoint of this run.
     Run(String),
 }
 
-/// A model's [`Origin`]. Clones share it.
+/// A part's [`Origin`]. Clones share it.
 #[derive(Clone, Debug, Default)]
 pub struct Lineage(Arc<Mutex<Origin>>);
 
 impl Lineage {
+    pub fn of(origin: Origin) -> Self {
+        Self(Arc::new(Mutex::new(origin)))
+    }
+
     pub fn origin(&self) -> Origin {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }

@@ -1,6 +1,6 @@
 //! The plan of a load, drawn up and checked before anything changes.
 
-use super::{History, Layout, Shard, full_name};
+use super::{History, Layout, Lineage, Origin, Shard, full_name};
 use candle_core::{Result, Tensor};
 use std::collections::{BTreeMap, HashSet};
 use std::str::FromStr;
@@ -114,6 +114,12 @@ impl<'a> Restorer<'a> {
     pub fn report(&mut self, text: String) {
         let text = format!("loading {:?} {text}", self.part);
         self.assign(move || crate::error::report("note", text));
+    }
+
+    /// Makes the part one of the file's run.
+    pub fn adopt(&mut self, lineage: Lineage) {
+        let origin = self.run.clone().map_or(Origin::Unknown, Origin::Run);
+        self.assign(move || lineage.set(origin));
     }
 
     pub fn restart(&mut self, history: &'a mut History) {

@@ -2,7 +2,7 @@
 
 use super::{Layout, Lineage, Shard, full_name};
 use candle_core::{Result, Tensor, TensorId};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 #[derive(Default)]
 pub struct Saver {
@@ -18,6 +18,8 @@ pub struct Saver {
     pub notes: BTreeMap<String, String>,
     /// The variables of the weights among the tensors.
     pub weights: Vec<TensorId>,
+    /// The tensors that are not trained, and in which an infinity may be meant, as in a mask.
+    pub may_be_infinite: BTreeSet<String>,
     pub lineages: Vec<Lineage>,
     /// Whether training may not be able to go on from this state.
     pub unhealthy: bool,
@@ -42,6 +44,10 @@ impl Saver {
             self.shards.insert(full_name(&self.part, key), shard.clone());
         }
         self.tensor(key, tensor)
+    }
+
+    pub fn allow_infinity(&mut self, key: &str) {
+        self.may_be_infinite.insert(full_name(&self.part, key));
     }
 
     pub fn value(&mut self, key: &str, value: impl ToString) {

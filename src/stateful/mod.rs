@@ -45,7 +45,7 @@ pub trait Part {
     }
 }
 
-/// That of the job which any of the parts belongs to.
+/// The coordinator of the first part that is in a job.
 pub fn coordinator_of<'a>(mut parts: impl Iterator<Item = &'a dyn Stateful>) -> Arc<dyn Coordinator> {
     parts.find_map(Part::coordinator).unwrap_or_else(|| Arc::new(OneProcess))
 }

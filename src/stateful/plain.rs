@@ -29,6 +29,7 @@ saved_as_text!(u8, u16, u32, u64, u128, usize, i8, i16, i32, i64, i128, isize, f
 
 impl Part for Tensor {
     fn save(&self, out: &mut Saver) -> Result<()> {
+        out.allow_infinity("");
         out.tensor("", self)
     }
 

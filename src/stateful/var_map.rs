@@ -3,7 +3,7 @@
 use super::Part;
 use crate::error::list;
 use crate::param::{Coordinator, MixedVarMap, Parameter, Role};
-use crate::state::{Origin, Restorer, Saver};
+use crate::state::{Restorer, Saver};
 use candle_core::{Result, bail};
 use std::sync::Arc;
 
@@ -25,6 +25,10 @@ impl Part for MixedVarMap {
             let name = &parameter.name;
             out.shard(&format!("weight/{name}"), &parameter.shard, &parameter.var)?;
             out.weights.extend((parameter.role == Role::Weight).then(|| parameter.var.id()));
+            if parameter.role == Role::Buffer {
+                out.allow_infinity(&format!("weight/{name}"));
+                out.allow_infinity(&format!("master/{name}"));
+            }
             out.note(&format!("training/{name}"), training_state(&parameter));
             parameter.save_master(name, out)?;
         }
@@ -51,8 +55,7 @@ impl Part for MixedVarMap {
                 list(changed)
             ));
         }
-        let origin = input.run.clone().map_or(Origin::Unknown, Origin::Run);
-        input.assign(move || self.lineage().set(origin));
+        input.adopt(self.lineage());
         Ok(())
     }
 }

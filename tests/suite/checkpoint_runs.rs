@@ -22,14 +22,15 @@ fn healthy_checkpoints_outlive_a_divergence(device: &Device) -> Result<()> {
         let (folder, (vars, _)) = (tempfile::tempdir()?, scalar_model("w", 1.0, device)?);
         let (mut optimizer, mut scaler) =
             (FusedSgd::for_vars(&vars, SgdConfig::new(1.0))?, unscaled(device)?);
-        let mut manager = Manager::open(&folder, 2)?;
+        let (mut manager, best) = (Manager::open(&folder, 2)?, one(f64::INFINITY, F32, device)?);
         for step in 1..=9 {
             let gradient = if step > 3 && by_skipped_steps { f64::NAN } else { 1.0 };
             scaler.step(&mut optimizer, &grad_of(&vars.var("w")?, &[gradient])?)?;
             if step == 4 && !by_skipped_steps {
                 vars.set("w", &one(f64::NAN, F32, device)?)?;
             }
-            manager.save_in_background(step, &[("model", &vars), ("scaler", &scaler)])?;
+            manager
+                .save_in_background(step, &[("model", &vars), ("scaler", &scaler), ("best loss", &best)])?;
         }
         manager.wait()?;
         assert_eq!((manager.steps()?, manager.last_healthy()?), (vec![2, 3, 8, 9], Some(3)));
@@ -129,5 +130,29 @@ fn a_load_says_what_it_does_not_restore() -> Result<()> {
             ),
         }?;
     }
+    Ok(())
+}
+
+#[test]
+fn runs_from_one_base_are_told_apart_and_an_optimizer_carries_its_run() -> Result<()> {
+    let (base, out) = (tempfile::tempdir()?, tempfile::tempdir()?);
+    let mut manager = Manager::open(&base, 1)?;
+    let vars = model(1.0)?;
+    manager.save(1, &[("model", &vars), ("sgd", &FusedSgd::for_vars(&vars, SgdConfig::new(1.0))?)])?;
+    assert_error(Manager::open(&base, 1)?.lock(), &["another run is saving"]);
+    let tune = |step: u64| -> Result<_> {
+        let mut vars = model(0.0)?;
+        checkpoint::load_partial(manager.path(1), &mut [("model", &mut vars)])?;
+        Ok(Manager::open(&out, 1)?.save(step, &[("model", &vars)]))
+    };
+    tune(2)??;
+    assert_error(tune(3)?, &["another run"]);
+
+    // As after a change of precision, where the weights are set and only the optimizer is loaded.
+    let converted = model(1.0)?;
+    let mut optimizer = FusedSgd::for_vars(&converted, SgdConfig::new(1.0))?;
+    checkpoint::load_partial(manager.path(1), &mut [("sgd", &mut optimizer)])?;
+    Manager::open(&base, 1)?.save(2, &[("model", &converted), ("sgd", &optimizer)])?;
+    assert_eq!(manager.steps()?, [2]);
     Ok(())
 }

@@ -16,7 +16,7 @@ pub struct ByteArgs {
     /// The model's size
     #[arg(long, value_enum, default_value_t = Preset::Tiny)]
     preset: Preset,
-    /// Under a launcher, keep only a share of the optimizer's state on each rank
+    /// Under a launcher, keep only a shard of the optimizer's state on each rank
     #[arg(long)]
     shard_optimizer: bool,
     #[command(flatten)]

@@ -16,6 +16,7 @@ pub fn check(args: &RunArgs, mut outputs: Vec<Named>, mut inputs: Vec<Named>) ->
     inputs.extend(given("--text", &args.text));
     // Such as /dev/null or a pipe, which keep nothing to destroy.
     outputs.retain(|(_, path)| !path.exists() || path.is_file() || path.is_dir());
+    inputs.retain(|(_, path)| path.is_file());
     for (index, (flag, path)) in outputs.iter().enumerate() {
         for (input, other) in &inputs {
             ensure!(

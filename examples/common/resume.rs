@@ -47,9 +47,10 @@ impl Checkpoints {
     /// From here on, signals only ask the run to stop.
     pub fn open(args: &RunArgs, world: &World) -> Result<Option<Self>> {
         let Some(folder) = &args.checkpoint else { return Ok(None) };
-        let manager = Manager::open(folder, KEPT_CHECKPOINTS).context("--checkpoint is not usable")?;
+        let mut manager = Manager::open(folder, KEPT_CHECKPOINTS).context("--checkpoint is not usable")?;
         if world.rank() == 0 {
             // Found out now, and not when there is a run to lose.
+            manager.lock()?;
             tempfile::tempfile_in(folder)
                 .with_context(|| format!("cannot write to --checkpoint {}", folder.display()))?;
         }

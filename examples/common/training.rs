@@ -21,6 +21,8 @@ pub struct Training<'a> {
     /// The steps that were done at the start, and that are done now.
     first: usize,
     pub done: usize,
+    /// Whether a step has failed midway, and may have updated only some weights.
+    is_torn: bool,
     /// A failure to report, which ends the run once all ranks have saved.
     report_failure: Option<anyhow::Error>,
 }
@@ -34,7 +36,18 @@ impl<'a> Training<'a> {
         reporter: Option<Reporter>,
     ) -> Self {
         let (health, started) = (Health::new(run.vocabulary), Instant::now());
-        Self { run, state, checkpoints, reporter, health, started, first, done: first, report_failure: None }
+        Self {
+            run,
+            state,
+            checkpoints,
+            reporter,
+            health,
+            started,
+            first,
+            done: first,
+            is_torn: false,
+            report_failure: None,
+        }
     }
 
     /// Returns whether it was asked to stop.
@@ -71,10 +84,12 @@ impl<'a> Training<'a> {
 
     fn step(&mut self, lr: f64, loss: &Tensor, grads: &GradStore) -> Result<Step> {
         let State { optimizers, scaler, .. } = &mut self.state;
+        self.is_torn = true;
         scaler.step_all(
             &mut Vec::from_iter(optimizers.iter_mut().map(|optimizer| &mut **optimizer as _)),
             grads,
         )?;
+        self.is_torn = false;
         self.done += 1;
 
         let status = scaler.status()?;
@@ -94,14 +109,19 @@ impl<'a> Training<'a> {
     }
 
     /// Saves what is worth saving, and passes on the loop's `outcome`.
-    pub fn finish(&mut self, outcome: Result<bool>, pass: &mut impl Pass) -> Result<bool> {
-        let stall = outcome.as_ref().err().and_then(|error| Stalled::find(error.downcast_ref()?));
-        let fault = match (&outcome, stall) {
-            (_, Some(stall)) => Some(stall.to_string()),
-            (Ok(_), _) => self.health.fault(self.next_pass(pass)?.0.to_scalar()?),
+    pub fn finish(&mut self, mut outcome: Result<bool>, pass: &mut impl Pass) -> Result<bool> {
+        let mut loss = 0.0;
+        if outcome.is_ok() {
+            match self.next_pass(pass).and_then(|(loss, _)| Ok(loss.to_scalar()?)) {
+                Ok(next) => loss = next,
+                Err(error) => outcome = Err(error),
+            }
+        }
+        let fault = match outcome.as_ref().map_err(|error| error.downcast_ref().and_then(Stalled::find)) {
+            Err(Some(stall)) => Some(stall.to_string()),
             // A pass that fails, as for lack of memory, changes no weight. But other ranks may be gone.
-            (Err(_), _) if self.run.world.size() == 1 => self.health.fault(0.0),
-            (Err(_), _) => return outcome,
+            Err(None) if self.is_torn || self.run.world.size() > 1 => return outcome,
+            _ => self.health.fault(loss),
         };
         let saved = match (fault, &mut self.checkpoints) {
             (Some(fault), checkpoints) => {
@@ -115,9 +135,12 @@ impl<'a> Training<'a> {
             }
             (None, _) => Ok(false),
         };
-        let drawn = self.reporter.take().map_or(Ok(()), Reporter::finish);
+        // Only a warning, since the result of the run may still have to be exported.
+        if let Some(Err(error)) = self.reporter.take().map(Reporter::finish) {
+            super::launch::warn(&format!("warning: {error:#}"));
+        }
         match (self.report_failure.take().map_or(outcome, Err), saved) {
-            (Ok(interrupted), saved) => saved.and(drawn).map(|()| interrupted),
+            (Ok(interrupted), saved) => saved.map(|_| interrupted),
             (Err(error), Ok(true)) => {
                 Err(error.context(format!("step {} was saved, and then the run stopped", self.done)))
             }

@@ -95,6 +95,7 @@ fn finetune(Args { model, out, run: args, probe, .. }: &Args, world: &World) -> 
         return Ok(status);
     }
     if let Some(out) = &out {
+        std::fs::create_dir_all(out).with_context(|| format!("cannot make --out {} again", out.display()))?;
         family.export(DType::F32).save(out.join("model.safetensors"), &run.vars)?;
         source.export_companions(out)?;
         say!(world, "exported to {}", out.display());

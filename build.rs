@@ -64,7 +64,7 @@ fn compile_kernels() -> Result<(), String> {
     Ok(())
 }
 
-/// Machine code for the GPU, and PTX so that a newer one can still run the program. Hopper's own
+/// Machine code for the GPU, and PTX for the newer ones that candle's kernels may run on. Hopper's own
 /// matrix instructions need a target whose PTX runs nowhere else.
 fn targets(sm: u32, uses_wgmma: bool) -> Vec<String> {
     if sm == 90 && uses_wgmma {

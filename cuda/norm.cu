@@ -113,9 +113,9 @@ __device__ __forceinline__ void forward(const ForwardArgs& args) {
 }
 
 // Turns a row's sums of q and q·h, where q = dy·weight, into the means that dx takes away.
-struct RowSlope {
+struct RowGrad {
   float mean_q, mean_qh;
-  __device__ RowSlope(const Shape& shape, float (&sums)[2], u32 phase) {
+  __device__ RowGrad(const Shape& shape, float (&sums)[2], u32 phase) {
     block_sum(sums, phase);
     const float inverse = 1.0f / shape.width;
     mean_q = shape.centered ? sums[0] * inverse : 0;
@@ -191,10 +191,10 @@ __device__ __forceinline__ void backward(const BackwardArgs& args) {
         grads[1][p][i] += dy;
       });
     });
-    const RowSlope slope(args.shape, sums, phase);
+    const RowGrad row_grad(args.shape, sums, phase);
     for_each_pack(row, [&](int p, u32 column) {
       float dx[N];
-      for_each_element(p, column, [&](int i, float, float q, float h) { dx[i] = slope.dx(stats, q, h); });
+      for_each_element(p, column, [&](int i, float, float q, float h) { dx[i] = row_grad.dx(stats, q, h); });
       if (args.dsum) {
         const auto dsum = Values::load(slot(stage, DSUM, p), 0);
 #pragma unroll
@@ -273,9 +273,9 @@ KERNEL(backward_general, BackwardArgs, 1024) {
     sums[0] += q;
     sums[1] = fmaf(q, h, sums[1]);
   });
-  const RowSlope slope(shape, sums, 0);
+  const RowGrad row_grad(shape, sums, 0);
   for_each_element([&](u64 at, float q, float h) {
-    store_any(args.dx, shape.dtype, at, slope.dx(stats, q, h) + (args.dsum ? load_any(args.dsum, shape.dtype, at) : 0));
+    store_any(args.dx, shape.dtype, at, row_grad.dx(stats, q, h) + (args.dsum ? load_any(args.dsum, shape.dtype, at) : 0));
   });
 }
 

@@ -33,7 +33,7 @@ KERNEL(softmax, SoftmaxArgs, 1024) {
   const auto dropped = [&](u64 column, float value) {
     return args.dropout.threshold ? args.dropout.apply(key, first_index + column, value) : value;
   };
-  const auto slope = [&](u64 column) { return dropped(column, load_any(args.dy, args.in_dtype, start + column)); };
+  const auto dweight = [&](u64 column) { return dropped(column, load_any(args.dy, args.in_dtype, start + column)); };
 
   float largest = -INFINITY;
   for (u64 column = threadIdx.x; column < width; column += blockDim.x) largest = fmaxf(largest, score(column));
@@ -43,14 +43,14 @@ KERNEL(softmax, SoftmaxArgs, 1024) {
   for (u64 column = threadIdx.x; column < width; column += blockDim.x) {
     const float weight = expf(score(column) - largest);
     sums[0] += weight;
-    if (args.dy) sums[1] = fmaf(weight, slope(column), sums[1]);
+    if (args.dy) sums[1] = fmaf(weight, dweight(column), sums[1]);
   }
   block_sum(sums, 1);
   // A row with nothing to attend to gives zeros.
-  const float inverse = sums[0] == 0 ? 0 : 1 / sums[0], mean_slope = sums[1] * inverse;
+  const float inverse = sums[0] == 0 ? 0 : 1 / sums[0], delta = sums[1] * inverse;
   for (u64 column = threadIdx.x; column < width; column += blockDim.x) {
     const float p = expf(score(column) - largest) * inverse;
     if (args.y) store_any(args.y, args.out_dtype, start + column, dropped(column, p));
-    if (args.dx) store_any(args.dx, args.out_dtype, start + column, p * (slope(column) - mean_slope) * args.scale);
+    if (args.dx) store_any(args.dx, args.out_dtype, start + column, p * (dweight(column) - delta) * args.scale);
   }
 }

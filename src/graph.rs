@@ -51,9 +51,9 @@ type LossFn<'a> = Box<dyn Fn(&[Tensor]) -> Result<Tensor> + 'a>;
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 pub struct CapturedStep<'a> {
-    /// Before the borrows, so that replays have ended when those do.
+    /// It is declared first, so that replays end before the borrows do.
     shapes: Vec<ForShape>,
-    /// What was frozen when those were made.
+    /// Which parameters were frozen when the graphs were captured.
     frozen: Vec<bool>,
     /// The shape that the closure last ran on, and so the one for which any cache of its own is ready.
     last_run: Vec<Layout>,
@@ -196,8 +196,10 @@ impl<'a> CapturedStep<'a> {
         let loss = (!is_ready).then(|| self.rehearse(batch, layouts.clone())).transpose()?;
         let Self { shapes, plain, device, .. } = self;
         let shape = &mut shapes[index];
+        // The batch is copied into the inputs, and the optimizer outlives the graph.
+        let unwatched = Vec::from_iter(batch.iter().chain(plain.optimizer.core().tensors()).cloned());
         let step = || overwrite(&shape.loss, &plain.step(&shape.inputs, true)?);
-        let captured = LiveDraws::collect(device, || kernels::graph::capture(device, batch, step));
+        let captured = LiveDraws::collect(device, || kernels::graph::capture(device, &unwatched, step));
         shape.attempts += 1;
         match (captured, loss) {
             (Ok(captured), loss) => {
@@ -247,7 +249,7 @@ impl<'a> CapturedStep<'a> {
         self.plain.optimizer
     }
 
-    /// The scaler, likewise.
+    /// The scaler, to read its status or to save it.
     pub fn scaler(&self) -> &LossScaler {
         self.plain.scaler
     }

@@ -49,7 +49,7 @@ impl CrossEntropy {
     }
 
     setters! {
-        /// The share of each target that is spread over all classes, from 0 to 1.
+        /// The fraction of each target that is spread over all classes, from 0 to 1.
         label_smoothing: f64,
     }
 

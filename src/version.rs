@@ -72,6 +72,11 @@ impl Version {
         Self::at(storage_key(tensor))
     }
 
+    /// The version of this very variable, and not one that an earlier storage has left at its address.
+    pub fn of_variable(variable: &Tensor) -> Option<Arc<Self>> {
+        Self::find(variable).filter(|version| version.variable == variable.id())
+    }
+
     /// [`find`](Self::find) by a storage key.
     pub fn at(key: usize) -> Option<Arc<Self>> {
         versions().get(&key).cloned()
@@ -102,5 +107,31 @@ impl Version {
              run backward before the change, or run forward again after it",
             self.name
         ))
+    }
+}
+
+/// The writes of one optimizer step. Only the device knows whether it is skipped, so they count until the host
+/// has learnt that it was.
+#[derive(Default)]
+pub struct StepWrites {
+    time: usize,
+    /// Each version with its time before the step.
+    before: Vec<(Arc<Version>, usize)>,
+}
+
+impl StepWrites {
+    pub fn mark<'a>(versions: impl Iterator<Item = &'a Arc<Version>>) -> Self {
+        let time = now();
+        Self {
+            time,
+            before: versions.map(|own| (own.clone(), own.written.fetch_max(time, Relaxed))).collect(),
+        }
+    }
+
+    /// Leaves alone what has been written again since.
+    pub fn undo(&self) {
+        for (version, before) in &self.before {
+            version.written.compare_exchange(self.time, *before, Relaxed, Relaxed).ok();
+        }
     }
 }

@@ -5,7 +5,7 @@ use crate::kernels::device::copy_of;
 use crate::kernels::graph::is_capturing;
 use crate::kernels::scaler::state;
 use crate::param::Parameter;
-use crate::version::{self, serial};
+use crate::version::{self, Version, serial};
 use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor, TensorId, bail};
 use std::collections::{HashSet, VecDeque};
@@ -28,27 +28,45 @@ struct Period {
     last_loss: Option<TensorId>,
     /// Whether the scale itself has been handed out, for gradients that are made some other way.
     lent: bool,
+    /// Whether a loss depends on a leaf that no optimizer has. The user may carry its gradient on through the
+    /// rest of a model, with a backward pass that names no scale.
+    has_open_leaf: bool,
     /// The variables that the scaled losses depend on.
     variables: HashSet<TensorId>,
     passes: ScaledPasses,
 }
 
 impl Period {
-    /// Whether a store that names no scale can be one that the user has filled from scaled gradients.
+    /// Whether a store that names no scale can be one that the user has filled with scaled gradients.
     fn may_explain(&self, grads: &GradStore, weights: &[Arc<Parameter>]) -> bool {
         let ids: HashSet<_> = weights.iter().map(|weight| weight.var.id()).collect();
+        if ids.is_disjoint(&self.variables) {
+            return self.lent || self.has_open_leaf;
+        }
         // candle's own backward leaves gradients of constants in its store, and would have left the scale too.
         let is_from_candle = grads.get_ids().any(|id| !ids.contains(id) && !self.variables.contains(id));
-        // The last pass that reached the weight must be a scaled one, and the gradient no older than that.
-        let is_plausible =
-            |weight: &Arc<Parameter>| match (grads.get(&weight.var), weight.version.differentiated()) {
+        self.lent || (!is_from_candle && self.passes_explain(grads, weights))
+    }
+
+    /// Whether the last pass that reached each weight was a scaled one, and its gradient is no older than that.
+    fn passes_explain(&self, grads: &GradStore, weights: &[Arc<Parameter>]) -> bool {
+        weights.iter().all(|weight| {
+            let is_beyond_a_leaf = self.has_open_leaf && !self.variables.contains(&weight.var.id());
+            match (grads.get(&weight.var), weight.version.differentiated()) {
                 (None, _) | (_, 0) => true,
+                _ if is_beyond_a_leaf => true,
                 (Some(grad), time) => {
                     self.passes.start_of(time).is_some_and(|start| serial(grad.id()) > start)
                 }
-            };
-        self.lent
-            || (!ids.is_disjoint(&self.variables) && !is_from_candle && weights.iter().all(is_plausible))
+            }
+        })
+    }
+
+    /// Whether an old store has been filled anew from this period's passes, so that its own tag is out of date.
+    fn has_refilled(&self, grads: &GradStore, weights: &[Arc<Parameter>]) -> bool {
+        let Some(start) = self.passes.latest_start() else { return false };
+        let mut own = weights.iter().filter_map(|weight| Some((weight.var.id(), grads.get(&weight.var)?)));
+        own.all(|(id, grad)| self.variables.contains(&id) && serial(grad.id()) > start)
     }
 }
 
@@ -70,6 +88,7 @@ impl Ledger {
             );
         }
         period.lent |= variables.is_empty() || loss.is_variable();
+        period.has_open_leaf |= variables.iter().any(|variable| Version::of_variable(variable).is_none());
         period.variables.extend(variables.iter().map(Tensor::id));
         let scaled = match variables.is_empty() || loss.elem_count() == 0 {
             true => wide.broadcast_mul(&factor),
@@ -97,6 +116,22 @@ impl Ledger {
         let scales = Scales::of_store(grads, weights.iter().map(|weight| weight.var.as_tensor()));
         if is_off {
             scales.refuse_scaled("LossScaler::step", "give them to the scaler that scaled it")?;
+            return Ok(state.clone());
+        }
+        if !scales.tags.is_empty() && scales.has_unscaled() && !self.period.has_open_leaf {
+            bail!(
+                "LossScaler::step: some of these gradients are of a loss that was not scaled; pass every \
+                 micro-batch's loss through `scaler.scale`"
+            );
+        }
+        let is_edited = !scales.tags.is_empty() && scales.is_scaled().is_none();
+        if is_edited && self.period.has_refilled(grads, weights) {
+            if !self.period.lent && !self.period.passes_explain(grads, weights) {
+                bail!(
+                    "LossScaler::step: these gradients were changed after a backward pass from a loss that was not \
+                     scaled, and may hold its gradients; pass every micro-batch's loss through `scaler.scale`"
+                );
+            }
             return Ok(state.clone());
         }
         let found = scales.tags.iter().map(|&tag| self.find(tag, state)).collect::<Result<Vec<_>>>()?;

@@ -6,10 +6,11 @@ use crate::kernels::scaler::{self, Policy, StallSignal, state};
 use crate::optim::{FusedOptimizer, Scaling, step_together};
 use crate::state::{History, Restorer, Saver};
 use crate::stateful::Part;
+use crate::version::StepWrites;
 use crate::{check, devices, error, kernels};
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Device, Result, Tensor, bail};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 /// Scales the loss so that small f16 gradients survive, and skips steps whose gradients are not finite.
 ///
@@ -23,6 +24,7 @@ pub struct LossScaler {
     /// In a job, whether any process had that signal at the last step: all must report it at once.
     stalled_anywhere: Option<bool>,
     history: History,
+    last_writes: Arc<StepWrites>,
     ledger: Mutex<Ledger>,
 }
 
@@ -56,6 +58,7 @@ impl LossScaler {
             stall: StallSignal::new(device)?,
             stalled_anywhere: None,
             history: History::default(),
+            last_writes: Arc::default(),
             ledger: Mutex::new(Ledger::new()),
         })
     }
@@ -142,11 +145,13 @@ impl LossScaler {
         self.ledger().close_period(&self.state, self.config.is_dynamic())?;
         scaler::update(&self.state, &decision, &self.policy, &mut self.stall)?;
         self.history.steps += 1;
+        self.last_writes = stepped.writes;
         Ok(())
     }
 
     /// After a replay of a captured step, which moves the scale without keeping the old one.
     pub(crate) fn note_replay(&mut self) {
+        self.last_writes = Arc::default();
         if self.config.is_dynamic() {
             self.ledger().skip_period();
         }
@@ -182,6 +187,9 @@ impl LossScaler {
     /// Waits for the device and reads the scaler's state.
     pub fn status(&self) -> Result<ScalerStatus> {
         let values = self.state.to_vec1::<f64>()?;
+        if values[state::OVERFLOW_RUN] > 0.0 {
+            self.last_writes.undo();
+        }
         Ok(ScalerStatus {
             scale: values[state::SCALE],
             steps: values[state::STEPS] as u64,
@@ -233,6 +241,7 @@ impl Part for LossScaler {
         input.then(move || {
             (self.config, self.policy, self.history) = (config, policy, History { loaded, steps: 0 });
             (*self.ledger(), self.stalled_anywhere) = (Ledger::new(), None);
+            self.last_writes = Arc::default();
             write_values(&self.state, &values)?;
             self.state.device().synchronize()?;
             self.stall.set(values[state::FLOOR_RUN] >= policy.patience);

@@ -62,7 +62,7 @@ pub struct Pass {
 }
 
 impl Pass {
-    /// From outputs on one device, each with a gradient like it.
+    /// Starts a pass from outputs on one device, each with a gradient like it.
     pub fn new(seeds: &[(&Tensor, &Tensor)]) -> Result<Self> {
         let Some((output, _)) = seeds.iter().find(|(output, _)| wants_grad(output)) else {
             return Ok(Self::default());
@@ -83,13 +83,13 @@ impl Pass {
         Ok(Self { root: Some(root), state, variables, scales, oldest: oldest.unwrap_or(0) })
     }
 
-    /// From a loss whose gradient is `weight`.
+    /// Starts a pass from a loss whose gradient is `weight`.
     pub fn of_loss(loss: &Tensor, weight: f64) -> Result<Self> {
         let loss = scalar_loss(loss)?;
         Self::new(&[(&loss, &Tensor::full(weight as f32, loss.shape(), loss.device())?)])
     }
 
-    /// From outputs that may have been computed a second time, with the gradients of the first ones.
+    /// Starts a pass from outputs that may have been computed a second time, with the gradients of the first ones.
     pub fn of_repeated(outputs: &[Tensor], grads: &[Option<Tensor>], what: &str) -> Result<Self> {
         let seeds = Vec::from_iter(
             outputs.iter().zip(grads).filter_map(|(output, grad)| Some((output, grad.as_ref()?))),
@@ -129,7 +129,7 @@ impl Pass {
         self.state.summed =
             self.variables.iter().filter(|var| summed(var)).map(|var| (var.id(), var.clone())).collect();
         if !self.state.summed.is_empty() {
-            sums.scales = sums.scales.with(&self.scales)?;
+            sums.admit(&self.scales, self.state.summed.keys().copied())?;
         }
         self.state.sums = std::mem::take(sums);
         let _restore = Restore(STATE.replace(Some(self.state)));

@@ -1,12 +1,13 @@
 //! Activation recomputation.
 
-use super::depth::with_stack;
+use super::depth::{variables_of, with_stack};
 use super::nodes::{join, sources_of, wants_grad};
 use super::pass::{Boundary, Pass};
 use super::recording::Recording;
 use super::sources::Source;
 use crate::check::{self, Pair};
 use crate::kernels::{Output, dense, device::copy_of};
+use crate::param::Buffers;
 use crate::random::{self, Tape};
 use crate::version::{self, serial};
 use candle_core::backprop::GradStore;
@@ -61,7 +62,10 @@ pub fn recompute(
     if sources.iter().all(Option::is_none) {
         return Ok(values.into_iter().map(Output::into_tensor).collect());
     }
-    let recording = Recording::new(tape, inputs, &variables, &outputs)?;
+    let recording = Recording::new(tape, &outputs)?;
+    // A closure whose weights are all frozen is known only by the model that its inputs came from.
+    let of_the_model = if variables.is_empty() { variables_of(inputs) } else { variables.clone() };
+    let buffers = Buffers::near(&variables, &of_the_model, like.device());
     drop(outputs);
     let boundary: Boundary =
         activations.iter().map(|(id, source)| ((source.token.id(), source.output), *id)).collect();
@@ -76,6 +80,7 @@ pub fn recompute(
         };
         let inputs = saved.iter().zip(wanted).map(leaf).collect::<Result<Vec<_>>>()?;
         let found = recording.replay(
+            &buffers,
             || block(&inputs),
             |outputs| {
                 Pass::of_repeated(outputs, grads, "recompute: the closure")?.stop_at(boundary.clone()).run()
@@ -121,7 +126,7 @@ struct Held {
 }
 
 impl Held {
-    /// From the outputs of a run that began at the time `started`.
+    /// Finds them in the outputs of a run that began at the time `started`.
     fn by(outputs: &[Tensor], started: usize) -> Self {
         let (mut variables, mut earlier, mut seen) = (Vec::new(), HashSet::new(), HashSet::new());
         let nodes: Vec<_> = with_stack(|| outputs.iter().flat_map(Tensor::sorted_nodes).collect());

@@ -1,12 +1,11 @@
 //! Runs some work a second time as it ran the first, and checks that it did.
 
-use super::depth::variables_of;
 use crate::kernels::indices::with_equal;
 use crate::kernels::l2norm::checksums;
 use crate::kernels::{self, dense};
-use crate::param::{Buffers, Snapshot};
+use crate::param::Snapshot;
 use crate::random::Tape;
-use candle_core::{Result, Tensor};
+use candle_core::{DType, Result, Tensor};
 
 const DIFFERS: &str = "recomputed work gave other outputs the second time, so its gradients would be wrong. It must \
     not read a value or a weight that changes before backward, and must draw its random numbers from a Generator, on \
@@ -14,31 +13,26 @@ const DIFFERS: &str = "recomputed work gave other outputs the second time, so it
 
 pub struct Recording {
     tape: Tape,
-    /// Of the first run's outputs.
+    /// The checksum of the first run's outputs.
     checksums: Option<Tensor>,
-    /// The buffers that the work may update.
-    buffers: Vec<Tensor>,
 }
 
 impl Recording {
-    /// For work that drew `tape` and made `outputs`, all on one device, from `inputs` and `variables`.
-    pub fn new(tape: Tape, inputs: &[Tensor], variables: &[Tensor], outputs: &[Tensor]) -> Result<Self> {
-        // Work whose weights are all frozen is known only by the model that its inputs came from.
-        let buffers = match variables {
-            [] => Buffers::unclaimed(&variables_of(inputs)),
-            _ => Buffers::near(variables),
-        };
-        Ok(Self { tape, checksums: checksums_of(outputs)?, buffers })
+    /// For work that drew `tape` and made `outputs`, all on one device.
+    pub fn new(tape: Tape, outputs: &[Tensor]) -> Result<Self> {
+        Ok(Self { tape, checksums: checksums_of(outputs)? })
     }
 
-    /// Runs `work` again, and gives its outputs to `then`. The host waits for the comparison only once `then` has
+    /// Runs `work` again, puts `buffers` back as they were, and gives its outputs to `then`.
+    /// The host waits for the comparison only once `then` has
     /// queued its work, so a GPU stays busy.
     pub fn replay<R>(
         &self,
+        buffers: &[Tensor],
         work: impl FnOnce() -> Result<Vec<Tensor>>,
         then: impl FnOnce(&[Tensor]) -> Result<R>,
     ) -> Result<R> {
-        let snapshot = Snapshot::of(&self.buffers)?;
+        let snapshot = Snapshot::of(buffers)?;
         let outputs = self.tape.replay(work);
         snapshot.restore()?;
         let outputs = outputs?;
@@ -54,10 +48,13 @@ fn checksums_of(outputs: &[Tensor]) -> Result<Option<Tensor>> {
     let Some(device) = outputs.first().map(Tensor::device).filter(|_| !kernels::graph::is_capturing()) else {
         return Ok(None);
     };
-    let floats = outputs.iter().filter(|output| {
-        kernels::check_dtype(output.dtype(), "").is_ok()
-            && kernels::device::same_queue(output.device(), device)
-    });
-    let floats = floats.map(dense).collect::<Result<Vec<_>>>()?;
+    let mut floats = Vec::new();
+    for output in outputs.iter().filter(|output| kernels::device::same_queue(output.device(), device)) {
+        match output.dtype() {
+            DType::F32 | DType::F16 | DType::BF16 => floats.push(dense(output)?),
+            DType::F64 => floats.push(dense(&output.detach().to_dtype(DType::F32)?)?),
+            _ => {}
+        }
+    }
     checksums(device, &floats)?.narrow(0, floats.len(), 1).map(Some)
 }

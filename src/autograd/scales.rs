@@ -14,16 +14,21 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
-/// A marker has the shape `[0, MAGIC, tag, is_certain]`.
+/// A marker has the shape `[0, MAGIC, tag, flags]`.
 const MAGIC: usize = 0x5ca1e;
 
-fn marker_shape(tag: usize, is_certain: bool) -> Shape {
-    (0, MAGIC, tag, usize::from(is_certain)).into()
+/// The flags say that some of the gradients surely carry a scale, and that some surely do not.
+const HAS_SCALED: usize = 1;
+const HAS_UNSCALED: usize = 2;
+
+fn marker_shape(tag: usize, flags: usize) -> Shape {
+    (0, MAGIC, tag, flags).into()
 }
 
-fn read_marker(tensor: &Tensor) -> Option<(usize, bool)> {
+/// The tag and the flags.
+fn read_marker(tensor: &Tensor) -> Option<(usize, usize)> {
     match *tensor.dims() {
-        [0, MAGIC, tag, is_certain] => Some((tag, is_certain != 0)),
+        [0, MAGIC, tag, flags] => Some((tag, flags)),
         _ => None,
     }
 }
@@ -37,6 +42,10 @@ pub fn is_marker(tensor: &Tensor) -> bool {
 pub struct ScaledPasses(Arc<Mutex<Vec<Range<usize>>>>);
 
 impl ScaledPasses {
+    pub fn latest_start(&self) -> Option<usize> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).last().map(|span| span.start)
+    }
+
     /// When the pass began that was running at `time`.
     pub fn start_of(&self, time: usize) -> Option<usize> {
         let spans = self.0.lock().unwrap_or_else(PoisonError::into_inner);
@@ -76,7 +85,8 @@ impl Op for Scale {
 /// An f32 `loss` that is not empty, times `factor`, a scalar on its device. Its gradients will carry `tag`, and
 /// `passes` gets each backward pass from it.
 pub fn scale_loss(loss: &Tensor, factor: Tensor, tag: usize, passes: ScaledPasses) -> Result<Tensor> {
-    let marker = Output::take(empty(marker_shape(tag, true), DType::F32, loss.device())?)?.into_variable();
+    let marker =
+        Output::take(empty(marker_shape(tag, HAS_SCALED), DType::F32, loss.device())?)?.into_variable();
     let value = Precomputed::new(Output::take(loss.detach().broadcast_mul(&factor)?)?);
     // candle goes through the first argument last.
     Scale { value, factor }.apply(&[Mark(passes).apply(&[marker])?, loss.clone()])
@@ -97,54 +107,52 @@ impl Scales {
         Self { tags: [tag].into(), has_scaled: true, has_unscaled: false }
     }
 
-    /// Of the gradients that a graph with these variables will give.
+    /// The scales of the gradients that a graph with these variables will give.
     pub fn of_graph(variables: &[Tensor]) -> Self {
         let tags: BTreeSet<_> = variables.iter().filter_map(read_marker).map(|(tag, _)| tag).collect();
         Self { has_scaled: !tags.is_empty(), has_unscaled: tags.is_empty(), tags }
     }
 
-    /// Of the gradients that the store has for `variables`.
+    /// The scales of the gradients that the store has for `variables`.
     pub fn of_store<'a>(grads: &GradStore, variables: impl Iterator<Item = &'a Tensor>) -> Self {
-        let (mut tags, mut pass_end) = (BTreeSet::new(), 0);
+        let (mut tags, mut pass_ends, mut is_mixed) = (BTreeSet::new(), Vec::new(), false);
         for tensor in grads.get_ids().filter_map(|&id| grads.get_id(id)) {
-            let Some((tag, is_certain)) = read_marker(tensor) else { continue };
+            let Some((tag, flags)) = read_marker(tensor) else { continue };
             tags.insert(tag);
-            if is_certain {
-                pass_end = pass_end.max(serial(tensor.id()));
-            }
+            pass_ends.extend((flags & HAS_SCALED != 0).then(|| serial(tensor.id())));
+            is_mixed |= flags & HAS_UNSCALED != 0;
         }
         let mut own = variables.filter_map(|variable| grads.get(variable));
-        if tags.is_empty() {
-            return Self { tags, has_scaled: false, has_unscaled: own.next().is_some() };
-        }
-        Self { tags, has_scaled: own.any(|grad| serial(grad.id()) < pass_end), has_unscaled: false }
+        let has_scaled = match pass_ends[..] {
+            [] => false,
+            [pass_end] => own.any(|grad| serial(grad.id()) < pass_end),
+            // `GradStore::extend` has made the sums, which are newer than both passes and still scaled.
+            _ => true,
+        };
+        Self { has_unscaled: is_mixed || (tags.is_empty() && own.next().is_some()), has_scaled, tags }
+    }
+
+    /// `Some` if it is known whether the gradients carry a scale.
+    pub fn is_scaled(&self) -> Option<bool> {
+        (self.has_scaled || self.has_unscaled).then_some(self.has_scaled)
     }
 
     pub fn has_unscaled(&self) -> bool {
         self.has_unscaled
     }
 
-    /// Of the sum of both.
-    pub fn with(&self, other: &Self) -> Result<Self> {
-        let both = Self {
-            tags: &self.tags | &other.tags,
-            has_scaled: self.has_scaled || other.has_scaled,
-            has_unscaled: self.has_unscaled || other.has_unscaled,
-        };
-        if both.has_scaled && both.has_unscaled {
-            bail!(
-                "gradients of a scaled loss cannot be added to those of one that was not scaled; pass every \
-                 micro-batch's loss through `scaler.scale`"
-            );
-        }
-        Ok(both)
+    pub fn extend(&mut self, other: &Self) {
+        self.tags.extend(&other.tags);
+        self.has_scaled |= other.has_scaled;
+        self.has_unscaled |= other.has_unscaled;
     }
 
     /// Notes these scales in a store whose gradients are complete.
     pub fn mark(&self, grads: &mut GradStore) {
+        let flags = usize::from(self.has_scaled) * HAS_SCALED + usize::from(self.has_unscaled) * HAS_UNSCALED;
         for &tag in &self.tags {
             let storage = Storage::Cpu(CpuStorage::F32(Vec::new()));
-            let marker = Output { storage, shape: marker_shape(tag, self.has_scaled) }.into_tensor();
+            let marker = Output { storage, shape: marker_shape(tag, flags) }.into_tensor();
             grads.insert(&marker, marker.clone());
         }
     }

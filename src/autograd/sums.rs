@@ -5,7 +5,7 @@ use crate::devices;
 use crate::kernels::axpby::{Factors, Term, accumulate, combine};
 use crate::kernels::{Workspace, dense};
 use candle_core::backprop::GradStore;
-use candle_core::{DType, Result, Tensor, TensorId};
+use candle_core::{DType, Result, Tensor, TensorId, bail};
 use std::collections::HashMap;
 
 #[derive(Debug, Default)]
@@ -13,6 +13,8 @@ pub struct Sums {
     /// Each variable that has had a gradient, and its sum, which nothing else holds.
     totals: HashMap<TensorId, (Tensor, Tensor)>,
     pub scales: Scales,
+    /// Whether each sum is of scaled gradients, where that is known.
+    is_scaled: HashMap<TensorId, bool>,
 }
 
 impl Sums {
@@ -30,6 +32,25 @@ impl Sums {
 
     pub fn remove(&mut self, variable: &Tensor) -> Option<Tensor> {
         self.totals.remove(&variable.id()).map(|(_, total)| total)
+    }
+
+    /// Notes that `variables` are about to get gradients of these scales, or refuses that with nothing changed.
+    pub fn admit(
+        &mut self,
+        scales: &Scales,
+        variables: impl Iterator<Item = TensorId> + Clone,
+    ) -> Result<()> {
+        if let Some(is_scaled) = scales.is_scaled() {
+            if variables.clone().any(|id| self.is_scaled.get(&id) == Some(&!is_scaled)) {
+                bail!(
+                    "gradients of a scaled loss cannot be added to those of one that was not scaled; pass every \
+                     micro-batch's loss through `scaler.scale`"
+                );
+            }
+            self.is_scaled.extend(variables.map(|id| (id, is_scaled)));
+        }
+        self.scales.extend(scales);
+        Ok(())
     }
 
     /// Adds `weight` times the gradient of each variable, which is listed once.

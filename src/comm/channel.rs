@@ -56,7 +56,7 @@ pub struct Inbox {
 struct State {
     queues: HashMap<(usize, Kind), VecDeque<Vec<u8>>>,
     gone: HashSet<usize>,
-    /// The first, from which any others follow.
+    /// The job's first failure, from which any others follow.
     failure: Option<RankFailed>,
 }
 
@@ -148,7 +148,7 @@ impl Channel {
             state.gone.contains(&from) || state.queues.get(&key).is_some_and(|queue| !queue.is_empty())
         };
         let mut state = self.inbox.wait(limit, ended);
-        // Before any failure, since the sender may have had its last word and then exited.
+        // Queued messages come before a failure, since the sender may have exited after sending them.
         if let Some(bytes) = state.queues.get_mut(&key).and_then(VecDeque::pop_front) {
             return Ok(bytes);
         }

@@ -1,4 +1,4 @@
-//! Reads a process's place in a job from its launcher's variables.
+//! Reads a process's rank in a job from its launcher's variables.
 
 use crate::kernels::random::Stream;
 use candle_core::{Result, bail};
@@ -32,7 +32,7 @@ const LAUNCHERS: [Launcher; 4] = [
         size: "WORLD_SIZE",
         local_rank: "LOCAL_RANK",
         local_size: "LOCAL_WORLD_SIZE",
-        // Not the count of restarts, which each machine keeps for itself.
+        // The count of restarts is left out, since it differs by machine.
         job: &["TORCHELASTIC_RUN_ID"],
     },
     Launcher {
@@ -103,16 +103,14 @@ impl Launch {
         let one_machine = size == 1 || text(launcher.local_size) == Some(size.to_string());
         let slurm_nodes = text("SLURM_STEP_NODELIST").filter(|_| launcher.rank == "SLURM_PROCID");
         let host = match (text("MASTER_ADDR"), slurm_nodes) {
-            (Some(host), _) => {
-                let host = host.trim_matches(['[', ']']);
-                launcher.check_reachable(host, size, &text).map(|()| host.into())?
-            }
+            (Some(host), _) => host.trim_matches(['[', ']']).into(),
             _ if one_machine => "127.0.0.1".into(),
             (None, Some(nodes)) => first_node(&nodes),
             (None, None) => {
                 bail!("MASTER_ADDR is not set; set it on all ranks to the address of rank 0's machine")
             }
         };
+        launcher.check_reachable(&host, size, &text)?;
 
         let names = launcher.job.iter().chain(&["MASTER_PORT"]);
         let job =
@@ -153,11 +151,11 @@ impl Launcher {
                 Some(_) => {
                     "give torchrun `--local-addr` on each machine, with an address that the others can reach"
                 }
-                None => "set it to an address of rank 0's machine that the others can reach",
+                None => "set MASTER_ADDR to an address of rank 0's machine that the others can reach",
             };
             bail!(
-                "MASTER_ADDR is {host:?}, which is loopback here, but {variable} says that the {size} ranks are on several \
-                 machines; {fix}"
+                "rank 0's address {host:?} is loopback here, but {variable} says that the {size} ranks are on several \
+                 machines; {fix}. That works for several launchers on one machine too"
             );
         }
         Ok(())

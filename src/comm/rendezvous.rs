@@ -48,7 +48,7 @@ pub fn connect(launch: &Launch, limit: Duration) -> Result<BTreeMap<usize, TcpSt
                     );
                 }
             });
-            visit(launch, limit).map(|link| [(0, link)].into())
+            find_host(launch, limit).map(|link| [(0, link)].into())
         }),
     }
 }
@@ -88,7 +88,7 @@ fn host(launch: &Launch, limit: Duration) -> Result<BTreeMap<usize, TcpStream>> 
     // Ranks would join whichever of the two they found first.
     let mut passed_over = launch.ports.iter().take_while(|&&port| port != own.port());
     if let Some(port) =
-        passed_over.find(|&&port| hail(&SocketAddr::new(own.ip(), port), launch, PROBE).is_ok())
+        passed_over.find(|&&port| probe_host(&SocketAddr::new(own.ip(), port), launch, PROBE).is_ok())
     {
         bail!(
             "another rank 0 with the same variables is waiting on port {port}; give each job a MASTER_PORT of its own"
@@ -176,13 +176,13 @@ fn admit(
     Ok(())
 }
 
-fn visit(launch: &Launch, limit: Duration) -> Result<TcpStream> {
+fn find_host(launch: &Launch, limit: Duration) -> Result<TcpStream> {
     let (started, mut found) = (Instant::now(), addresses(launch));
     let left = || limit.saturating_sub(started.elapsed());
     while !left().is_zero() {
         for address in found.iter().flatten().take_while(|_| !left().is_zero()) {
             // Rank 0's own limit has begun by now, and its decision says who is missing.
-            match hail(address, launch, left().clamp(PAUSE, PROBE))
+            match probe_host(address, launch, left().clamp(PAUSE, PROBE))
                 .and_then(|link| join(link, launch, limit + PROBE))
             {
                 Ok((link, error)) if error.is_empty() => return Ok(link),
@@ -207,11 +207,11 @@ fn visit(launch: &Launch, limit: Duration) -> Result<TcpStream> {
 }
 
 /// A connection, if this job's rank 0 is at the address. Nothing is sent.
-fn hail(address: &SocketAddr, launch: &Launch, probe: Duration) -> io::Result<TcpStream> {
-    let (mut link, mut heard) = (TcpStream::connect_timeout(address, probe)?, [0; GREETING_BYTES]);
+fn probe_host(address: &SocketAddr, launch: &Launch, probe: Duration) -> io::Result<TcpStream> {
+    let (mut link, mut received) = (TcpStream::connect_timeout(address, probe)?, [0; GREETING_BYTES]);
     link.set_read_timeout(Some(probe))?;
-    link.read_exact(&mut heard)?;
-    if heard[..] == greeting(launch) { Ok(link) } else { Err(io::ErrorKind::InvalidData.into()) }
+    link.read_exact(&mut received)?;
+    if received[..] == greeting(launch) { Ok(link) } else { Err(io::ErrorKind::InvalidData.into()) }
 }
 
 /// Returns the connection and rank 0's decision.

@@ -76,7 +76,7 @@ impl World {
         let links = rendezvous::connect(&launch, config.timeout)?;
         let channel = Arc::new(star::connect(launch.rank, launch.size, config.timeout, links)?);
 
-        // On the CPU first, so that all ranks hear of a device that one cannot open.
+        // It starts on the CPU, so that a failure to open a device reaches all ranks.
         let mut world = Self::new(channel, Device::Cpu, true);
         release::check(&world.shared.channel)?;
         let opened = config.open(launch.local_rank).and_then(|device| {

@@ -6,7 +6,7 @@ use candle_core::{Result, Tensor};
 /// Work on a contiguous tensor, in place. Ranks are counted within the transport's group.
 #[derive(Clone)]
 pub enum Op {
-    /// Of floats. Every member ends with the same bits.
+    /// An all-reduce of floats. Every member ends with the same bits.
     Sum(Tensor),
     Broadcast {
         tensor: Tensor,

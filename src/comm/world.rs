@@ -9,7 +9,7 @@ use candle_core::{DType, Device, Result, Tensor, bail};
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
-/// One process's place in a job of several, with its device and its connections to the others.
+/// One process's rank in a job of several, with its device and its connections to the others.
 ///
 /// Calls that involve other ranks must be made by all of them, in the same order. When the last clone
 /// and the last weight that uses it are dropped, a process waits for the others to end too.

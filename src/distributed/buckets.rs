@@ -24,11 +24,11 @@ pub struct Bucket {
     /// Each with the index of its first element.
     pub parameters: Vec<(Arc<Parameter>, usize)>,
     pub len: usize,
-    /// The places in the pass of its first and its last gradient.
+    /// The positions in the pass of its first and its last gradient.
     ready_order: (u32, u32),
 }
 
-/// For each variable that will have a gradient on this rank, that gradient's place in the pass.
+/// For each variable that will have a gradient on this rank, that gradient's position in the pass.
 pub type ReadyOrder = HashMap<TensorId, usize>;
 
 /// Buckets for the weights that have a gradient on any rank, in the order in which to average them. What
@@ -59,7 +59,7 @@ struct Marks {
 fn mark(members: &[Members], ready_order: &ReadyOrder) -> Vec<Marks> {
     let mark = |parameter: &Arc<Parameter>| match ready_order.get(&parameter.var.id()) {
         _ if parameter.is_frozen() => FROZEN,
-        Some(&place) if parameter.var.elem_count() != 0 => FIRST + place as u32,
+        Some(&position) if parameter.var.elem_count() != 0 => FIRST + position as u32,
         _ => NO_GRADIENT,
     };
     let of_group = |members: &Members| Marks {
@@ -99,18 +99,20 @@ fn fill(Members { group, parameters }: &Members, marks: &[u32], config: &DataPar
     // Neighbours by name may lie far apart in the model, and the later would hold up the earlier.
     let reach = marks.iter().max().map_or(0, |last| last / 2).max(8);
     let mut buckets = Vec::<Bucket>::new();
-    for (parameter, &place) in parameters.iter().zip(marks).filter(|(_, mark)| **mark >= FIRST) {
+    for (parameter, &position) in parameters.iter().zip(marks).filter(|(_, mark)| **mark >= FIRST) {
         let dtype = if config.reduce_in_f32 { DType::F32 } else { parameter.var.dtype() };
         let len = parameter.var.elem_count().next_multiple_of(GRAIN);
         let open = buckets.iter_mut().rfind(|bucket| bucket.dtype == dtype).filter(|bucket| {
-            let spread = bucket.ready_order.1.max(place) - bucket.ready_order.0.min(place);
+            let spread = bucket.ready_order.1.max(position) - bucket.ready_order.0.min(position);
             (bucket.len + len) * dtype.size_in_bytes() <= config.bucket_bytes && spread <= reach
         });
         match open {
             Some(bucket) => {
                 bucket.parameters.push((parameter.clone(), bucket.len));
-                (bucket.len, bucket.ready_order) =
-                    (bucket.len + len, (bucket.ready_order.0.min(place), bucket.ready_order.1.max(place)));
+                (bucket.len, bucket.ready_order) = (
+                    bucket.len + len,
+                    (bucket.ready_order.0.min(position), bucket.ready_order.1.max(position)),
+                );
             }
             None => {
                 let parameters = vec![(parameter.clone(), 0)];
@@ -119,7 +121,7 @@ fn fill(Members { group, parameters }: &Members, marks: &[u32], config: &DataPar
                     dtype,
                     parameters,
                     len,
-                    ready_order: (place, place),
+                    ready_order: (position, position),
                 });
             }
         }

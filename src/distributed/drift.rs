@@ -7,10 +7,10 @@ use crate::kernels::{self, dense};
 use candle_core::{Result, Tensor, bail};
 use std::collections::BTreeMap;
 
-/// By the words that name each tensor. Ranks compare those that they name alike.
+/// Checksums, keyed by each tensor's description. Ranks compare those that they name alike.
 pub type Checksums = BTreeMap<String, u64>;
 
-pub const WEIGHTS_FIX: &str = "set, import or load weights on all ranks alike, or before `DataParallel::new`";
+pub const WEIGHTS_FIX: &str = "set, import or load weights on all ranks alike, or before `DataParallel::new`, and name state that may differ by rank in `MixedVarMap::buffers`";
 
 /// It waits for the device.
 pub fn checksums_of<'a>(named: impl Iterator<Item = (String, &'a Tensor)>) -> Result<Checksums> {

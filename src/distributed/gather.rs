@@ -26,7 +26,7 @@ struct Listing {
 
 #[derive(Serialize, Deserialize)]
 struct Listed {
-    /// Of the full tensor.
+    /// The full tensor's layout.
     layout: Layout,
     shard: Shard,
 }
@@ -124,7 +124,7 @@ fn merge(all: Vec<Listing>) -> Result<Merged> {
                     "cannot save {name:?}: it is {layout} on rank {rank}, but {known} on a lower one; {FIX}"
                 );
             }
-            // Where several ranks have the same elements, the lowest one's count.
+            // Where several ranks have the same elements, the lowest rank's are saved.
             if !sources.iter().any(|(_, known)| known.is_whole() || *known == shard) {
                 sources.push((rank, shard));
             }

@@ -145,8 +145,9 @@ impl DataParallel {
         let own = self.prepare(loss, scaler);
         let (pass, buckets) = buckets::agree(&self.world, BACKWARD, &self.members, &self.config, own)?;
         let sums = std::mem::take(&mut self.sums);
+        let mut scales = sums.scales.clone();
         // From the scaler, since a rank with no targets has no graph that would name the scale.
-        let scales = sums.scales.with(&scaler.scales())?;
+        scales.extend(&scaler.scales());
         let (mut averaged, rest) =
             self.world.or_fail(BACKWARD, || self.overlap(pass, buckets, sums, timed))?;
         let late = self.reduce(BACKWARD, &rest, &mut averaged.grads, timed)?;
@@ -162,7 +163,6 @@ impl DataParallel {
             let workers = self.world.workers();
             bail!("{BACKWARD}: the model is split over {workers} workers; run it with `Pipeline::across`");
         }
-        self.sums.scales.with(&scaler.scales())?;
         let pass = Pass::of_loss(&scaler.scale(loss)?, 1.0)?;
         let ready_order = self.fused_weights(&pass).zip(0..).collect();
         Ok((pass, ready_order))

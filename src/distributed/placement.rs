@@ -1,4 +1,4 @@
-//! A parameter's place in a job, through which optimizers and checkpoints reach the other ranks.
+//! A parameter's process group, through which optimizers and checkpoints reach the other ranks.
 
 use super::{gather, load, partition, step};
 use crate::comm::{Group, World};

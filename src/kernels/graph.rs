@@ -56,14 +56,16 @@ pub fn rehearse<R>(device: &Device, work: impl FnOnce() -> R) -> R {
     work()
 }
 
-/// Records what `work` queues on a GPU, without running it. It has been rehearsed on this thread, and does not
-/// read the tensors `unread`.
+/// Records what `work` queues on a GPU, without running it. It has been rehearsed on this thread. The
+/// tensors `unwatched` are those that it does not use, or that outlive the graph.
 #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
-pub fn capture(device: &Device, unread: &[Tensor], work: impl FnOnce() -> Result<()>) -> Result<Graph> {
+pub fn capture(device: &Device, unwatched: &[Tensor], work: impl FnOnce() -> Result<()>) -> Result<Graph> {
     let _shared = CAPTURES.read().unwrap_or_else(PoisonError::into_inner);
     match device {
         #[cfg(feature = "cuda")]
-        Device::Cuda(gpu) => rehearse(device, || Graph::capture(&super::cuda::Gpu::new(gpu), unread, work)),
+        Device::Cuda(gpu) => {
+            rehearse(device, || Graph::capture(&super::cuda::Gpu::new(gpu), unwatched, work))
+        }
         other => Err(super::unsupported(other)),
     }
 }

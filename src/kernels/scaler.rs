@@ -43,7 +43,7 @@ impl StallSignal {
         on_device!(device, scaler::stall_signal())
     }
 
-    /// For when no update is queued.
+    /// Sets the signal. No update may be queued.
     pub fn set(&mut self, stalled: bool) {
         match self {
             Self::Cpu(raised) => *raised = stalled,

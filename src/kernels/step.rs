@@ -53,7 +53,7 @@ pub fn new_decision(device: &Device) -> Result<Tensor> {
     super::device::empty(decision::LEN, candle_core::DType::F64, device)
 }
 
-/// A learning rate's course, as a share of its peak.
+/// A learning rate's course, as a fraction of its peak.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[repr(C)]
 pub struct Curve {

@@ -58,8 +58,8 @@ impl Gpt2Config {
             let counting = Tensor::arange(0, context as u32, vb.device())?;
             return Ok(Box::new(move |inputs| {
                 let ids = chain::tokens(inputs, context)?;
-                let places = counting.narrow(0, 0, ids.dim(1)?)?.broadcast_as(ids.shape())?;
-                Ok(vec![positions.forward(&places)?, tokens.forward(ids)?])
+                let position_ids = counting.narrow(0, 0, ids.dim(1)?)?.broadcast_as(ids.shape())?;
+                Ok(vec![positions.forward(&position_ids)?, tokens.forward(ids)?])
             }));
         }
         if index <= self.layers {

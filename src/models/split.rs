@@ -21,7 +21,7 @@ use candle_nn::VarBuilder;
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 pub struct Split {
-    /// Those that this process has.
+    /// The stages that this process has.
     stages: Vec<OwnStage>,
     count: usize,
     /// The output layer's weight, if this process has it.

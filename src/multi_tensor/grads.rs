@@ -19,7 +19,7 @@ pub fn checked_grad(op: &str, name: impl Display, var: &Var, grads: &GradStore) 
     dense(grad).map(Some)
 }
 
-/// Each distinct variable that has a gradient, with its place in `vars` and that gradient.
+/// Each distinct variable that has a gradient, with its index in `vars` and that gradient.
 fn present(op: &str, vars: &[Var], grads: &GradStore) -> Result<Vec<(usize, Tensor)>> {
     let (mut seen, mut found) = (HashSet::new(), Vec::new());
     for (index, var) in vars.iter().enumerate().filter(|(_, var)| seen.insert(var.id())) {
@@ -90,12 +90,11 @@ impl GradAccumulator {
     /// added to those of one that is not.
     pub fn add(&mut self, grads: &GradStore, weight: f64) -> Result<()> {
         check::finite("GradAccumulator: the weight", weight)?;
-        let scales = self.sums.scales.with(&Scales::of_store(grads, self.vars.iter().map(Var::as_tensor)))?;
+        let scales = Scales::of_store(grads, self.vars.iter().map(Var::as_tensor));
         let grads = present("GradAccumulator", &self.vars, grads)?.into_iter();
-        let grads = grads.map(|(index, grad)| (self.vars[index].as_tensor().clone(), grad));
-        self.sums.add(grads.collect(), weight)?;
-        self.sums.scales = scales;
-        Ok(())
+        let grads: Vec<_> = grads.map(|(index, grad)| (self.vars[index].as_tensor().clone(), grad)).collect();
+        self.sums.admit(&scales, grads.iter().map(|(var, _)| var.id()))?;
+        self.sums.add(grads, weight)
     }
 
     /// Runs backward on `weight` times `loss`, and adds the gradients. This crate's layers add their
@@ -113,7 +112,7 @@ impl GradAccumulator {
     pub fn take(&mut self) -> GradStore {
         let sums = std::mem::take(&mut self.sums);
         // The sums are new tensors, which a scaler could take for ones that the user has made from scaled gradients.
-        if sums.scales.has_unscaled() {
+        if sums.scales.has_unscaled() && sums.scales.tags.is_empty() {
             let now = version::now();
             let summed = self.vars.iter().filter(|var| sums.get(var).is_some());
             summed.filter_map(|var| Version::find(var)).for_each(|version| version.mark_differentiated(now));

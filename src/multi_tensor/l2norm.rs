@@ -38,7 +38,7 @@ pub fn l2norm<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Result<Norms
 pub struct Norms {
     /// For each device, its tensors' sums of squares and then their total.
     sums: Vec<Tensor>,
-    /// The place in the list of each tensor in `sums`.
+    /// The position in the list of each tensor in `sums`.
     order: Vec<usize>,
     home: Device,
 }
@@ -58,11 +58,11 @@ impl Norms {
             self.sums.iter().map(|sums| copy_to(&sums.narrow(0, 0, sums.elem_count() - 1)?, &self.home));
         let mut squares = Tensor::cat(&parts.collect::<Result<Vec<_>>>()?, 0)?;
         if !self.order.is_sorted() {
-            let mut places = vec![0; self.order.len()];
-            for (place, &index) in self.order.iter().enumerate() {
-                places[index] = place as u32;
+            let mut positions = vec![0; self.order.len()];
+            for (position, &index) in self.order.iter().enumerate() {
+                positions[index] = position as u32;
             }
-            squares = squares.index_select(&Tensor::new(places, &self.home)?, 0)?;
+            squares = squares.index_select(&Tensor::new(positions, &self.home)?, 0)?;
         }
         squares.sqrt()?.to_dtype(DType::F32)
     }

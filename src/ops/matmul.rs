@@ -1,6 +1,7 @@
 use crate::autograd::{attach, only};
 use crate::check::Pair;
 use crate::kernels::{Output, axpby::cast, matmul::operand};
+use crate::version::Version;
 use candle_core::{DType, Result, Tensor};
 
 /// `a.matmul(b)` that also works for bf16 on the CPU, where candle has none.
@@ -8,7 +9,7 @@ use candle_core::{DType, Result, Tensor};
 /// On the CPU, half types are multiplied in f32 and rounded once. Anything else goes to candle.
 pub fn matmul(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     if !a.device().is_cpu() || !matches!(a.dtype(), DType::F16 | DType::BF16) {
-        return a.matmul(b);
+        return unshared(a)?.matmul(&unshared(b)?);
     }
     Pair { op: "matmul", given: ("the right operand", b), like: ("the left one", a) }
         .same_dtype()?
@@ -25,4 +26,11 @@ pub fn matmul(a: &Tensor, b: &Tensor) -> Result<Tensor> {
         }
     })?;
     Ok(product)
+}
+
+/// candle keeps its operands locked while it waits in rayon. A task that runs meanwhile on that thread could wait for
+/// a step, and the step for that lock, so within a task it gets a copy of a weight.
+fn unshared(tensor: &Tensor) -> Result<Tensor> {
+    let is_in_a_task = tensor.device().is_cpu() && rayon::current_thread_index().is_some();
+    if is_in_a_task && Version::find(tensor).is_some() { tensor.copy() } else { Ok(tensor.clone()) }
 }

@@ -10,7 +10,8 @@ use crate::access::Storages;
 use crate::kernels;
 use crate::kernels::step::{MAX_SQUARABLE, decision};
 use crate::param::{Buffers, Coordinator, MixedVarMap, OneProcess, Parameter, Partition, Role};
-use crate::state::History;
+use crate::state::{History, Lineage, Origin};
+use crate::version::StepWrites;
 use crate::{check, devices, multi_tensor, version};
 use candle_core::backprop::GradStore;
 use candle_core::{Device, Result, Tensor, Var, bail};
@@ -40,7 +41,9 @@ pub struct Core {
     /// For each group, whether it matches no name here. In a pipeline of ranks, it may on another worker.
     pub(super) unmatched_groups: Vec<bool>,
     pub(super) last_decision: Option<Tensor>,
+    pub(super) last_writes: Arc<StepWrites>,
     pub(super) history: History,
+    pub(super) lineage: Lineage,
 }
 
 impl Core {
@@ -130,7 +133,9 @@ impl Core {
             source,
             unmatched_groups,
             last_decision: None,
+            last_writes: Arc::default(),
             history: History::default(),
+            lineage: Lineage::of(Origin::Untold),
             rule,
         })
     }
@@ -175,6 +180,11 @@ impl Core {
         Ok(self.slots().map(|slot| slot.parameter.is_frozen()).collect())
     }
 
+    /// The tensors that it keeps alive, and that a step uses.
+    pub(crate) fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        self.slots().flat_map(|slot| [&slot.weight].into_iter().chain(&slot.master).chain(&slot.moments))
+    }
+
     /// After a replay of a captured step, which may have updated any trainable weight.
     pub(crate) fn mark_written(&self) {
         let now = version::now();
@@ -213,6 +223,9 @@ impl Core {
 
     pub(super) fn last_step(&self) -> Result<Option<StepReport>> {
         let values = self.last_decision.as_ref().map(Tensor::to_vec1::<f64>).transpose()?;
+        if values.as_ref().is_some_and(|values| values[decision::SKIP] != 0.0) {
+            self.last_writes.undo();
+        }
         Ok(values.map(|values| StepReport {
             grad_norm: values[decision::NORM],
             skipped: values[decision::SKIP] != 0.0,

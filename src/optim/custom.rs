@@ -7,7 +7,7 @@ use super::slot::Slot;
 use crate::check::Pair;
 use crate::kernels::axpby::{cast, copy_into};
 use crate::kernels::device::{empty, overwrite, write_values};
-use crate::kernels::step::{MasterFormat, Update, decision};
+use crate::kernels::step::{MAX_SQUARABLE, MasterFormat, Update, decision};
 use crate::param::Parameter;
 use candle_core::{DType, Result, Tensor, bail};
 use std::sync::Arc;
@@ -134,6 +134,11 @@ impl Rule for Custom {
         self.0.moments()
     }
 
+    /// It may, for all that is known of it.
+    fn keeps_squares(&self) -> bool {
+        true
+    }
+
     fn is_elementwise(&self) -> bool {
         false
     }
@@ -165,9 +170,15 @@ impl Custom {
     fn compute(&self, slot: &Slot, grad: &Tensor, index: usize, control: &Control) -> Result<Vec<Tensor>> {
         let (shape, hyper) = (slot.weight.shape(), slot.hyper);
         let broadcast = |number: &Tensor| number.reshape(())?.broadcast_as(shape);
+        let mut grad = (cast(grad, DType::F32)? * broadcast(&control.grad_factor)?)?;
+        if !control.is_checked {
+            let size = grad.abs()?;
+            grad = (size.gt(MAX_SQUARABLE)? * size.lt(f32::INFINITY)?)?
+                .where_cond(&grad.zeros_like()?, &grad)?;
+        }
         let inputs = UpdateInputs {
             param: MasterFormat::Full.join(&slot.weight, slot.master.as_ref())?,
-            grad: (cast(grad, DType::F32)? * broadcast(&control.grad_factor)?)?,
+            grad,
             lr: broadcast(&(&control.lr * hyper.lr_scale)?.to_dtype(DType::F32)?)?,
             step: broadcast(&control.step_numbers.narrow(0, index, 1)?)?,
             betas: hyper.betas,
@@ -190,6 +201,8 @@ impl Custom {
 
 /// What the device knows of a step, in the dtypes in which the rule needs it.
 struct Control {
+    /// Whether the step has taken a norm, and so is skipped if a gradient is too large to square.
+    is_checked: bool,
     lr: Tensor,
     grad_factor: Tensor,
     skipped: Tensor,
@@ -212,6 +225,7 @@ impl Control {
         let skip = field(decision::SKIP, 0.0)?;
         let takes_part = upload(&Vec::from_iter(grads.iter().map(|grad| f64::from(grad.is_some()))))?;
         Ok(Self {
+            is_checked: update.decision.is_some(),
             lr: update.lr.clone(),
             grad_factor: field(decision::GRAD_FACTOR, 1.0)?.to_dtype(DType::F32)?,
             skipped: skip.ne(&upload(&[0.0])?)?,

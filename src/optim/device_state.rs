@@ -113,7 +113,7 @@ impl DeviceState {
         taking_part.try_for_each(|(slot, _)| slot.allocate(rule))
     }
 
-    /// Of the gradients that this process counts.
+    /// Sums the squares of the gradients that this process counts.
     pub fn sum_squares(&mut self, grads: &Grads, coordinator: &dyn Coordinator) -> Result<Tensor> {
         let counts = |slot: &Slot| coordinator.counts_in_norm(&slot.parameter);
         let counted = self.slots.iter().zip(grads).map(|(slot, grad)| grad.as_ref().filter(|_| counts(slot)));

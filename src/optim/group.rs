@@ -124,7 +124,7 @@ impl ParamGroup {
 #[derive(Clone, Copy, Debug)]
 pub struct Hyper {
     pub lr_scale: f64,
-    /// A momentum is the first.
+    /// The decay rates. A momentum is stored as the first.
     pub betas: (f64, f64),
     pub eps: f64,
     pub weight_decay: f64,

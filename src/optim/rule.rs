@@ -25,7 +25,7 @@ pub trait Rule: std::fmt::Debug + Send + Sync {
         self.moments().iter().map(|_| zeros_like(weight)).collect()
     }
 
-    /// Of half weights' masters.
+    /// The format of half weights' masters.
     fn format(&self) -> MasterFormat {
         MasterFormat::Full
     }

@@ -15,6 +15,7 @@ impl Core {
     pub(super) fn save(&self, out: &mut Saver) -> Result<()> {
         // A bad rate is otherwise refused only by the next step, and a load would refuse it too.
         check::non_negative("the learning rate", self.lr)?;
+        out.lineages.push(self.lineage.clone());
         out.value("algorithm", self.rule.name());
         out.numbers("lr", &[self.lr]);
         out.numbers("clip_norm", &[self.clip_norm.unwrap_or(f64::INFINITY)]);
@@ -45,6 +46,7 @@ impl Core {
     }
 
     pub(super) fn restore<'a>(&'a mut self, input: &mut Restorer<'a>) -> Result<()> {
+        input.adopt(self.lineage.clone());
         let built = Settings::of(self);
         let saved = built.read(self, input);
         if !self.keep_settings
@@ -99,7 +101,7 @@ impl Settings {
         Self { lr: core.lr, clip_norm: core.clip_norm, hypers: core.slots().map(|slot| slot.hyper).collect() }
     }
 
-    /// The file's, or these where the file has none that is valid.
+    /// Reads the file's settings, and keeps these where it has no valid one.
     fn read(&self, core: &Core, input: &mut Restorer) -> Self {
         let mut settings = self.clone();
         if let Some([lr]) = input.numbers("lr") {
@@ -121,7 +123,7 @@ impl Settings {
         settings
     }
 
-    /// In words.
+    /// Describes the first setting that differs.
     fn first_change(&self, new: &Self, core: &Core) -> Option<String> {
         const NAMES: [&str; 5] = ["lr_scale", "the momentum or beta1", "beta2", "eps", "weight_decay"];
         let of_slot = |(slot, (old, new)): (&Slot, (&Hyper, &Hyper))| {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 /// The table of a function takes 8 bytes a step, on the host and on each device.
 const MAX_TABLE_STEPS: u64 = 1 << 24;
 
-/// How the learning rate moves, as a share of the optimizer's own, which is then the peak.
+/// How the learning rate moves, as a fraction of the optimizer's own, which is then the peak.
 ///
 /// The optimizer counts the steps on its device, and a skipped step does not count. A checkpoint holds
 /// that count but not the schedule, so a resumed run may be given a longer one.
@@ -53,7 +53,7 @@ impl LrSchedule {
         Self { curve: Curve { cosine: 1, ..Self::linear(steps).curve }, table: None }
     }
 
-    /// Any course: `factor` gives the share of the peak at each step from 1 to `steps`, and the last then stays.
+    /// Any course: `factor` gives the fraction of the peak at each step from 1 to `steps`, and the last then stays.
     ///
     /// It is called now, for up to 2^24 steps, and the device looks the values up. So skipped steps and captured
     /// ones work as with any schedule. A warm-up multiplies the values, and a floor is what a value of 0 becomes.
@@ -77,13 +77,13 @@ impl LrSchedule {
         Self { curve: Curve { warm_up: steps as f64, ..self.curve }, ..self }
     }
 
-    /// The share of the peak at which it ends and then stays: from 0, the default, to 1.
+    /// The fraction of the peak at which it ends and then stays: from 0, the default, to 1.
     #[must_use]
     pub fn floor(self, floor: f64) -> Self {
         Self { curve: Curve { floor, ..self.curve }, ..self }
     }
 
-    /// The share of the peak at `step`, counted from 1.
+    /// The fraction of the peak at `step`, counted from 1.
     pub fn factor(&self, step: u64) -> f64 {
         let (step, Curve { warm_up, floor, .. }) = (step.max(1), self.curve);
         let Some(Table { values, .. }) = &self.table else { return self.curve.factor(step as f64) };

@@ -5,11 +5,12 @@ use super::core::Core;
 use super::device_state::{DeviceState, Grads};
 use crate::access::Storages;
 use crate::autograd::Scales;
+use crate::devices;
 use crate::kernels::device::{check_streams, copy_to, same_queue};
 use crate::kernels::step::{Clip, MAX_SQUARABLE, decide_step, new_decision};
 use crate::multi_tensor::add_up;
 use crate::param::{Coordinator, OneProcess, OptimizerPlan, ParameterPlan, StepPlan, or_abort};
-use crate::{devices, version};
+use crate::version::StepWrites;
 use candle_core::backprop::GradStore;
 use candle_core::{Device, Result, Tensor, bail};
 use std::sync::Arc;
@@ -21,15 +22,16 @@ pub struct Scaling<'a> {
     pub scale: Result<Tensor>,
     /// Equal on all processes if their scales are.
     pub description: String,
-    /// Whether this process has heard of a stall.
+    /// Whether this process's scaler has signalled a stall.
     pub stalled: bool,
 }
 
 pub struct Stepped {
     /// On the scaler's device, if any check was made.
     pub decision: Option<Tensor>,
-    /// Whether any process has heard of a stall. `None` if this is the only one.
+    /// Whether any process's scaler has signalled a stall. `None` if this is the only one.
     pub stalled_anywhere: Option<bool>,
+    pub writes: Arc<StepWrites>,
 }
 
 /// The gradients that a step has accepted.
@@ -62,17 +64,17 @@ pub fn step_together(
         cores.iter().zip(&accepted.grads).map(|(core, own)| plan_of(core, own, grads)).collect();
     let stalled_anywhere = coordinator.begin_step(outcome.map(|()| &plan))?;
 
-    let decision = or_abort(&*coordinator, "an optimizer's step", || {
+    or_abort(&*coordinator, "an optimizer's step", || {
         copy_views_of(&weights, &mut accepted)?;
         let mut decisions = decide(&mut cores, &accepted, &*coordinator)?;
-        mark_written(&plan);
+        let writes = Arc::new(mark_written(&plan));
         for ((core, grads), decision) in cores.iter_mut().zip(&accepted.grads).zip(&decisions) {
             update(core, grads, decision.as_ref())?;
+            core.last_writes = writes.clone();
         }
         coordinator.end_step(&plan)?;
-        Ok(decisions.pop().flatten())
-    })?;
-    Ok(Stepped { decision, stalled_anywhere })
+        Ok(Stepped { decision: decisions.pop().flatten(), stalled_anywhere, writes })
+    })
 }
 
 /// Makes every check that can refuse the step.
@@ -178,12 +180,9 @@ fn decide(
     Ok(decisions)
 }
 
-/// Only the device knows whether the step is skipped, so it counts as a write either way.
-fn mark_written(plan: &StepPlan) {
-    let now = version::now();
-    let updated =
-        plan.optimizers.iter().flat_map(|optimizer| &optimizer.parameters).filter(|own| own.grad.is_some());
-    updated.for_each(|own| own.parameter.version.mark_written(now));
+fn mark_written(plan: &StepPlan) -> StepWrites {
+    let parameters = plan.optimizers.iter().flat_map(|optimizer| &optimizer.parameters);
+    StepWrites::mark(parameters.filter(|own| own.grad.is_some()).map(|own| &own.parameter.version))
 }
 
 fn update(core: &mut Core, grads: &[Grads], decision: Option<&Tensor>) -> Result<()> {

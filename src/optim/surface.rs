@@ -152,7 +152,7 @@ macro_rules! optimizer {
             }
 
             /// Has each rank of a [`DataParallel`](crate::distributed::DataParallel), which must be made
-            /// first, keep only its share of the masters and moments. The results are the same.
+            /// first, keep only its shard of the masters and moments. The results are the same.
             #[must_use]
             pub fn shard_state(mut self, shard: bool) -> Self {
                 self.common.shard_state = shard;

@@ -2,7 +2,7 @@
 
 use super::{Parameter, Role};
 use crate::kernels::device::{copy_of, overwrite, same_queue};
-use candle_core::{Result, Tensor, TensorId};
+use candle_core::{Device, Result, Tensor};
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
@@ -27,18 +27,11 @@ impl Buffers {
         list.push(Arc::downgrade(parameter));
     }
 
-    /// The buffers that work which uses `variables` may update. A graph does not show them, so they are found by
-    /// their modules: all of the model's, but for those of modules whose weights the work does not use.
-    pub fn near(variables: &[Tensor]) -> Vec<Tensor> {
-        Self::of_models(variables, &variables.iter().map(Tensor::id).collect())
-    }
-
-    /// [`near`](Self::near) for work that uses none of the weights, in the models that have `variables`.
-    pub fn unclaimed(variables: &[Tensor]) -> Vec<Tensor> {
-        Self::of_models(variables, &HashSet::new())
-    }
-
-    fn of_models(variables: &[Tensor], used: &HashSet<TensorId>) -> Vec<Tensor> {
+    /// The buffers on `device` that work may update, if it uses the variables `used` of the models that have
+    /// `variables`. A graph does not show them, so they are found by their modules: all of the models', but for
+    /// those of modules whose weights the work does not use.
+    pub fn near(used: &[Tensor], variables: &[Tensor], device: &Device) -> Vec<Tensor> {
+        let used: HashSet<_> = used.iter().map(Tensor::id).collect();
         let (mut models, mut found) = (HashSet::new(), Vec::new());
         for parameter in variables.iter().filter_map(|variable| Parameter::registered_for(variable.id())) {
             let members = parameter.buffers.lock();
@@ -54,8 +47,8 @@ impl Buffers {
             let (in_use, elsewhere) = (modules(true), modules(false));
             for buffer in members.buffers.iter().filter_map(Weak::upgrade) {
                 let module = module_of(&buffer.name);
-                let is_near = in_use.contains(module) || !elsewhere.contains(module);
-                if is_near && same_queue(buffer.var.device(), parameter.var.device()) {
+                let is_near = module.is_empty() || in_use.contains(module) || !elsewhere.contains(module);
+                if is_near && same_queue(buffer.var.device(), device) {
                     found.push(buffer.var.detach());
                 }
             }

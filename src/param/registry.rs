@@ -1,5 +1,5 @@
 //! Finds a named parameter by its variable, so that an optimizer which is given only the variable still has its
-//! master, its role, its frozen flag and its place in a job.
+//! master, its role, its frozen flag and its process group.
 
 use super::Parameter;
 use candle_core::TensorId;

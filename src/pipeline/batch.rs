@@ -8,7 +8,7 @@ pub type Weigh<'a> = dyn Fn(&[Tensor]) -> Result<f64> + Send + Sync + 'a;
 pub struct MicroBatch {
     pub inputs: Vec<Tensor>,
     pub targets: Vec<Tensor>,
-    /// Its rows, or what the user weighs it by; once a step runs, its share of the batch's loss.
+    /// Its rows, or what the user weighs it by; once a step runs, its fraction of the batch's loss.
     pub weight: f64,
     /// Whether it has no weight while others have. Its loss may then be 0/0, which no weight would cancel.
     pub is_left_out: bool,

@@ -11,9 +11,9 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 pub type Payload = Vec<Option<Tensor>>;
 
 pub struct Exchange {
-    /// Of each stage that this process runs.
+    /// The device of each stage that this process runs.
     devices: HashMap<usize, Device>,
-    /// The way to the others.
+    /// The link to the stages that other ranks run.
     remote: Option<Mutex<Remote>>,
     route: Route,
     shared: Mutex<Shared>,

@@ -85,7 +85,7 @@ impl Remote {
             }
         };
         // What the transport had before it is over by then too, and its tensors can go.
-        let over = self.under_way.iter().position(|(to, _)| *to == action).map_or(0, |place| place + 1);
+        let over = self.under_way.iter().position(|(to, _)| *to == action).map_or(0, |index| index + 1);
         self.under_way.drain(..over).try_for_each(|(_, pending)| pending.finish())?;
         let unpack = |(tensor, wants_grad)| {
             if wants_grad { Output::take(tensor).map(Output::into_variable) } else { Ok(tensor) }

@@ -24,7 +24,7 @@ type Loss<'a> = Box<dyn Fn(&[Tensor], &[Tensor]) -> Result<Tensor> + Send + Sync
 /// norm and one decision on overflow. Stages that use dropout need a [`Generator`](crate::Generator)
 /// each, or their threads would draw in a different order from run to run.
 pub struct Pipeline<'a> {
-    /// Those that this process runs.
+    /// The stages that this process runs.
     stages: BTreeMap<usize, Stage<'a>>,
     parallel: Option<&'a DataParallel>,
     pub(super) schedule: Schedule,
@@ -245,7 +245,7 @@ impl<'a> Pipeline<'a> {
         Ok(micro_batches)
     }
 
-    /// Forward only, without a loss `scale`.
+    /// Runs only forward if there is no loss `scale`.
     fn run(
         &self,
         micro_batches: &[MicroBatch],
@@ -260,7 +260,14 @@ impl<'a> Pipeline<'a> {
         let devices = self.stages.iter().map(|(index, stage)| (*index, stage.device.clone()));
         let exchange = Exchange::new(devices.collect(), remote, self.route);
         self.stages.values().try_for_each(|stage| join_threads(&stage.device))?;
-        let step = Step { pipeline: self, micro_batches, exchange: &exchange, scale, timed };
+        let step = Step {
+            pipeline: self,
+            micro_batches,
+            exchange: &exchange,
+            scale,
+            timed,
+            variables: &Default::default(),
+        };
         let own = self
             .schedule
             .actions()

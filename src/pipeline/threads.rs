@@ -8,7 +8,7 @@ use std::sync::mpsc;
 /// As a main thread's, since candle's backward recurses through the graph.
 const STACK_BYTES: usize = 8 << 20;
 
-/// The results of `work` for each numbered job. `failed` hears at once of a thread that cannot be
+/// The results of `work` for each numbered job. `failed` is called at once for a thread that cannot be
 /// started, so that it can stop the others.
 ///
 /// A thread finishes its work on all of `devices`, and none ends before all have.

@@ -6,15 +6,18 @@ use super::runner::Pipeline;
 use super::stage::{Stage, StageFailed};
 use super::ties::Ties;
 use super::{Action, transfer_via};
+use crate::access::Storages;
 use crate::autograd::{Pass, Recording, Sums, has_fused_consumer, scalar_loss, variables_of};
 use crate::check;
 use crate::error::panic_message;
 use crate::kernels::clock::Mark;
 use crate::kernels::transfer::join_threads;
+use crate::param::{Buffers, Parameter};
 use crate::random::Tape;
 use candle_core::{Error, Result, Tensor, bail};
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Mutex, PoisonError};
 
 /// What all workers of one step share.
 #[derive(Clone, Copy)]
@@ -25,6 +28,8 @@ pub struct Step<'s, 'a> {
     /// In training, the loss scale, on the last stage's device.
     pub scale: Option<&'s Tensor>,
     pub timed: bool,
+    /// With recomputation, the variables of all stages that have run so far.
+    pub variables: &'s Mutex<Vec<Tensor>>,
 }
 
 #[derive(Default)]
@@ -50,13 +55,16 @@ enum Outputs {
 struct Worker<'s, 'a> {
     step: Step<'s, 'a>,
     held: HashMap<(usize, usize), Held>,
+    /// With recomputation, the variables that each of its stages has used.
+    used: HashMap<usize, Vec<Tensor>>,
     done: WorkerOutput,
 }
 
 impl Step<'_, '_> {
     /// A failure goes to the exchange, which stops the other workers.
     pub fn work(self, actions: &[Action]) -> WorkerOutput {
-        let mut worker = Worker { step: self, held: HashMap::new(), done: WorkerOutput::default() };
+        let mut worker =
+            Worker { step: self, held: HashMap::new(), used: HashMap::new(), done: WorkerOutput::default() };
         for &action in actions {
             let outcome = catch_unwind(AssertUnwindSafe(|| worker.act(action)))
                 .unwrap_or_else(|panic| Err(Error::Msg(format!("it panicked: {}", panic_message(&*panic)))));
@@ -85,13 +93,39 @@ impl Worker<'_, '_> {
             _ => exchange.receive(action)?,
         };
         let start = timed.then(|| Mark::now(device)).transpose()?;
-        let payload =
-            if action.backward { self.backward(action, payload)? } else { self.forward(action, payload)? };
+        let buffers = self.buffers_near(action);
+        let payload = {
+            // Stages on one device may both be taken for a buffer's owner, and one must not undo the other's update.
+            let _claim = (!buffers.is_empty()).then(|| Storages::of(&buffers).write());
+            if action.backward {
+                self.backward(action, payload, &buffers)
+            } else {
+                self.forward(action, payload)
+            }?
+        };
         if let Some(start) = start {
             self.done.marks.push((action, start, Mark::now(device)?));
         }
         action.feeds(stages).map_or(Ok(()), |next| exchange.send(next, &payload))?;
         join_threads(device)
+    }
+
+    /// The buffers that the stage may update, if it is recomputed.
+    fn buffers_near(&self, action: Action) -> Vec<Tensor> {
+        let all = self.step.variables.lock().unwrap_or_else(PoisonError::into_inner);
+        let used = self.used.get(&action.stage).map_or(&[][..], Vec::as_slice);
+        Buffers::near(used, &all, &self.step.pipeline.stage(action).device)
+    }
+
+    fn note_variables(&mut self, stage: usize, outputs: &[Tensor]) {
+        let used = self.used.entry(stage).or_default();
+        let known: HashSet<_> = used.iter().map(Tensor::id).collect();
+        let is_new = |variable: &Tensor| {
+            !known.contains(&variable.id()) && Parameter::registered_for(variable.id()).is_some()
+        };
+        let new: Vec<_> = variables_of(outputs).into_iter().filter(is_new).collect();
+        self.step.variables.lock().unwrap_or_else(PoisonError::into_inner).extend(new.iter().cloned());
+        used.extend(new);
     }
 
     /// Moves the user's inputs or targets to the stage.
@@ -114,9 +148,11 @@ impl Worker<'_, '_> {
         }
         let payload = outputs.iter().cloned().map(Some).collect();
         if scale.is_some() {
-            let outputs = match pipeline.recompute {
-                true => Outputs::ToRecompute(Recording::new(tape, &[], &variables_of(&outputs), &outputs)?),
-                false => Outputs::Kept(outputs),
+            let outputs = if pipeline.recompute {
+                self.note_variables(action.stage, &outputs);
+                Outputs::ToRecompute(Recording::new(tape, &outputs)?)
+            } else {
+                Outputs::Kept(outputs)
             };
             self.held.insert((action.stage, action.micro_batch), Held { inputs, outputs });
         }
@@ -143,7 +179,12 @@ impl Worker<'_, '_> {
         Ok(outputs)
     }
 
-    fn backward(&mut self, action: Action, grads: Vec<Option<Tensor>>) -> Result<Vec<Option<Tensor>>> {
+    fn backward(
+        &mut self,
+        action: Action,
+        grads: Vec<Option<Tensor>>,
+        buffers: &[Tensor],
+    ) -> Result<Vec<Option<Tensor>>> {
         let Some(Held { inputs, outputs }) = self.held.remove(&(action.stage, action.micro_batch)) else {
             bail!("its forward pass has not run");
         };
@@ -155,10 +196,14 @@ impl Worker<'_, '_> {
         };
         let mut found = match outputs {
             Outputs::Kept(outputs) => run(&outputs),
+            // No gradient has come for a micro-batch that is left out.
+            Outputs::ToRecompute(_) if self.step.micro_batches[action.micro_batch].is_left_out => {
+                Ok(Default::default())
+            }
             Outputs::ToRecompute(recording) => {
                 let pipeline = self.step.pipeline;
                 let tied = self.done.ties.of(pipeline.stage(action), pipeline.route)?;
-                recording.replay(|| self.compute(action, &inputs, &tied), run)
+                recording.replay(buffers, || self.compute(action, &inputs, &tied), run)
             }
         }?;
         self.done.sums = sums;
@@ -166,7 +211,7 @@ impl Worker<'_, '_> {
     }
 }
 
-/// candle lets tensors of two streams of one GPU meet, and the result is then a race.
+/// candle allows one op on tensors from two streams of a GPU, which is a race.
 fn check_placement(stage: &Stage, outputs: &[Tensor], weights_too: bool) -> Result<()> {
     let check = |what: &str, tensor: &Tensor| {
         let given = (format_args!("{what} of shape {:?}", tensor.dims()), tensor.device());

@@ -9,11 +9,14 @@ use std::collections::VecDeque;
 
 /// The draws that a thread made while it ran some work.
 #[derive(Clone, Default)]
-pub struct Tape(VecDeque<(Generator, Key)>);
+pub struct Tape {
+    /// When the recording began.
+    started: usize,
+    draws: VecDeque<(Generator, Key)>,
+}
 
 /// A run of some work that is being recorded or replayed.
 struct Run {
-    /// A generator that is made after this belongs to the work, which makes it again in its other run.
     started: usize,
     /// What has been recorded, or is still to be replayed.
     tape: Tape,
@@ -48,7 +51,7 @@ fn within<R>(tape: Tape, replaying: bool, work: impl FnOnce() -> R) -> (R, Optio
 
 impl Tape {
     pub fn record<R>(work: impl FnOnce() -> R) -> (R, Self) {
-        let (result, run) = within(Self::default(), false, work);
+        let (result, run) = within(Self { started: version::now(), draws: VecDeque::new() }, false, work);
         (result, run.map(|run| run.tape).unwrap_or_default())
     }
 
@@ -66,18 +69,22 @@ impl Tape {
     }
 
     fn take(&mut self, generator: &Generator) -> Option<Key> {
-        let index = self.0.iter().position(|(own, _)| own.is(generator))?;
-        self.0.remove(index).map(|(_, key)| key)
+        let index = self.draws.iter().position(|(own, _)| own.is(generator))?;
+        self.draws.remove(index).map(|(_, key)| key)
     }
 }
 
 impl Run {
     fn has_diverged(&self) -> bool {
-        let mut unmatched = self.tape.0.iter().map(|(generator, _)| generator).chain(&self.overdrawn);
-        // A rayon thread that waits runs other tasks, whose draws get on its tape or miss it. There, only a
-        // generator that both runs drew from is surely the work's own.
+        let left = self.tape.draws.iter().map(|(generator, _)| (generator, self.tape.started));
+        let mut unmatched = left.chain(self.overdrawn.iter().map(|generator| (generator, self.started)));
+        // A rayon thread that waits runs other tasks, whose draws get on its tape or miss it.
         let may_be_foreign = rayon::current_thread_index().is_some();
-        unmatched.any(|generator| !may_be_foreign || self.repeated.iter().any(|own| own.is(generator)))
+        unmatched.any(|(generator, run_started)| {
+            // One that a run makes for itself is made again by the other.
+            let is_local = generator.lock().made > run_started;
+            self.repeated.iter().any(|own| own.is(generator)) || !(may_be_foreign || is_local)
+        })
     }
 
     fn repeat(&mut self, generator: &Generator) -> Option<Key> {
@@ -92,14 +99,11 @@ impl Run {
 
 /// The generator's next draw on the tape that is being replayed, or else a `fresh` one.
 pub(super) fn draw(generator: &Generator, fresh: impl FnOnce() -> Key) -> Key {
-    let made = generator.lock().made;
     RUNS.with_borrow_mut(|runs| {
-        let first = runs.partition_point(|run| run.started < made);
-        let runs = &mut runs[first..];
         let replay = runs.iter().rposition(|run| run.replaying);
         let key = replay.and_then(|index| runs[index].repeat(generator)).unwrap_or_else(fresh);
         for recording in &mut runs[replay.map_or(0, |index| index + 1)..] {
-            recording.tape.0.push_back((generator.clone(), key.clone()));
+            recording.tape.draws.push_back((generator.clone(), key.clone()));
         }
         key
     })

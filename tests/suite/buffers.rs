@@ -58,12 +58,17 @@ fn recomputation_updates_statistics_once(device: &Device) -> Result<()> {
         assert_exact(&values(layer.running_mean()), &[1.0]);
     }
 
-    let layer = &layers[0].1;
-    let stage = Stage::new(device, |xs| Ok(vec![layer.forward_t(&xs[0], true)?]));
-    let pipeline =
-        Pipeline::new(vec![stage], Schedule::gpipe(1, 1)?, |ys, _| ys[0].sum_all())?.recompute(true);
-    pipeline.forward_backward(&[x], &[], &unscaled(device)?)?;
-    assert_exact(&values(layer.running_mean()), &[1.9]);
+    // The frozen layer's stage has no weight of its own in the graph.
+    for (gain, layer) in &layers[..2] {
+        let stages = vec![
+            Stage::new(device, |xs| Ok(vec![xs[0].broadcast_mul(gain)?])),
+            Stage::new(device, |xs| Ok(vec![layer.forward_t(&xs[0], true)?])),
+        ];
+        let pipeline =
+            Pipeline::new(stages, Schedule::one_f_one_b(2, 2)?, |ys, _| ys[0].sum_all())?.recompute(true);
+        pipeline.forward_backward(&[x.repeat((2, 1))?], &[], &unscaled(device)?)?;
+        assert_exact(&values(layer.running_mean()), &[2.71]);
+    }
     Ok(())
 }
 

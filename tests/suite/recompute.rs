@@ -4,7 +4,7 @@ use crate::support::*;
 use anyhow::Result;
 use candle_apex::autograd::{is_recomputing, recompute};
 use candle_apex::{Generator, Linear, ops};
-use candle_core::DType::F32;
+use candle_core::DType::{F32, F64};
 use candle_core::{Device, Module, Tensor, Var};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -16,9 +16,9 @@ on_each_device!(
 );
 
 fn a_closure_that_changes_is_refused(device: &Device) -> Result<()> {
-    for case in 0..5 {
-        let (w, other) = (var(&[1.0], F32, device)?, var(&[1.0], F32, device)?);
-        let (generator, x) = (Generator::new(0), tensor(&[1.0], F32, device)?);
+    for (case, dtype) in (0..5).map(|case| (case, F32)).chain([(0, F64)]) {
+        let (w, other) = (var(&[1.0], dtype, device)?, var(&[1.0], dtype, device)?);
+        let (generator, x) = (Generator::new(0), tensor(&[1.0], dtype, device)?);
         let block = move |xs: &[Tensor]| {
             let is_second = is_recomputing();
             if (case == 1 && is_second) || (case == 2 && !is_second) {
@@ -36,10 +36,10 @@ fn a_closure_that_changes_is_refused(device: &Device) -> Result<()> {
 
 fn a_closure_may_make_its_own_generator_and_count_once(device: &Device) -> Result<()> {
     let (x, count) = (Var::ones((2, 32), F32, device)?, Arc::new(AtomicUsize::new(0)));
-    let counter = count.clone();
+    let (counter, lazy) = (count.clone(), std::sync::LazyLock::new(|| Generator::new(4)));
     let y = recompute(&[x.t()?], move |xs| {
         counter.fetch_add(usize::from(!is_recomputing()), Relaxed);
-        Ok(vec![ops::dropout(&xs[0], 0.5, &Generator::new(3))?])
+        Ok(vec![ops::dropout(&ops::dropout(&xs[0], 0.5, &lazy)?, 0.5, &Generator::new(3))?])
     })?;
     assert_eq!(values(grad(&y[0].sum_all()?.backward()?, &x)), values(&y[0].t()?));
     assert_eq!(count.load(Relaxed), 1);

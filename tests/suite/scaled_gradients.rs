@@ -10,7 +10,13 @@ use candle_core::DType::F32;
 use candle_core::{Device, Module, Tensor, Var};
 use candle_nn::Optimizer;
 
-on_each_device!(one_scaler_serves_two_models, the_wrong_scale_is_refused, gradients_may_be_edited_by_hand);
+on_each_device!(
+    one_scaler_serves_two_models,
+    the_wrong_scale_is_refused,
+    gradients_may_be_edited_by_hand,
+    a_store_may_be_refilled_and_a_backward_split,
+    a_skipped_step_may_be_tried_again
+);
 
 /// A weight of 0, under SGD at rate 1.
 struct Model {
@@ -74,6 +80,11 @@ fn the_wrong_scale_is_refused(device: &Device) -> Result<()> {
     for grads in [stock.backward()?, model.loss(1.0)?.backward()?] {
         assert_error(scaler.step(&mut model.optimizer, &grads), &["was not scaled"]);
     }
+    let mut extended = scaled.backward()?;
+    extended.extend(model.loss(1.0)?.backward()?)?;
+    assert_error(scaler.step(&mut model.optimizer, &extended), &["not scaled", "every micro-batch"]);
+    extended.extend(scaler.backward(&model.loss(1.0)?)?)?;
+    assert_error(model.optimizer.step(&extended), &["scaled loss"]);
     let foreign = at_1024(device)?.backward(&model.loss(1.0)?)?;
     assert_error(scaler.step(&mut model.optimizer, &foreign), &["another scaler"]);
     assert_eq!((values(&model.w), scaler.status()?.steps), (vec![0.0], 0));
@@ -91,5 +102,35 @@ fn gradients_may_be_edited_by_hand(device: &Device) -> Result<()> {
     grads.insert(&model.w, (grad(&grads, &model.w) / 1024.0)?);
     model.optimizer.step(&grads)?;
     assert_eq!(values(&model.w), [-4.0]);
+    Ok(())
+}
+
+fn a_store_may_be_refilled_and_a_backward_split(device: &Device) -> Result<()> {
+    let (mut model, mut scaler) = (Model::new(device)?, at_1024(device)?);
+    let mut kept = scaler.backward(&model.loss(f64::INFINITY)?)?;
+    scaler.step(&mut model.optimizer, &kept)?;
+    kept.insert(&model.w, grad(&scaler.backward(&model.loss(1.0)?)?, &model.w).clone());
+    scaler.step(&mut model.optimizer, &kept)?;
+    assert_eq!(values(&model.w), [-1.0]);
+
+    let hidden = model.loss(2.0)?;
+    let leaf = Var::from_tensor(&hidden.detach())?;
+    let head = scaler.backward(&(leaf.as_tensor() * 3.0)?)?;
+    scaler.step(&mut model.optimizer, &candle_apex::autograd::backward(&hidden, grad(&head, &leaf))?)?;
+    assert_eq!(values(&model.w), [-7.0]);
+    Ok(())
+}
+
+fn a_skipped_step_may_be_tried_again(device: &Device) -> Result<()> {
+    let (mut model, mut scaler) = (Model::new(device)?, at_1024(device)?);
+    model.w.set(&one(1.0, F32, device)?)?;
+    // Its backward reads the weight, and overflows until the scale has been halved twice.
+    let loss = model.layer.forward(&model.loss(2f64.powi(118))?)?;
+    for skipped in [true, true, false] {
+        let grads = scaler.backward(&loss)?;
+        scaler.step(&mut model.optimizer, &grads)?;
+        assert_eq!(scaler.status()?.last_step_skipped, skipped);
+    }
+    assert_error(scaler.backward(&loss), &["run forward again"]);
     Ok(())
 }

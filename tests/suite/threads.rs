@@ -115,14 +115,17 @@ fn public_calls_run_inside_rayon_tasks() -> Result<()> {
     within_a_minute(|| {
         let (vars, layers, x) = model(Precision::Bf16)?;
         let (folder, first) = (tempfile::tempdir()?, values(&loss(&layers, &x)?)[0]);
+        let wide = candle_apex::linear(384, 384, vars.var_builder(&Device::Cpu).pp("wide").to_dtype(F32))?;
         let mut optimizer = FusedAdam::for_vars(&vars, AdamConfig::new(1e-3))?;
-        let train = || (0..20).try_for_each(|_| optimizer.backward_step(&loss(&layers, &x)?));
-        let read = |task: usize| match task % 4 {
+        let both = || loss(&layers, &x)? + loss(std::slice::from_ref(&wide), &x.to_dtype(F32)?)?;
+        let train = || (0..20).try_for_each(|_| optimizer.backward_step(&both()?));
+        let read = |task: usize| match task % 5 {
             0 => checkpoint::save(folder.path().join(task.to_string()), &[("model", &vars)]),
             1 => vars.master("1.weight").map(drop),
             2 => {
                 candle_apex::multi_tensor::l2norm(vars.all_vars().iter().map(|var| var.as_tensor())).map(drop)
             }
+            3 => candle_apex::ops::matmul(&x.to_dtype(F32)?, &wide.weight().t()?).map(drop),
             _ => loss(&layers, &x).map(drop),
         };
         let pool = rayon::ThreadPoolBuilder::new().num_threads(3).build()?;

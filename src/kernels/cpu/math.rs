@@ -53,7 +53,7 @@ pub fn gelu(kind: Gelu, values: &mut [f32]) {
     }
 }
 
-/// Multiplies each gradient by GELU's slope at its input. Past 20 that is 0 or 1, and a cube that
+/// Multiplies each gradient by GELU's derivative at its input. Past 20 that is 0 or 1, and a cube that
 /// overflowed would make it NaN.
 #[inline(always)]
 pub fn gelu_backward(kind: Gelu, inputs: &[f32], grads: &mut [f32]) {

@@ -81,7 +81,7 @@ fn multiply_locked(
 }
 
 impl Matrices {
-    /// To the next row and to the next column.
+    /// The strides of rows and of columns.
     fn steps(&self) -> [isize; 2] {
         if self.transposed { [1, self.stride as isize] } else { [self.stride as isize, 1] }
     }

@@ -65,17 +65,17 @@ pub fn softmax(call: &Softmax) -> Result<()> {
                 outputs,
                 #[inline(always)]
                 |band, [mut y, mut dx]| {
-                    let [mut p, mut row_stats] = std::array::from_fn(|_| vec![0.0; width]);
+                    let [mut p, mut dweights] = std::array::from_fn(|_| vec![0.0; width]);
                     for (index, row) in band.enumerate() {
                         let first = probabilities(x, row, &mut p);
                         if let (Some(dy), Some(dx)) = (dy, &mut dx) {
-                            dy.read_into(row * width..(row + 1) * width, &mut row_stats);
-                            scoring.dropout.iter().for_each(|dropout| dropout.apply(first, &mut row_stats));
-                            let mean = sum([&p, &row_stats], |[p, slope]| p * slope);
-                            for (slope, p) in row_stats.iter_mut().zip(&p) {
-                                *slope = p * (*slope - mean) * scoring.scale;
+                            dy.read_into(row * width..(row + 1) * width, &mut dweights);
+                            scoring.dropout.iter().for_each(|dropout| dropout.apply(first, &mut dweights));
+                            let mean = sum([&p, &dweights], |[p, dweight]| p * dweight);
+                            for (dweight, p) in dweights.iter_mut().zip(&p) {
+                                *dweight = p * (*dweight - mean) * scoring.scale;
                             }
-                            dx.write(index * width, &row_stats);
+                            dx.write(index * width, &dweights);
                         }
                         if let Some(y) = &mut y {
                             scoring.dropout.iter().for_each(|dropout| dropout.apply(first, &mut p));

@@ -21,7 +21,7 @@ impl Allocations {
     pub fn used_by(
         gpu: &Gpu,
         nodes: &[(sys::CUgraphNode, CUgraphNodeType)],
-        unread: &[Tensor],
+        unwatched: &[Tensor],
     ) -> Result<Self> {
         let mut words = HashSet::new();
         for &(node, kind) in nodes {
@@ -41,8 +41,8 @@ impl Allocations {
         }
         let mut found: BTreeMap<_, _> =
             words.into_iter().filter_map(|word| Some((id_at(word)?, word))).collect();
-        // A library's unused arguments may hold any old address, and these tensors are about to go.
-        for tensor in unread {
+        // Each one that is watched costs a call before every replay.
+        for tensor in unwatched {
             id_at(gpu.address(tensor)?).map(|id| found.remove(&id));
         }
         Ok(Self(found))

@@ -61,8 +61,7 @@ impl Drop for GraphMemory {
 }
 
 impl Graph {
-    /// `unread` are tensors that the work does not read, and that may be freed.
-    pub fn capture(gpu: &Gpu, unread: &[Tensor], work: impl FnOnce() -> Result<()>) -> Result<Self> {
+    pub fn capture(gpu: &Gpu, unwatched: &[Tensor], work: impl FnOnce() -> Result<()>) -> Result<Self> {
         let context = gpu.stream.context();
         if context.is_managing_stream_synchronization() || !context.has_async_alloc() || is_capturing() {
             bail!(
@@ -95,7 +94,7 @@ impl Graph {
         {
             bail!("the step kept a tensor that it made, whose memory would belong to the graph");
         }
-        let allocations = Allocations::used_by(gpu, &nodes, unread)?;
+        let allocations = Allocations::used_by(gpu, &nodes, unwatched)?;
         Ok(Self { graph, stream: gpu.stream.clone(), faults, allocations, _memory: memory })
     }
 

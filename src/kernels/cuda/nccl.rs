@@ -28,7 +28,7 @@ pub struct Comm {
 // SAFETY: NCCL lets any thread use a communicator, one at a time, which `&mut self` sees to.
 unsafe impl Send for Comm {}
 
-/// As 22809 for 2.28.9.
+/// NCCL's version, such as 22809 for 2.28.9.
 pub fn version() -> Result<i32> {
     let mut version = 0;
     // SAFETY: it writes one int.

@@ -14,7 +14,7 @@ use candle_core::{CudaStorage, DType, Device, Result, Shape, Storage, Tensor};
 use cudarc::driver::{CudaContext, CudaEvent, CudaSlice, CudaStream, result, sys};
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 /// Memory on the target's GPU that holds the values once `ready` has happened.
 pub struct InFlight {
@@ -33,7 +33,7 @@ pub fn send(from: &Gpu, tensor: &Tensor, to: &Gpu, route: Route) -> Result<InFli
     let mut ready = from.stream.record_event(None).w()?;
     if route != Route::Auto || from.ordinal() != to.ordinal() {
         let link = Link::between(from, to)?;
-        let staged = route == Route::Staged || link.is_broken || (route == Route::Auto && !link.peers);
+        let staged = route == Route::Staged || (route == Route::Auto && !link.peers) || !link.works(from);
         (memory, ready) = link.carry(from, hand_over(memory, &ready, &link.out)?, staged)?;
     }
     // The caller may free a temporary now, and a per-thread stream is that of the current GPU.
@@ -74,8 +74,8 @@ struct Link {
     out: Arc<CudaStream>,
     into: Arc<CudaStream>,
     peers: bool,
-    /// Some drivers report a direct copy as done, and leave zeros.
-    is_broken: bool,
+    /// Whether direct copies arrive, once that has been tried.
+    works: OnceLock<bool>,
 }
 
 impl Link {
@@ -89,16 +89,23 @@ impl Link {
             return Ok(link.clone());
         }
         let peers = from.ordinal() == to.ordinal() || (allow_access(from, to)? && allow_access(to, from)?);
-        let mut link = Self { out: side_stream(from)?, into: side_stream(to)?, peers, is_broken: false };
-        link.is_broken = !link.carries_a_pattern(from)?;
-        if link.is_broken {
-            let (from, to) = (from.ordinal(), to.ordinal());
-            let note = format!(
-                "direct copies from cuda:{from} to cuda:{to} do not arrive, so they go through the host"
-            );
-            crate::error::report("note", note);
-        }
+        let link = Self { out: side_stream(from)?, into: side_stream(to)?, peers, works: OnceLock::new() };
         Ok(links.entry(ends).or_insert(link.into()).clone())
+    }
+
+    /// Some drivers report a direct copy as done, and leave zeros.
+    fn works(&self, from: &Gpu) -> bool {
+        *self.works.get_or_init(|| {
+            let works = self.carries_a_pattern(from).unwrap_or(false);
+            if !works {
+                let (from, to) = (from.ordinal(), self.into.context().ordinal());
+                let note = format!(
+                    "direct copies from cuda:{from} to cuda:{to} do not arrive, so they go through the host"
+                );
+                crate::error::report("note", note);
+            }
+            works
+        })
     }
 
     /// It waits for the side streams alone.
@@ -151,7 +158,7 @@ impl Link {
 }
 
 pub fn direct_copies_arrive(from: &Gpu, to: &Gpu) -> Result<bool> {
-    Ok(!Link::between(from, to)?.is_broken)
+    Link::between(from, to)?.carries_a_pattern(from)
 }
 
 /// A stream on the GPU that leaves the event tracking of the user's device as it is.

@@ -26,6 +26,7 @@ thread_local! {
 }
 
 /// One backward call of a consumer.
+#[derive(Clone, Copy)]
 pub struct Call {
     sender: usize,
     time: usize,
@@ -74,38 +75,71 @@ struct Lane {
     current: Series,
 }
 
-#[derive(Default)]
-pub struct GradBuffer(Mutex<Vec<Lane>>);
+struct Delivery {
+    thread: Weak<()>,
+    call: Call,
+    output: usize,
+    grad: Option<Tensor>,
+}
 
-impl GradBuffer {
-    fn lock(&self) -> MutexGuard<'_, Vec<Lane>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+#[derive(Default)]
+struct Contents {
+    /// The delivery to a buffer that was empty. Most get no other, and so allocate nothing.
+    only: Option<Delivery>,
+    lanes: Vec<Lane>,
+}
+
+#[derive(Default)]
+pub struct GradBuffer(Mutex<Contents>);
+
+impl Contents {
+    /// Removes this thread's lanes that are `wanted`, so that sums are taken with the lock released.
+    fn take_lanes(&mut self, wanted: impl Fn(&Lane) -> bool) -> Result<Vec<Lane>> {
+        if let Some(Delivery { thread, call, output, grad }) = self.only.take() {
+            let mut lane = Lane::new(thread, &call);
+            lane.add(&call, output, grad)?;
+            self.lanes.push(lane);
+        }
+        let thread = THREAD.with(Arc::as_ptr);
+        self.lanes.retain(|lane| lane.thread.strong_count() != 0);
+        Ok(self.lanes.extract_if(.., |lane| lane.thread.as_ptr() == thread && wanted(lane)).collect())
+    }
+}
+
+impl Lane {
+    fn new(thread: Weak<()>, call: &Call) -> Self {
+        Self { thread, frame: call.frame, latest: 0, previous: Series::default(), current: Series::default() }
     }
 
-    /// Removes this thread's lanes that are `wanted`, so that sums are taken with the lock released.
-    fn take_lanes(&self, wanted: impl Fn(&Lane) -> bool) -> Vec<Lane> {
-        let (thread, mut lanes) = (THREAD.with(Arc::as_ptr), self.lock());
-        lanes.retain(|lane| lane.thread.strong_count() != 0);
-        lanes.extract_if(.., |lane| lane.thread.as_ptr() == thread && wanted(lane)).collect()
+    fn add(&mut self, call: &Call, output: usize, grad: Option<Tensor>) -> Result<()> {
+        // A pass calls each sender once, so a new one has begun since that call, and all before it is left over.
+        if self.current.calls.get(&call.sender).is_some_and(|&time| time != call.time) {
+            self.previous = std::mem::take(&mut self.current);
+        }
+        self.latest = call.time;
+        self.current.add(call, output, grad)
+    }
+}
+
+impl GradBuffer {
+    fn lock(&self) -> MutexGuard<'_, Contents> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Every backward call of a consumer delivers, if only `None`.
     pub fn deliver(&self, call: &Call, output: usize, grad: Option<Tensor>) -> Result<()> {
-        let known = self.take_lanes(|lane| lane.frame == call.frame).pop();
-        let mut lane = known.filter(|lane| lane.latest > call.not_before).unwrap_or_else(|| Lane {
-            thread: THREAD.with(Arc::downgrade),
-            frame: call.frame,
-            latest: 0,
-            previous: Series::default(),
-            current: Series::default(),
-        });
-        // A pass calls each sender once, so a new one has begun since that call, and all before it is left over.
-        if lane.current.calls.get(&call.sender).is_some_and(|&time| time != call.time) {
-            lane.previous = std::mem::take(&mut lane.current);
+        let thread = THREAD.with(Arc::downgrade);
+        let mut contents = self.lock();
+        if contents.only.is_none() && contents.lanes.is_empty() {
+            contents.only = Some(Delivery { thread, call: *call, output, grad });
+            return Ok(());
         }
-        lane.latest = call.time;
-        lane.current.add(call, output, grad)?;
-        self.lock().push(lane);
+        let known = contents.take_lanes(|lane| lane.frame == call.frame)?.pop();
+        drop(contents);
+        let known = known.filter(|lane| lane.latest > call.not_before);
+        let mut lane = known.unwrap_or_else(|| Lane::new(thread, call));
+        lane.add(call, output, grad)?;
+        self.lock().lanes.push(lane);
         Ok(())
     }
 
@@ -116,7 +150,19 @@ impl GradBuffer {
     /// that is no later than that tensor.
     pub fn collect(&self, token_grad: &Tensor, outputs: usize) -> Result<Vec<Option<Tensor>>> {
         let made = serial(token_grad.id());
-        let lanes = self.take_lanes(|_| true);
+        let mut contents = self.lock();
+        let is_own =
+            |only: &Delivery| only.thread.as_ptr() == THREAD.with(Arc::as_ptr) && only.call.time <= made;
+        // A lane may have been put back since that delivery.
+        if contents.lanes.is_empty()
+            && let Some(only) = contents.only.take_if(|only| is_own(only))
+        {
+            let mut grads = vec![None; outputs];
+            grads[only.output] = only.grad;
+            return Ok(grads);
+        }
+        let lanes = contents.take_lanes(|_| true)?;
+        drop(contents);
         let times =
             lanes.iter().flat_map(|lane| lane.previous.calls.values().chain(lane.current.calls.values()));
         let Some(start) = times.copied().filter(|&time| time <= made).max() else {
@@ -126,7 +172,7 @@ impl GradBuffer {
         };
         // The others may belong to a pass that encloses this one.
         let (own, others): (Vec<_>, Vec<_>) = lanes.into_iter().partition(|lane| lane.latest >= start);
-        self.lock().extend(others);
+        self.lock().lanes.extend(others);
 
         let mut lists: Vec<Vec<Term>> = (0..outputs).map(|_| Vec::new()).collect();
         for series in own.into_iter().flat_map(|lane| [lane.previous, lane.current]) {

@@ -1,11 +1,14 @@
 """Times PyTorch on the work of `cargo bench --bench transformer`, or repeats that benchmark's loss curve.
 
 The models keep f32 weights under bf16 autocast, with fused AdamW and clipping, as PyTorch's users train.
+A GPU's steps are timed back to back, so that the host's work hides behind the step before.
 """
 
 import argparse
 import json
+import statistics
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -13,7 +16,6 @@ from pytorch import Work, kernel_ms, wall_ms
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import LlamaConfig, LlamaForCausalLM
 
 WIDTH, HEADS, VOCABULARY = 768, 12, 50304
 
@@ -26,8 +28,7 @@ class Block(nn.Module):
         self.mlp = nn.ModuleDict({"c_fc": nn.Linear(WIDTH, 4 * WIDTH), "c_proj": nn.Linear(4 * WIDTH, WIDTH)})
 
     def forward(self, x: Tensor) -> Tensor:
-        parts = self.attn.c_attn(self.ln_1(x)).split(WIDTH, 2)
-        q, k, v = (part.unflatten(2, (HEADS, -1)).transpose(1, 2) for part in parts)
+        q, k, v = self.attn.c_attn(self.ln_1(x)).unflatten(2, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
         mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.attn.c_proj(mixed.transpose(1, 2).flatten(2))
         return x + self.mlp.c_proj(functional.gelu(self.mlp.c_fc(self.ln_2(x)), approximate="tanh"))
@@ -47,17 +48,45 @@ class Gpt2(nn.Module):
         )
 
 
+def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = x.float().chunk(2, -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
+
+
+class SmolBlock(nn.Module):
+    """One product for q, k and v and one for gate and up, which is faster than transformers' layout."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.attention_norm, self.mlp_norm = nn.RMSNorm(576, 1e-5), nn.RMSNorm(576, 1e-5)
+        self.qkv, self.project = nn.Linear(576, 15 * 64, bias=False), nn.Linear(576, 576, bias=False)
+        self.gate_up, self.down = nn.Linear(576, 2 * 1536, bias=False), nn.Linear(1536, 576, bias=False)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        q, k, v = self.qkv(self.attention_norm(x)).unflatten(2, (15, 64)).transpose(1, 2).split([9, 3, 3], 1)
+        mixed = functional.scaled_dot_product_attention(
+            rope(q, cos, sin), rope(k, cos, sin), v, is_causal=True, enable_gqa=True
+        )
+        x = x + self.project(mixed.transpose(1, 2).flatten(2))
+        gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, -1)
+        return x + self.down(functional.silu(gate) * up)
+
+
 class SmolLm2(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        sizes = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
-        heads = {"num_attention_heads": 9, "num_key_value_heads": 3}
-        self.model = LlamaForCausalLM(
-            LlamaConfig(**sizes, **heads, tie_word_embeddings=True, use_cache=False)
-        )
+        self.tokens, self.norm = nn.Embedding(49152, 576), nn.RMSNorm(576, 1e-5)
+        self.blocks = nn.ModuleList(SmolBlock() for _ in range(30))
+        nn.init.normal_(self.tokens.weight, std=0.02)
+        angles = torch.arange(1024)[:, None] / 100_000 ** (torch.arange(32) / 32)
+        self.cos, self.sin = angles.cos(), angles.sin()
 
     def forward(self, tokens: Tensor, targets: Tensor) -> Tensor:
-        return functional.cross_entropy(self.model(tokens).logits.flatten(0, 1), targets.flatten())
+        x = self.tokens(tokens).to(torch.bfloat16 if tokens.is_cuda else torch.float32)
+        for block in self.blocks:
+            x = block(x, self.cos[: tokens.shape[1]], self.sin[: tokens.shape[1]])
+        logits = functional.linear(self.norm(x), self.tokens.weight)
+        return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
 def train_step(model: nn.Module, optimizer: torch.optim.Optimizer, tokens: Tensor, targets: Tensor) -> Tensor:
@@ -70,25 +99,45 @@ def train_step(model: nn.Module, optimizer: torch.optim.Optimizer, tokens: Tenso
     return loss.detach()
 
 
-def time_steps(name: str, gpu: bool, compiled: bool) -> None:
-    model = Gpt2() if name == "gpt2" else SmolLm2()
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True, capturable=compiled)
-    model = torch.compile(model) if compiled else model
-    batch = torch.randint(49152, (2, 8, 1024) if gpu else (2, 2, 256))
+def steady_ms(work: Work, steps: int = 20) -> float:
+    """The median of five runs of steps, with no wait for the GPU between the steps of a run."""
+    samples = []
+    for _ in range(6):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for run in range(steps):
+            work(run)
+        torch.cuda.synchronize()
+        samples.append(1e3 * (time.perf_counter() - start) / steps)
+    return statistics.median(samples[1:])
+
+
+def time_steps(name: str, device: str, mode: str) -> None:
+    gpu = device != "cpu"
+    if gpu and mode == "compiled":
+        # A graph cannot be captured after work on the default stream.
+        torch.cuda.set_stream(torch.cuda.Stream())
+    # A default device for the whole run would put a Python hook on every op.
+    with torch.device(device):
+        model = Gpt2() if name == "gpt2" else SmolLm2()
+        tokens, targets = (torch.randint(49152, (8, 1024) if gpu else (2, 256)) for _ in range(2))
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True, capturable=gpu and mode == "compiled")
+    if mode != "eager":
+        model = torch.compile(model, mode="default" if mode == "compiled" else mode)
 
     def step(_: int) -> object:
-        return train_step(model, optimizer, batch[0], batch[1])
+        return train_step(model, optimizer, tokens, targets)
 
-    def report(mode: str, work: Work) -> None:
-        ms = wall_ms(work, gpu)
+    def report(label: str, work: Work) -> None:
+        ms = steady_ms(work) if gpu else wall_ms(work, gpu)
         peak = f", peak {torch.cuda.max_memory_allocated() / 2**30:.2f} GiB" if gpu else ""
-        print(f"{name}, {mode}: {ms:.2f} ms{peak}", flush=True)
+        print(f"{name}, {label}: {ms:.2f} ms{peak}", flush=True)
 
     if gpu:
         step(0)
         torch.cuda.reset_peak_memory_stats()
-    report("compiled" if compiled else "eager", step)
-    if compiled and gpu:
+    report(mode, step)
+    if mode == "compiled" and gpu:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             step(0)
@@ -106,7 +155,7 @@ def time_attention() -> None:
 
 
 def follow_curve(device: str, out: Path) -> None:
-    model, run = Gpt2(), load_file("curve.safetensors", device)
+    model, run = Gpt2().to(device), load_file("curve.safetensors", device)
     model.load_state_dict(load_file("curve-start.safetensors", device))
     optimizer, losses = torch.optim.AdamW(model.parameters(), fused=True), []
     for lr, tokens, targets in zip(
@@ -125,20 +174,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", choices=["gpt2", "smollm2", "attention", "curve"])
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--compile", action="store_true", help="under torch.compile, and as a CUDA graph")
+    parser.add_argument(
+        "--compile",
+        nargs="?",
+        choices=["eager", "compiled", "reduce-overhead"],
+        const="compiled",
+        default="eager",
+        help="alone: torch.compile, then that as one CUDA graph; reduce-overhead: the compiler's own graphs",
+    )
     parser.add_argument("--out", type=Path, default=Path("curve.json"), help="where both curves go")
     args = parser.parse_args()
-    torch.set_default_device(args.device)
-    gpu = args.device != "cpu"
-    if gpu:
-        # A graph cannot be captured after work on the default stream.
-        torch.cuda.set_stream(torch.cuda.Stream())
     if args.work == "attention":
-        time_attention()
+        with torch.device(args.device):
+            time_attention()
     elif args.work == "curve":
         follow_curve(args.device, args.out)
     else:
-        time_steps(args.work, gpu, args.compile)
+        time_steps(args.work, args.device, args.compile)
 
 
 if __name__ == "__main__":

@@ -94,7 +94,13 @@ mod gpu {
         let (from, to) = (Device::new_cuda(0)?, device::open("cuda")?);
         let slow =
             (0..50).try_fold(Tensor::ones(1 << 24, DType::F32, &from)?, |x, _| x + 1.0)?.narrow(0, 0, 2)?;
-        let moved = std::thread::spawn(move || transfer_via(&slow, &to, Route::Auto)).join().unwrap()?;
+        let send = move || {
+            let moved = transfer_via(&slow, &to, Route::Auto);
+            drop(slow);
+            // The driver may hang if a thread ends with work on its own stream.
+            from.synchronize().and(moved)
+        };
+        let moved = std::thread::spawn(send).join().unwrap()?;
         assert_eq!(values(&moved), [51.0; 2]);
         Ok(())
     }

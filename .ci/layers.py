@@ -45,7 +45,9 @@ def roots_named_in(path: Path) -> set[str]:
     parts = path.relative_to(SOURCES).with_suffix("").parts
     depth = len(parts) - (parts[-1] == "mod")
     # Within a test module or a macro, `super` starts from somewhere else.
-    code = re.sub(r"(?ms)^(mod tests|macro_rules!) .*?^}", lambda m: m.group().replace("super::", ""), code_of(path))
+    code = re.sub(
+        r"(?ms)^(mod tests|macro_rules!) .*?^}", lambda m: m.group().replace("super::", ""), code_of(path)
+    )
     starts = re.finditer(rf"\bcrate::|(?<!::)(super::){{{depth}}}", code)
     return {name for start in starts for name in first_segments(code[start.end() :])}
 

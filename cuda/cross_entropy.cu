@@ -7,7 +7,7 @@
 #include "indices.cuh"
 
 struct CrossEntropyArgs {
-  u64 classes, stride;
+  u64 rows, classes, stride;
   const void* logits;
   const u32* targets;
   float* losses;                    // May be null.
@@ -91,16 +91,41 @@ KERNEL(cross_entropy, CrossEntropyArgs, 1024, RESIDENT_BLOCKS) {
   with_type(args.dtype, [&](auto type) { cross_entropy_row<decltype(type)>(args); });
 }
 
+// A thread for each row, for the few classes of a segmentation, which would leave a block idle.
+KERNEL(cross_entropy_narrow, CrossEntropyArgs, 256) {
+  const u64 row = u64(blockIdx.x) * blockDim.x + threadIdx.x, start = row * args.stride;
+  if (row >= args.rows) return;
+  with_type(args.dtype, [&](auto type) {
+    using One = Pack<decltype(type), 1>;
+    const auto logit = [&](u32 column) { return One::load(args.logits, start + column)[0]; };
+    const u32 target = args.targets[row], classes = args.classes;
+    const float unusable = target == IGNORED ? 0 : NAN, kept = 1 - args.smoothing, spread = args.smoothing / classes;
+    float largest = -FLT_MAX, exponentials = 0, total = 0;
+    for (u32 i = 0; i < classes; ++i) largest = fmaxf(largest, logit(i)), total += logit(i);
+    for (u32 i = 0; i < classes; ++i) exponentials += fast_exp(logit(i) - largest);
+    if (args.losses) {
+      const float smoothed = args.smoothing == 0 ? 0 : args.smoothing * largest - spread * total;
+      args.losses[row] = target >= IGNORED ? unusable : logf(exponentials) + kept * (largest - logit(target)) + smoothed;
+    }
+    if (!args.grads) return;
+    const float factor = args.upstream ? args.factor * *args.upstream / *args.counted : args.factor, each = factor / exponentials;
+    for (u32 i = 0; i < classes; ++i) {
+      const float grad = fmaf(fast_exp(logit(i) - largest), each, -factor * spread) - (i == target ? factor * kept : 0);
+      One::round({target >= IGNORED ? unusable : grad}).store(args.grads, start + i);
+    }
+  });
+}
+
 struct MeanArgs {
   u64 rows;
-  const float *losses, *counted;
-  float* mean;
+  const float *losses, *counted;  // Without a count, it is a sum.
+  float* mean;                    // One for each block.
 };
 
-// One block.
 KERNEL(mean_loss, MeanArgs, 1024) {
   double sum[1] = {0};
-  for (u64 row = threadIdx.x; row < args.rows; row += blockDim.x) sum[0] += args.losses[row];
+#pragma unroll 4
+  for (u64 row = blockIdx.x * blockDim.x + threadIdx.x; row < args.rows; row += gridDim.x * blockDim.x) sum[0] += args.losses[row];
   block_sum(sum, 0);
-  if (threadIdx.x == 0) *args.mean = sum[0] / *args.counted;
+  if (threadIdx.x == 0) args.mean[blockIdx.x] = args.counted ? sum[0] / *args.counted : sum[0];
 }

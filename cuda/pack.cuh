@@ -6,6 +6,8 @@
 
 #include "kernel.cuh"
 
+using u8 = unsigned char;
+using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
 using f32 = float;
@@ -75,6 +77,15 @@ struct alignas(sizeof(T) * N < 4 ? 4 : sizeof(T) * N > 16 ? 16 : sizeof(T) * N) 
     for (int i = 0; i < N; ++i) values[i] = (*this)[i];
   }
 };
+
+// Calls `body(type, width)` with the widest pack if `packed`, and else with one element.
+template <class Body>
+__device__ __forceinline__ void with_pack(u32 dtype, bool packed, Body body) {
+  with_type(dtype, [&](auto type) {
+    if (packed) body(type, std::integral_constant<int, WIDEST<decltype(type)>>{});
+    else body(type, std::integral_constant<int, 1>{});
+  });
+}
 
 // One element whose type is known only at run time, for paths where speed matters less than code size.
 __device__ __forceinline__ float load_any(const void* base, u32 dtype, u64 index) {

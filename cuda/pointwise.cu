@@ -9,6 +9,7 @@ struct PointwiseArgs {
   const void* inputs[3];
   void* outputs[2];
   Dropout dropout;
+  Activation activation;
   u32 dtype;
 };
 
@@ -72,4 +73,16 @@ KERNEL(silu_mul_backward, PointwiseArgs, THREADS) {
 KERNEL(dropout, PointwiseArgs, THREADS) {
   const u64 key = args.dropout.key();
   map<1, 1>(args, [&](u64 index, auto& in, auto& out) { out[0] = args.dropout.apply(key, index, in[0]); });
+}
+
+KERNEL(activate, PointwiseArgs, THREADS) {
+  with_known_kind(args.activation, [&](Activation activation) {
+    map<1, 1>(args, [=](u64, auto& in, auto& out) { out[0] = activation.forward(in[0]); });
+  });
+}
+
+KERNEL(activate_backward, PointwiseArgs, THREADS) {
+  with_known_kind(args.activation, [&](Activation activation) {
+    map<2, 1>(args, [=](u64, auto& in, auto& out) { out[0] = activation.backward(in[0], in[1]); });
+  });
 }

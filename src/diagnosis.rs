@@ -2,7 +2,7 @@
 
 use crate::nvcc::{release, toolkit_bins};
 use crate::{devices, loss, multi_tensor, ops};
-use candle_core::{Result, Tensor, bail};
+use candle_core::{DType, Result, Tensor, bail};
 
 /// What [`diagnose`] found. It prints as a report to read, or to send with a bug.
 #[derive(Clone, Debug)]
@@ -43,7 +43,7 @@ impl Diagnosis {
     }
 }
 
-/// Lists nvcc, the toolkit, the driver, NCCL, and the GPUs with their peer access, runs kernels on each device,
+/// Lists nvcc, the toolkit, the driver, NCCL, cuDNN, and the GPUs with their peer access, runs kernels on each device,
 /// and sends a known pattern between each pair of GPUs.
 pub fn diagnose() -> Diagnosis {
     let version = format!(
@@ -91,14 +91,19 @@ fn describe_nvcc() -> String {
     format!("nvcc: not on PATH, so `--features cuda` cannot be built here; {fix}")
 }
 
-/// A kernel of candle's, a matrix product and two of this crate's, with known results.
+/// A kernel of candle's, a matrix product, a convolution and two of this crate's, with known results.
 fn exercise(name: &str) -> Result<()> {
     let device = devices::open(name)?;
     let xs = Tensor::new(&[[1.5f32, 2.0]], &device)?.affine(2.0, 0.0)?;
     let norm = multi_tensor::l2norm([&xs])?.total()?;
     let logits = ops::linear::linear(&xs, &Tensor::new(&[[4f32, 0.0], [0.0, 3.0]], &device)?, None, None)?;
     let loss = loss::cross_entropy(&logits, &Tensor::new(&[1u32], &device)?)?;
-    for (found, expected) in [(norm.to_scalar::<f32>()?, 5.0), (loss.to_scalar()?, std::f32::consts::LN_2)] {
+    // With enough channels for cuDNN to take it.
+    let image = Tensor::ones((1, 8, 3, 3), DType::F16, &device)?;
+    let convolved = ops::Conv::new().padding(1).forward(&image, &image.repeat((8, 1, 1, 1))?, None)?;
+    let convolved = convolved.to_dtype(DType::F32)?.sum_all()?;
+    for (found, expected) in [(norm, 5.0), (loss, std::f32::consts::LN_2), (convolved, 49.0 * 64.0)] {
+        let found = found.to_scalar::<f32>()?;
         if found.is_nan() || (found - expected).abs() > 1e-5 {
             bail!("a kernel gave {found} where {expected} is right; do not train on this device");
         }

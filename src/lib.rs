@@ -40,6 +40,7 @@ pub mod loss;
 pub mod rotary_emb;
 
 mod diagnosis;
+pub mod nn;
 pub mod optim;
 
 pub mod amp;
@@ -80,4 +81,5 @@ pub use random::Generator;
 #[doc = include_str!("../docs/pipelines.md")]
 #[doc = include_str!("../docs/precision.md")]
 #[doc = include_str!("../docs/transformers.md")]
+#[doc = include_str!("../docs/vision.md")]
 mod manual {}

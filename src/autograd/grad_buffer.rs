@@ -5,6 +5,7 @@
 //! its time and the stack frame of the pass, and a pass collects only its own.
 
 use crate::kernels::axpby::{accumulate, cast};
+use crate::kernels::channels::{are_last, to_last, view_first};
 use crate::kernels::{Workspace, dense, pointwise};
 use crate::version::serial;
 use candle_core::{DType, Result, Tensor, bail};
@@ -49,12 +50,34 @@ impl Call {
     }
 }
 
+#[derive(Clone)]
+pub struct Gradient {
+    pub tensor: Tensor,
+    /// Whether nothing else holds its storage, so that the receiver may overwrite it.
+    pub is_scratch: bool,
+}
+
+impl From<Tensor> for Gradient {
+    fn from(tensor: Tensor) -> Self {
+        Self { tensor, is_scratch: false }
+    }
+}
+
 /// One gradient, or the f32 sum of those that came from time `first` to time `last`.
 struct Term {
     first: usize,
     last: usize,
     grad: Tensor,
+    is_scratch: bool,
     is_sum: bool,
+}
+
+/// What one pass has delivered to a buffer.
+enum Collected {
+    /// With the output that it is for.
+    One(usize, Option<Gradient>),
+    /// A list for each output.
+    Lists(Vec<Vec<Term>>),
 }
 
 /// Deliveries that nothing shows to be of different passes.
@@ -79,7 +102,7 @@ struct Delivery {
     thread: Weak<()>,
     call: Call,
     output: usize,
-    grad: Option<Tensor>,
+    grad: Option<Gradient>,
 }
 
 #[derive(Default)]
@@ -111,7 +134,7 @@ impl Lane {
         Self { thread, frame: call.frame, latest: 0, previous: Series::default(), current: Series::default() }
     }
 
-    fn add(&mut self, call: &Call, output: usize, grad: Option<Tensor>) -> Result<()> {
+    fn add(&mut self, call: &Call, output: usize, grad: Option<Gradient>) -> Result<()> {
         // A pass calls each sender once, so a new one has begun since that call, and all before it is left over.
         if self.current.calls.get(&call.sender).is_some_and(|&time| time != call.time) {
             self.previous = std::mem::take(&mut self.current);
@@ -127,7 +150,7 @@ impl GradBuffer {
     }
 
     /// Every backward call of a consumer delivers, if only `None`.
-    pub fn deliver(&self, call: &Call, output: usize, grad: Option<Tensor>) -> Result<()> {
+    pub fn deliver(&self, call: &Call, output: usize, grad: Option<Gradient>) -> Result<()> {
         let thread = THREAD.with(Arc::downgrade);
         let mut contents = self.lock();
         if contents.only.is_none() && contents.lanes.is_empty() {
@@ -144,11 +167,34 @@ impl GradBuffer {
     }
 
     /// The sum of this pass's deliveries for each of `outputs`. A sum of many is f32.
-    ///
+    pub fn collect(&self, token_grad: &Tensor, outputs: usize) -> Result<Vec<Option<Tensor>>> {
+        match self.take(token_grad, outputs)? {
+            Collected::One(output, grad) => {
+                let mut grads = vec![None; outputs];
+                grads[output] = grad.map(|grad| grad.tensor);
+                Ok(grads)
+            }
+            Collected::Lists(lists) => lists.into_iter().map(total).collect(),
+        }
+    }
+
+    /// [`collect`](Self::collect) for an op with one output, which leaves two deliveries apart.
+    pub fn collect_terms(&self, token_grad: &Tensor) -> Result<[Option<Gradient>; 2]> {
+        let mut terms = match self.take(token_grad, 1)? {
+            Collected::One(_, grad) => return Ok([grad, None]),
+            Collected::Lists(mut lists) => lists.remove(0),
+        };
+        if terms.len() > 2 || terms.iter().any(|term| term.is_sum) {
+            return Ok([total(terms)?.map(Gradient::from), None]);
+        }
+        let mut next = || terms.pop().map(|term| Gradient { tensor: term.grad, is_scratch: term.is_scratch });
+        Ok([next(), next()])
+    }
+
     /// `token_grad` is candle's gradient for the receiver's token. candle made it when the pass's first sender
     /// returned, and adding to an empty tensor keeps its id. So the pass's deliveries begin with the last one
     /// that is no later than that tensor.
-    pub fn collect(&self, token_grad: &Tensor, outputs: usize) -> Result<Vec<Option<Tensor>>> {
+    fn take(&self, token_grad: &Tensor, outputs: usize) -> Result<Collected> {
         let made = serial(token_grad.id());
         let mut contents = self.lock();
         let is_own =
@@ -157,9 +203,7 @@ impl GradBuffer {
         if contents.lanes.is_empty()
             && let Some(only) = contents.only.take_if(|only| is_own(only))
         {
-            let mut grads = vec![None; outputs];
-            grads[only.output] = only.grad;
-            return Ok(grads);
+            return Ok(Collected::One(only.output, only.grad));
         }
         let lanes = contents.take_lanes(|_| true)?;
         drop(contents);
@@ -186,20 +230,20 @@ impl GradBuffer {
                  now, so run it again"
             );
         }
-        lists.into_iter().map(total).collect()
+        Ok(Collected::Lists(lists))
     }
 }
 
 impl Series {
-    fn add(&mut self, call: &Call, output: usize, grad: Option<Tensor>) -> Result<()> {
+    fn add(&mut self, call: &Call, output: usize, grad: Option<Gradient>) -> Result<()> {
         self.calls.insert(call.sender, call.time);
-        let Some(grad) = grad else { return Ok(()) };
+        let Some(Gradient { tensor: grad, is_scratch }) = grad else { return Ok(()) };
         if self.terms.len() <= output {
             self.terms.resize_with(output + 1, Vec::new);
         }
         let bytes = (grad.elem_count() * grad.dtype().size_in_bytes()).max(MIN_BYTES);
         let terms = &mut self.terms[output];
-        terms.push(Term { first: call.time, last: call.time, grad, is_sum: false });
+        terms.push(Term { first: call.time, last: call.time, grad, is_scratch, is_sum: false });
         if terms[0].is_sum || (terms.len() > FEW && terms.len() * bytes > MAX_BYTES) {
             let rest = terms.split_off(1);
             rest.into_iter().try_for_each(|term| terms[0].absorb(term))?;
@@ -239,6 +283,9 @@ fn total(terms: Vec<Term>) -> Result<Option<Tensor>> {
 pub fn add(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     match (a.dtype(), b.dtype()) {
         (DType::F64, _) => a.add(b),
+        (left, right) if left == right && (are_last(a) || are_last(b)) => {
+            view_first(&pointwise::add(&to_last(a)?, &to_last(b)?)?.into_tensor())
+        }
         (left, right) if left == right => Ok(pointwise::add(a, b)?.into_tensor()),
         _ => add(&rounded(a.clone(), DType::F32)?, &rounded(b.clone(), DType::F32)?),
     }

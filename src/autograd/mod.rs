@@ -15,6 +15,7 @@ mod assumptions;
 mod depth;
 mod function;
 mod grad_buffer;
+mod images;
 mod nodes;
 mod pass;
 mod recompute;
@@ -31,6 +32,7 @@ use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor};
 
 pub(crate) use depth::variables_of;
+pub(crate) use images::attach_image;
 pub(crate) use nodes::{Backward, attach, attach_across, only};
 pub(crate) use pass::{Pass, Sink, scalar_loss, sink};
 pub(crate) use recording::Recording;

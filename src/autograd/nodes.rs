@@ -1,11 +1,13 @@
 //! Joins a fused op to candle's graph, and runs its backward.
 
 use super::depth::{self, Counted};
-use super::grad_buffer::{Call, GradBuffer, rounded};
+use super::grad_buffer::{Call, GradBuffer, Gradient, rounded};
+use super::images::{self, ImageBackward};
 use super::sources::{Shortcuts, Source};
 use super::tokens::{Link, Op, Outlet};
 use super::{assumptions, pass};
 use crate::check;
+use crate::kernels::channels::{order_first, view_first};
 use crate::kernels::{Output, storage_key};
 use crate::version::{Version, serial};
 use candle_core::{DType, Device, Result, Tensor, bail};
@@ -70,9 +72,26 @@ pub fn join<'a, B: Backward>(
     outputs: Vec<Output>,
     make_backward: impl FnOnce(Vec<Tensor>) -> B,
 ) -> Result<Vec<Tensor>> {
+    link(sources, reads, outputs, false, |detached| Ok(Rule::Plain(Box::new(make_backward(detached)))))
+}
+
+pub enum Rule {
+    Plain(Box<dyn Backward>),
+    Image(Box<dyn ImageBackward>),
+}
+
+/// With `are_permuted`, the outputs have their channels last, and views that have them second are returned.
+pub fn link<'a>(
+    sources: Vec<Option<Source>>,
+    reads: impl IntoIterator<Item = &'a Tensor>,
+    outputs: Vec<Output>,
+    are_permuted: bool,
+    make_rule: impl FnOnce(Vec<Tensor>) -> Result<Rule>,
+) -> Result<Vec<Tensor>> {
     let mut tokens: Vec<Tensor> = sources.iter().flatten().map(|source| source.token.clone()).collect();
     let Some(device) = tokens.first().map(|token| token.device().clone()) else {
-        return Ok(outputs.into_iter().map(Output::into_tensor).collect());
+        let tensors = outputs.into_iter().map(Output::into_tensor);
+        return tensors.map(|tensor| if are_permuted { view_first(&tensor) } else { Ok(tensor) }).collect();
     };
     assumptions::check()?;
     let shortcuts = Shortcuts::newest_of(sources.iter().flatten());
@@ -93,19 +112,25 @@ pub fn join<'a, B: Backward>(
 
     let mut visible = Vec::with_capacity(outputs.len());
     for (output, value) in outputs.into_iter().enumerate() {
+        let dims = value.shape.dims();
+        let shape = match are_permuted {
+            true => Vec::from_iter(order_first(dims.len()).into_iter().map(|axis| dims[axis])).into(),
+            false => value.shape.clone(),
+        };
         let source = Source {
             token: token.clone(),
             buffer: node.buffer.clone(),
             output,
-            shape: value.shape.clone(),
+            shape,
             dtype: value.storage.dtype(),
             device: device.clone(),
             shortcuts: shortcuts.clone(),
             _inlet: None,
         };
-        visible.push(Outlet::open(source, value)?);
+        visible.push(Outlet::open(source, value, are_permuted)?);
     }
-    node.backward.get_or_init(|| Box::new(make_backward(visible.iter().map(Tensor::detach).collect())));
+    let rule = make_rule(visible.iter().map(Tensor::detach).collect())?;
+    node.backward.get_or_init(|| rule);
     Ok(visible)
 }
 
@@ -117,6 +142,9 @@ pub fn only(grads: &[Option<Tensor>]) -> Result<&Tensor> {
     }
 }
 
+/// One for each input that gets one.
+pub type Gradients = Vec<Option<Gradient>>;
+
 /// A fused op in a graph.
 pub struct Node {
     output_dtypes: Vec<DType>,
@@ -124,27 +152,19 @@ pub struct Node {
     inputs: Vec<Option<Source>>,
     /// The storage keys of what its backward reads.
     reads: Vec<usize>,
-    backward: OnceLock<Box<dyn Backward>>,
+    backward: OnceLock<Rule>,
     _counted: Counted,
 }
 
 impl Node {
     /// Runs the op's backward and delivers the results. Returns an empty tensor that it made afterwards.
     pub fn run(&self, token: &Tensor, token_grad: &Tensor) -> Result<Tensor> {
-        let collected = self.buffer.collect(token_grad, self.output_dtypes.len())?;
-        let mut received = Vec::with_capacity(collected.len());
-        for (grad, &dtype) in collected.into_iter().zip(&self.output_dtypes) {
-            received.push(grad.map(|grad| rounded(grad, dtype)).transpose()?);
-        }
-        pass::enter(token, &mut received);
-        let grads = match self.backward.get().filter(|_| received.iter().any(Option::is_some)) {
-            Some(backward) => {
-                self.check_reads(serial(token.id()))?;
-                let wanted: Vec<bool> = self.inputs.iter().map(Option::is_some).collect();
-                backward(&received, &wanted)?
-            }
-            None => vec![None; self.inputs.len()],
+        let grads = match self.backward.get() {
+            Some(Rule::Plain(backward)) => self.run_plain(backward, token, token_grad)?,
+            Some(Rule::Image(backward)) => self.run_image(backward, token, token_grad)?,
+            None => None,
         };
+        let grads = grads.unwrap_or_else(|| vec![None; self.inputs.len()]);
         self.check_grads(&grads)?;
         let stamp = token.detach();
         let call = Call::new(token, token_grad, &stamp, pass::start());
@@ -156,13 +176,59 @@ impl Node {
         Ok(stamp)
     }
 
+    /// The gradient of each output, but for those at which the pass stops.
+    fn receive(&self, token: &Tensor, token_grad: &Tensor) -> Result<Vec<Option<Tensor>>> {
+        let collected = self.buffer.collect(token_grad, self.output_dtypes.len())?;
+        let mut received = Vec::with_capacity(collected.len());
+        for (grad, &dtype) in collected.into_iter().zip(&self.output_dtypes) {
+            received.push(grad.map(|grad| rounded(grad, dtype)).transpose()?);
+        }
+        pass::enter(token, &mut received);
+        Ok(received)
+    }
+
+    fn wanted(&self) -> Vec<bool> {
+        self.inputs.iter().map(Option::is_some).collect()
+    }
+
+    fn run_plain(
+        &self,
+        backward: &dyn Backward,
+        token: &Tensor,
+        token_grad: &Tensor,
+    ) -> Result<Option<Gradients>> {
+        let received = self.receive(token, token_grad)?;
+        if received.iter().all(Option::is_none) {
+            return Ok(None);
+        }
+        self.check_reads(serial(token.id()))?;
+        Ok(Some(
+            backward(&received, &self.wanted())?.into_iter().map(|grad| grad.map(Gradient::from)).collect(),
+        ))
+    }
+
+    fn run_image(
+        &self,
+        backward: &dyn ImageBackward,
+        token: &Tensor,
+        token_grad: &Tensor,
+    ) -> Result<Option<Gradients>> {
+        if pass::stops_at(token) {
+            return self.receive(token, token_grad).map(|_| None);
+        }
+        pass::enter(token, &mut []);
+        let [Some(first), second] = self.buffer.collect_terms(token_grad)? else { return Ok(None) };
+        self.check_reads(serial(token.id()))?;
+        images::run(backward, first, second, self.output_dtypes[0], &self.wanted()).map(Some)
+    }
+
     fn check_reads(&self, made: usize) -> Result<()> {
         let mut versions = self.reads.iter().filter_map(|&key| Version::at(key));
         versions.find(|version| version.written() > made).map_or(Ok(()), |version| Err(version.stale()))
     }
 
     /// candle's own check is the addition to zeros, which these gradients never meet.
-    fn check_grads(&self, grads: &[Option<Tensor>]) -> Result<()> {
+    fn check_grads(&self, grads: &Gradients) -> Result<()> {
         if grads.len() != self.inputs.len() {
             bail!(
                 "an op's backward gave {} gradients for {} inputs; give one for each, with `None` for those \
@@ -172,7 +238,7 @@ impl Node {
             );
         }
         for (index, pair) in self.inputs.iter().zip(grads).enumerate() {
-            let (Some(input), Some(grad)) = pair else { continue };
+            let (Some(input), Some(Gradient { tensor: grad, .. })) = pair else { continue };
             if grad.shape() != &input.shape || grad.dtype() != input.dtype {
                 bail!(
                     "an op's backward gave a gradient of dtype {} and shape {:?} for input {index}, which has dtype \

@@ -173,6 +173,13 @@ pub fn start() -> usize {
     STATE.with_borrow(|state| state.as_ref().map_or(0, |state| state.start))
 }
 
+/// Whether this thread's innermost pass stops at the first output of the fused op with this token.
+pub fn stops_at(token: &Tensor) -> bool {
+    STATE.with_borrow(|state| {
+        state.as_ref().is_some_and(|state| state.boundary.contains_key(&(token.id(), 0)))
+    })
+}
+
 /// Notes that the fused op with this token is about to run, and takes the gradients that must stop at it.
 pub fn enter(token: &Tensor, received: &mut [Option<Tensor>]) {
     STATE.with_borrow_mut(|state| {

@@ -6,6 +6,7 @@ use super::pass::{Boundary, Pass};
 use super::recording::Recording;
 use super::sources::Source;
 use crate::check::{self, Pair};
+use crate::kernels::channels::are_last;
 use crate::kernels::{Output, dense, device::copy_of};
 use crate::param::Buffers;
 use crate::random::{self, Tape};
@@ -105,7 +106,11 @@ pub fn is_recomputing() -> bool {
 /// other kernels, and give other bits.
 fn as_in_both_runs(input: &Tensor) -> Result<Tensor> {
     let is_like_a_copy = input.is_contiguous() && input.layout().start_offset() == 0;
-    if is_like_a_copy || !wants_grad(input) { Ok(input.detach()) } else { input.detach().force_contiguous() }
+    match is_like_a_copy || !wants_grad(input) {
+        true => Ok(input.detach()),
+        false if are_last(input) => dense(input),
+        false => input.detach().force_contiguous(),
+    }
 }
 
 /// Refuses a gradient for a variable that existed before the first run, and that only the second has used.

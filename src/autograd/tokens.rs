@@ -5,6 +5,7 @@ use super::nodes::Node;
 use super::sources::{self, Source};
 use super::{depth, pass};
 use crate::kernels::Output;
+use crate::kernels::channels::{are_last, to_first, view_first};
 use crate::version::{Version, serial};
 use candle_core::backend::{BackendDevice, BackendStorage};
 use candle_core::{
@@ -137,7 +138,10 @@ pub struct Inlet {
 impl Op for Inlet {
     fn backward(&self, args: &[&Tensor], token: &Tensor, token_grad: &Tensor) -> Result<[Grad; 3]> {
         let input = args[0];
-        let mut grad = self.buffer.collect(token_grad, 1)?.remove(0);
+        let grad = self.buffer.collect(token_grad, 1)?.remove(0);
+        // candle's strided kernels are slow, and optimizers take contiguous gradients.
+        let mut grad =
+            grad.map(|grad| if are_last(&grad) { to_first(&grad) } else { Ok(grad) }).transpose()?;
         if input.is_variable() {
             self.version.iter().for_each(|version| version.mark_differentiated(serial(token_grad.id())));
             grad = pass::offer(token, input, grad)?;
@@ -168,16 +172,19 @@ pub struct Outlet {
     value: Precomputed,
     buffer: Arc<GradBuffer>,
     output: usize,
+    /// Whether the value has its channels last, and the user sees a view of it that has them second.
+    is_permuted: bool,
     visible: Arc<OnceLock<TensorId>>,
 }
 
 impl Outlet {
-    pub fn open(source: Source, value: Output) -> Result<Tensor> {
+    pub fn open(source: Source, value: Output, is_permuted: bool) -> Result<Tensor> {
         let id = Arc::new(OnceLock::new());
         let (buffer, output) = (source.buffer.clone(), source.output);
-        let outlet = Self { value: Precomputed::new(value), buffer, output, visible: id.clone() };
-        let visible =
-            outlet.apply(&[&source.shortcuts.0[..], std::slice::from_ref(&source.token)].concat())?;
+        let outlet =
+            Self { value: Precomputed::new(value), buffer, output, is_permuted, visible: id.clone() };
+        let own = outlet.apply(&[&source.shortcuts.0[..], std::slice::from_ref(&source.token)].concat())?;
+        let visible = if is_permuted { view_first(&own) } else { Ok(own) }?;
         sources::outputs().insert(*id.get_or_init(|| visible.id()), source);
         Ok(visible)
     }
@@ -193,7 +200,8 @@ impl Op for Outlet {
         let last = args.len() - 1;
         let stamp = args[last].detach();
         let call = Call::new(visible, grad, &stamp, pass::start());
-        self.buffer.deliver(&call, self.output, Some(grad.detach()))?;
+        let grad = if self.is_permuted { view_first(&grad.detach()) } else { Ok(grad.detach()) }?;
+        self.buffer.deliver(&call, self.output, Some(grad.into()))?;
         let mut grads = [None, None, None];
         grads[last] = Some(stamp);
         Ok(grads)

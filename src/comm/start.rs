@@ -118,6 +118,7 @@ impl World {
             #[cfg(feature = "nccl")]
             nccl: None,
             transports: Default::default(),
+            keeps_empty_graphs: false.into(),
         };
         Self { shared: shared.into(), mesh }
     }

@@ -7,6 +7,7 @@ use crate::kernels::device::{copy_of, copy_to};
 use crate::kernels::{self, dense};
 use candle_core::{DType, Device, Result, Tensor, bail};
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 
 /// One process's rank in a job of several, with its device and its connections to the others.
@@ -27,6 +28,8 @@ pub(super) struct Shared {
     #[cfg(feature = "nccl")]
     pub nccl: Option<Arc<super::nccl::Nccl>>,
     pub transports: Mutex<HashMap<Vec<usize>, Arc<dyn Transport>>>,
+    /// Whether backward passes exchange sums, so that a rank with no targets must run its own too.
+    pub keeps_empty_graphs: AtomicBool,
 }
 
 impl Drop for Shared {
@@ -142,6 +145,9 @@ impl World {
         match weight {
             _ if total == 0.0 || weight == 1.0 => Ok(loss),
             // The mean of no terms may be NaN, which no weight would cancel.
+            0.0 if self.shared.keeps_empty_graphs.load(Relaxed) => {
+                Tensor::zeros(loss.shape(), DType::U8, loss.device())?.where_cond(&loss, &loss.zeros_like()?)
+            }
             0.0 => loss.zeros_like(),
             _ => loss * weight,
         }
@@ -158,6 +164,10 @@ impl World {
             let total = copy_of(&dense(tensor)?, self.device())?;
             self.all_ranks()?.run(vec![Op::Sum(total.clone())]).map(|()| total)
         })
+    }
+
+    pub(crate) fn keep_empty_graphs(&self) {
+        self.shared.keeps_empty_graphs.store(true, Relaxed);
     }
 
     pub(crate) fn check(&self) -> Result<()> {

@@ -24,6 +24,7 @@
 //! [`Pipeline::across`](crate::pipeline::Pipeline::across) splits the model over ranks too. Checkpoints
 //! are saved and loaded as in one process, but by all ranks together.
 
+mod batch_sync;
 mod buckets;
 mod drift;
 mod gather;

@@ -1,3 +1,4 @@
+use super::batch_sync::BatchSync;
 use super::buckets::{self, Bucket, ReadyOrder};
 use super::members::{self, Members};
 use super::placement::Placement;
@@ -22,12 +23,13 @@ const BACKWARD: &str = "DataParallel::backward";
 pub struct DataParallelConfig {
     pub(super) bucket_bytes: usize,
     pub(super) reduce_in_f32: bool,
+    sync_batch_norm: bool,
     pub(super) tied: BTreeSet<String>,
 }
 
 impl Default for DataParallelConfig {
     fn default() -> Self {
-        Self { bucket_bytes: 25 << 20, reduce_in_f32: false, tied: BTreeSet::new() }
+        Self { bucket_bytes: 25 << 20, reduce_in_f32: false, sync_batch_norm: false, tied: BTreeSet::new() }
     }
 }
 
@@ -37,6 +39,9 @@ impl DataParallelConfig {
         bucket_bytes: usize,
         /// Sends and sums gradients in f32, and not in their weights' dtype. For half weights that is twice the bytes.
         reduce_in_f32: bool,
+        /// Makes each [`nn::BatchNorm`](crate::nn::BatchNorm) of the map a SyncBatchNorm, which trains on the statistics
+        /// of all replicas' batches together. Gradients are then averaged after the backward pass, and not during it.
+        sync_batch_norm: bool,
     }
 
     /// Lets several workers of a pipeline have `name`, as one weight whose gradients are added. Any other
@@ -78,10 +83,13 @@ impl DataParallel {
     /// Checks that the ranks have built the same model on the world's device, and gives all rank 0's weights.
     pub fn new(world: &World, vars: &MixedVarMap, config: DataParallelConfig) -> Result<Self> {
         let members = members::gather(world, vars.parameters(), &config)?;
+        let syncs = config.sync_batch_norm && world.replicas() > 1;
+        let batch_sync = syncs.then(|| BatchSync::new(world).map(Arc::new)).transpose()?;
         let mut ids = HashSet::new();
         for Members { group, parameters } in &members {
             for parameter in parameters {
-                parameter.join_job((world.size() > 1).then(|| Arc::new(Placement::new(group.clone())) as _));
+                let placement = || Arc::new(Placement::new(group.clone(), batch_sync.clone())) as _;
+                parameter.join_job((world.size() > 1).then(placement));
                 ids.insert(parameter.var.id());
             }
         }
@@ -169,7 +177,9 @@ impl DataParallel {
     }
 
     fn fused_weights(&self, pass: &Pass) -> impl Iterator<Item = TensorId> {
-        pass.fused_variables().into_iter().filter(|id| self.ids.contains(id))
+        // A bucket may be ready earlier on one rank, and would then meet another's sums for a BatchNorm.
+        let overlaps = !self.config.sync_batch_norm;
+        pass.fused_variables().into_iter().filter(move |id| overlaps && self.ids.contains(id))
     }
 
     /// Runs the pass, and averages the buckets as their gradients come. Also returns the gradients that came too late.

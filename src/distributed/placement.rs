@@ -1,5 +1,6 @@
 //! A parameter's process group, through which optimizers and checkpoints reach the other ranks.
 
+use super::batch_sync::BatchSync;
 use super::{gather, load, partition, step};
 use crate::comm::{Group, World};
 use crate::param::{Coordinator, Findings, Parameter, Partition, StepPlan};
@@ -13,6 +14,7 @@ pub struct Placement {
     /// The ranks that have the parameter.
     pub group: Group,
     progress: Mutex<Progress>,
+    batch_sync: Option<Arc<BatchSync>>,
 }
 
 #[derive(Default)]
@@ -26,8 +28,8 @@ pub struct Progress {
 }
 
 impl Placement {
-    pub fn new(group: Group) -> Self {
-        Self { group, progress: Mutex::default() }
+    pub fn new(group: Group, batch_sync: Option<Arc<BatchSync>>) -> Self {
+        Self { group, progress: Mutex::default(), batch_sync }
     }
 
     pub fn of(parameter: &Parameter) -> Option<&Self> {
@@ -78,6 +80,14 @@ impl Coordinator for Placement {
         step::end(plan)
     }
 
+    fn syncs_batch_norm(&self) -> bool {
+        self.batch_sync.is_some()
+    }
+
+    fn sum_over_replicas(&self, what: &str, sums: &Tensor, count: usize) -> Result<(Tensor, usize)> {
+        self.batch_sync.as_ref().map_or(Ok((sums.clone(), count)), |sync| sync.sum(what, sums, count))
+    }
+
     fn agree(&self, call: &str, own: Result<Findings>) -> Result<Findings> {
         load::agree(self.world(), call, own)
     }
@@ -91,7 +101,7 @@ impl Part for World {
     fn coordinator(&self) -> Option<Arc<dyn Coordinator>> {
         // The group of all ranks exists from the start, or needs no other rank to be made.
         let group = self.all_ranks().ok().filter(|_| self.size() > 1)?;
-        Some(Arc::new(Placement::new(group)))
+        Some(Arc::new(Placement::new(group, None)))
     }
 
     fn save(&self, _: &mut Saver) -> Result<()> {

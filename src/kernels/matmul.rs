@@ -34,7 +34,12 @@ pub fn product(a: &Tensor, b: &Tensor, bias: Option<&Tensor>, dtype: DType) -> R
     let shape = [&a.dims()[..a.rank() - 1], &b.dims()[b.rank() - 1..]].concat();
     let out = empty(shape, if a.device().is_cpu() { DType::F32 } else { dtype }, a.device())?;
     Product { a, b, bias, accumulate: false, out: &out }.run()?;
-    if out.dtype() == dtype { Ok(out) } else { cast(&out, dtype) }
+    narrowed(out, dtype)
+}
+
+/// A result that was worked out from [`operand`]s, in the `dtype` that they came from.
+pub fn narrowed(result: Tensor, dtype: DType) -> Result<Tensor> {
+    if result.dtype() == dtype { Ok(result) } else { cast(&result, dtype) }
 }
 
 /// `gelu(a·b + bias)` in its tanh form and what went into it, from one kernel, where there is one.

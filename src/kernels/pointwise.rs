@@ -14,10 +14,23 @@ pub enum Gelu {
     Erf,
 }
 
+/// The activations that a norm's kernels can apply too.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Activation {
+    Identity,
+    /// With its slope below zero.
+    Relu(f32),
+    Silu,
+    Sigmoid,
+    Tanh,
+}
+
 /// A backward op takes the forward one's inputs and then the gradient, and gives each input's.
 #[derive(Clone, Copy)]
 pub enum Op<'a> {
     Add,
+    Activate(Activation),
+    ActivateBackward(Activation),
     Gelu(Gelu),
     GeluBackward(Gelu),
     SiluMul,

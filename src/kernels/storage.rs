@@ -73,6 +73,9 @@ pub fn dense(tensor: &Tensor) -> Result<Tensor> {
     if layout.is_contiguous() && (aligned || !on_gpu) {
         return Ok(tensor.detach());
     }
+    if super::channels::are_last(tensor) {
+        return super::channels::to_first(tensor);
+    }
     super::check_copyable(tensor, "a view")?;
     if on_gpu && !layout.is_contiguous() {
         // candle's strided copy counts in 32 bits, and would wrap around in silence.

@@ -1,7 +1,7 @@
-//! Trainable language models, with the tensor names of their Hugging Face checkpoints.
+//! Trainable language and vision models, with the tensor names of their usual checkpoints.
 //!
 //! They are built from this crate's public API alone, so each can be copied and changed. A model knows nothing of
-//! devices or ranks: a [`Split`] cuts it into a pipeline's stages from outside.
+//! devices or ranks: a [`Split`] cuts a language model into a pipeline's stages from outside.
 //!
 //! ```
 //! use candle_apex::amp::{MixedVarMap, Precision};
@@ -18,11 +18,15 @@
 mod chain;
 mod gpt2;
 mod llama;
+mod resnet;
 mod split;
+mod unet;
 
 pub use gpt2::{Gpt2, Gpt2Config};
 pub use llama::{Llama, LlamaConfig};
+pub use resnet::{ResNet, ResNetConfig};
 pub use split::Split;
+pub use unet::{UNet, UNetConfig};
 
 use candle_core::{Result, Tensor};
 
@@ -35,7 +39,7 @@ pub trait LanguageModel {
     fn loss(&self, tokens: &Tensor, targets: &Tensor) -> Result<Tensor>;
 }
 
-/// The config of one of these models. It cannot be implemented elsewhere.
+/// The config of one of these language models. It cannot be implemented elsewhere.
 pub trait Architecture: chain::Parts {}
 
 impl<T: chain::Parts> Architecture for T {}

@@ -1,8 +1,10 @@
 //! Ops on tensors of one shape, element by element.
 
-use crate::autograd::{attach, only};
+use crate::autograd::{attach, attach_image, only};
 use crate::check::{self, Pair};
-use crate::kernels::pointwise::{Gelu, Op, map};
+use crate::kernels::channel_norm::Upstream;
+use crate::kernels::channels::{are_last, to_last, view_first};
+use crate::kernels::pointwise::{Op, map};
 use crate::kernels::random::Dropout;
 use crate::kernels::{self, Output};
 use crate::random::Generator;
@@ -21,18 +23,13 @@ fn check_alike(op: &str, a: &Tensor, b: &Tensor) -> Result<()> {
 /// `forward_residual` is faster still.
 pub fn add(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     check_alike("add", a, b)?;
+    if are_last(a) || are_last(b) {
+        let [sum] = map(Op::Add, &[&to_last(a)?, &to_last(b)?])?;
+        let backward = |upstream: Upstream, _: &[bool]| Ok(vec![Some(view_first(&upstream.total()?)?); 2]);
+        return attach_image(&[Some(a), Some(b)], &[], sum.into_tensor(), |_| backward);
+    }
     let backward = |grads: &[Option<Tensor>], _: &[bool]| Ok([grads, grads].concat());
     attach(&[Some(a), Some(b)], &[], map(Op::Add, &[a, b])?, |_| backward).map(|[sum]| sum)
-}
-
-/// GELU. After a linear layer, [`Linear::forward_gelu`](crate::Linear::forward_gelu) is faster.
-pub fn gelu(xs: &Tensor, kind: Gelu) -> Result<Tensor> {
-    kernels::check_supported(xs, "gelu: the input")?;
-    let x = xs.detach();
-    let backward = move |grads: &[Option<Tensor>], _: &[bool]| {
-        map(Op::GeluBackward(kind), &[&x, only(grads)?]).map(each::<1>)
-    };
-    attach(&[Some(xs)], &[Some(xs)], map(Op::Gelu(kind), &[xs])?, |_| backward).map(|[y]| y)
 }
 
 /// `silu(gate) · up`: SwiGLU, from the results of two projections.

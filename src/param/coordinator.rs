@@ -53,6 +53,16 @@ pub trait Coordinator: Any + Send + Sync {
         Ok(())
     }
 
+    /// Whether a BatchNorm with this parameter takes its statistics over the batches of all replicas.
+    fn syncs_batch_norm(&self) -> bool {
+        false
+    }
+
+    /// Adds up f64 `sums` and their `count` over the replicas, which must all be at `what`.
+    fn sum_over_replicas(&self, _what: &str, sums: &Tensor, count: usize) -> Result<(Tensor, usize)> {
+        Ok((sums.clone(), count))
+    }
+
     /// Combines what all have found out about a checkpoint.
     fn agree(&self, _call: &str, own: Result<Findings>) -> Result<Findings> {
         own

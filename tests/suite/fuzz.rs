@@ -34,10 +34,6 @@ const WORDS: [&str; 16] = [
 const DTYPE_NAMES: [&str; 12] =
     ["BOOL", "U8", "I16", "I32", "U32", "F16", "BF16", "F32", "F64", "F8_E5M2", "F4", "F8_E8M0"];
 
-pub fn cases(usual: usize) -> usize {
-    std::env::var("FUZZ_CASES").ok().and_then(|cases| cases.parse().ok()).unwrap_or(usual)
-}
-
 fn mutate(header: &mut Map<String, Value>, rng: &mut StdRng) -> Option<()> {
     let key = if rng.random() { "__metadata__".into() } else { header.keys().choose(rng)?.clone() };
     if key == "__metadata__" {

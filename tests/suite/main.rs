@@ -50,11 +50,14 @@ mod blocks;
 mod buffers;
 mod captured;
 mod changed_weights;
+mod channel_norms;
 mod checkpoint_faults;
 mod checkpoint_manager;
 mod checkpoint_resume;
 mod checkpoint_runs;
 mod checkpoint_versions;
+mod conv_nets;
+mod convolutions;
 mod distributed;
 mod distributed_faults;
 mod drift;
@@ -63,10 +66,14 @@ mod endurance;
 mod examples;
 #[cfg(all(unix, not(feature = "cuda")))]
 mod examples_endings;
+#[cfg(not(feature = "cuda"))]
+mod examples_vision;
 mod extensions;
 mod fuzz;
 mod hub;
+mod image_ops;
 mod layers;
+mod losses;
 mod many_uses;
 mod models;
 mod multi_tensor;
@@ -83,10 +90,12 @@ mod scaled_gradients;
 mod scaler;
 mod schedules;
 mod sequences;
+mod sync_batch_norm;
 mod threads;
 mod training;
 mod transfer;
 mod var_map;
+mod vision_fixtures;
 mod weights;
 
 #[cfg(feature = "cuda")]

@@ -23,13 +23,29 @@ fn evaluate(inputs: &[Tensor], function: &impl Function) -> Result<Vec<Vec<f64>>
 
 /// Sums cancel, so the absolute slack is the dtype's relative one times the size of the values.
 pub fn compare(what: &str, inputs: &[Tensor], ours: impl Function, reference: impl Function) -> Result<()> {
+    compare_chain(what, 1, inputs, ours, reference)
+}
+
+/// For this many ops in a row, each of which rounds.
+pub fn compare_chain(
+    what: &str,
+    ops: u8,
+    inputs: &[Tensor],
+    ours: impl Function,
+    reference: impl Function,
+) -> Result<()> {
     let expected = evaluate(&inputs.iter().map(wide).collect::<Result<Vec<_>, _>>()?, &reference)?;
     let (actual, dtype) = (evaluate(inputs, &ours)?, inputs[0].dtype());
     for (index, (actual, expected)) in actual.iter().zip(&expected).enumerate() {
         let ((relative, absolute), largest) =
             (tolerance(dtype), expected.iter().fold(0f64, |largest, x| largest.max(x.abs())));
         let slack = absolute + relative * largest * if dtype == DType::BF16 { 0.5 } else { 1.0 };
-        assert_within(actual, expected, (relative, slack), &format!("{what}, {dtype:?}, result {index}"));
+        assert_within(
+            actual,
+            expected,
+            (relative, slack * f64::from(ops)),
+            &format!("{what}, {dtype:?}, result {index}"),
+        );
     }
     assert!(evaluate(inputs, &ours)? == actual, "{what}: a second run gave other bits");
     Ok(())
@@ -49,4 +65,39 @@ pub fn inputs(shapes: &[&[usize]], spread: f64, dtype: DType, device: &Device) -
 pub fn masked_softmax(scores: &Tensor, keep: &Tensor) -> candle_core::Result<Tensor> {
     let weights = scores.exp()?.broadcast_mul(keep)?;
     weights.broadcast_div(&(weights.sum_keepdim(D::Minus1)? + 1e-100)?)
+}
+
+/// Multiplies one axis by a matrix, whose entry for an output and an input index is `weight(output, input)`.
+pub fn along(
+    xs: &Tensor,
+    axis: usize,
+    outputs: usize,
+    weight: impl Fn(usize, usize) -> f64,
+) -> candle_core::Result<Tensor> {
+    let (inputs, last) = (xs.dim(axis)?, xs.rank() - 1);
+    let entries = (0..inputs * outputs).map(|at| weight(at % outputs, at / outputs));
+    let matrix = Tensor::from_iter(entries, xs.device())?.reshape((inputs, outputs))?;
+    let turned = xs.transpose(axis, last)?.contiguous()?;
+    let product = turned.reshape(((), inputs))?.matmul(&matrix)?;
+    product.reshape([&turned.dims()[..last], &[outputs]].concat())?.transpose(axis, last)?.contiguous()
+}
+
+/// The same values of `[batch, channels, ..]` in one of four layouts: as they are, with the channels last, as a slice
+/// at an odd offset, and with two axes swapped in memory.
+pub fn laid_out(xs: &Tensor, layout: usize) -> candle_core::Result<Tensor> {
+    let last = xs.rank() - 1;
+    match layout % 4 {
+        0 => Ok(xs.clone()),
+        1 => {
+            let there = Vec::from_iter([0].into_iter().chain(2..=last).chain([1]));
+            xs.permute(there)?.contiguous()?.permute(Vec::from_iter([0, last].into_iter().chain(1..last)))
+        }
+        2 => xs.flatten_all()?.pad_with_zeros(0, 1, 0)?.narrow(0, 1, xs.elem_count())?.reshape(xs.shape()),
+        _ => xs.transpose(0, last)?.contiguous()?.transpose(0, last),
+    }
+}
+
+/// With a slope of `leak` at zero, as in PyTorch.
+pub fn leaky_relu(xs: &Tensor, leak: f64) -> candle_core::Result<Tensor> {
+    xs * xs.detach().gt(0.0)?.to_dtype(xs.dtype())?.affine(1.0 - leak, leak)?
 }

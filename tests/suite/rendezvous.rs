@@ -124,7 +124,7 @@ fn strangers_do_not_keep_a_job_from_starting() -> Result<()> {
     let mut greeting = [0; 16];
     silent.read_exact(&mut greeting)?;
     let mut strangers = Vec::new();
-    for index in 0..crate::fuzz::cases(200).min(800) {
+    for index in 0..crate::support::cases(200).min(800) {
         let mut bytes = Vec::from_iter((0..rng.random_range(0..100)).map(|_| rng.random::<u8>()));
         match index % 20 {
             0 => bytes = b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n".into(),
@@ -152,7 +152,7 @@ fn strangers_do_not_keep_a_job_from_starting() -> Result<()> {
 #[test]
 fn garbage_from_a_rank_is_an_error() -> Result<()> {
     let mut rng = StdRng::seed_from_u64(2);
-    for case in 0..crate::fuzz::cases(60) {
+    for case in 0..crate::support::cases(60) {
         let (_, first, mut rank) = host(2)?;
         let mut greeting = [0; 16];
         rank.read_exact(&mut greeting)?;

@@ -284,7 +284,7 @@ fn calls_give_the_plain_result_or_an_error(device: &Device) -> Result<()> {
         return run_to_success(child("run", "")?);
     }
     const THREADS: usize = 3;
-    let cases = crate::fuzz::cases(240) as u64;
+    let cases = crate::support::cases(240) as u64;
     // Each thread has a stream of its own, as a capture needs.
     let devices = (0..THREADS).map(|_| sibling(device)).collect::<Result<Vec<_>>>()?;
     let steps = std::thread::scope(|scope| {

@@ -139,3 +139,13 @@ pub fn scalar_model(name: &str, weight: f64, device: &Device) -> Result<(MixedVa
     let weight = vars.var_builder(device).get_with_hints((1, 1), name, candle_nn::Init::Const(weight))?;
     Ok((vars, Linear::new(weight, None)))
 }
+
+/// How many random cases a test tries. `FUZZ_CASES` raises it.
+pub fn cases(usual: usize) -> usize {
+    std::env::var("FUZZ_CASES").map_or(usual, |cases| cases.parse().expect("FUZZ_CASES is a number"))
+}
+
+/// A seed for each of those cases.
+pub fn seeds(usual: usize) -> std::ops::Range<u64> {
+    0..cases(usual) as u64
+}

@@ -1,6 +1,6 @@
 //! Functions without branches or calls, so that loops over them vectorise.
 
-use crate::kernels::pointwise::Gelu;
+use crate::kernels::pointwise::{Activation, Gelu};
 
 /// Good to 2 ulp. Results too small to be normal become 0, and those above e^88 stop there.
 #[inline(always)]
@@ -23,6 +23,66 @@ pub fn exp(x: f32) -> f32 {
 pub fn sigmoid(x: f32) -> f32 {
     let small = exp(-x.abs());
     (if x < 0.0 { small } else { 1.0 }) / (1.0 + small)
+}
+
+/// Near zero the quotient would lose its digits, and the series takes over.
+#[inline(always)]
+fn tanh(x: f32) -> f32 {
+    let (small, square) = (exp(-2.0 * x.abs()), x * x);
+    let series = x * (1.0 + square * (-1.0 / 3.0 + square * (2.0 / 15.0 - square * (17.0 / 315.0))));
+    if x.abs() < 0.15 { series } else { ((1.0 - small) / (1.0 + small)).copysign(x) }
+}
+
+/// A slope of 0 gives 0 even for an infinity.
+#[inline(always)]
+fn leak(value: f32, slope: f32) -> f32 {
+    if slope == 0.0 { 0.0 } else { value * slope }
+}
+
+/// Replaces each value by its activation. A NaN stays one.
+#[inline(always)]
+pub fn activate(kind: Activation, values: &mut [f32]) {
+    macro_rules! each {
+        (|$x:ident| $result:expr) => {
+            for value in values {
+                let $x = *value;
+                *value = $result;
+            }
+        };
+    }
+    match kind {
+        Activation::Identity => {}
+        Activation::Relu(slope) => each!(|x| if x < 0.0 { leak(x, slope) } else { x }),
+        Activation::Silu => each!(|x| x * sigmoid(x)),
+        Activation::Sigmoid => each!(|x| sigmoid(x)),
+        Activation::Tanh => each!(|x| tanh(x)),
+    }
+}
+
+/// Multiplies each gradient by the activation's derivative at its input.
+#[inline(always)]
+pub fn activate_backward(kind: Activation, inputs: &[f32], grads: &mut [f32]) {
+    macro_rules! each {
+        (|$x:ident, $dy:ident| $result:expr) => {
+            for (&$x, grad) in inputs.iter().zip(grads) {
+                let $dy = *grad;
+                *grad = $result;
+            }
+        };
+    }
+    match kind {
+        Activation::Identity => {}
+        Activation::Relu(slope) => each!(|x, dy| if x <= 0.0 { leak(dy, slope) } else { dy }),
+        Activation::Silu => each!(|x, dy| dy * sigmoid(x) * (1.0 + x * (1.0 - sigmoid(x)))),
+        Activation::Sigmoid => each!(|x, dy| dy * sigmoid_derivative(x)),
+        Activation::Tanh => each!(|x, dy| dy * 4.0 * sigmoid_derivative(2.0 * x)),
+    }
+}
+
+#[inline(always)]
+fn sigmoid_derivative(x: f32) -> f32 {
+    let tail = sigmoid(-x.abs());
+    tail * (1.0 - tail)
 }
 
 /// (1 + tanh u) / 2 is the sigmoid of 2u, and 2u = x·(a + b·x²).

@@ -61,7 +61,10 @@ fn multiply_locked(
         };
         let targets = &mut data[range.start..];
         let mut run = |parallel: bool| match (parallel, out.count) {
-            (true, 1) => multiply_one(0, targets, Parallelism::Rayon(0)),
+            // Results whose rows are interleaved cannot be cut apart.
+            (true, count) if count == 1 || out.matrix_stride < out.span() => (0..count).for_each(|index| {
+                multiply_one(index, &mut targets[index * out.matrix_stride..], Parallelism::Rayon(0))
+            }),
             (true, _) => {
                 let targets = targets.par_chunks_mut(out.matrix_stride).take(out.count).enumerate();
                 targets.for_each(|(index, target)| multiply_one(index, target, Parallelism::None));

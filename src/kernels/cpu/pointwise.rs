@@ -1,6 +1,6 @@
 use super::bands::for_each_band;
 use super::floats::{FloatsMut, TILE, tiles};
-use super::math::{gelu, gelu_backward, sigmoid};
+use super::math::{activate, activate_backward, gelu, gelu_backward, sigmoid};
 use super::table::reading;
 use crate::kernels::Output;
 use crate::kernels::pointwise::Op;
@@ -48,6 +48,11 @@ fn apply<'a>(op: Op, first: usize, [a, b, c]: [&'a mut [f32]; 3]) -> [&'a [f32];
             for (a, b) in a.iter_mut().zip(&*b) {
                 *a += b;
             }
+        }
+        Op::Activate(kind) => activate(kind, a),
+        Op::ActivateBackward(kind) => {
+            activate_backward(kind, a, b);
+            return [b, a];
         }
         Op::Gelu(kind) => gelu(kind, a),
         Op::GeluBackward(kind) => {

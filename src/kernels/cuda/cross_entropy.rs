@@ -4,8 +4,12 @@ use candle_core::{Result, Tensor};
 
 const MODULE: Module = module!("cross_entropy");
 
+/// Up to this many classes, a thread takes a whole row.
+const NARROW: usize = 32;
+
 #[repr(C)]
 struct CrossEntropyArgs {
+    rows: usize,
     classes: usize,
     stride: usize,
     logits: u64,
@@ -27,6 +31,7 @@ pub fn rows(gpu: &Gpu, call: &Rows) -> Result<()> {
         Grads::Into { out, upstream, counted } => (Some(out), Some(upstream), Some(counted), 1.0),
     };
     let args = CrossEntropyArgs {
+        rows,
         classes: call.classes,
         stride,
         logits: gpu.address(call.logits)?,
@@ -40,12 +45,31 @@ pub fn rows(gpu: &Gpu, call: &Rows) -> Result<()> {
         dtype: dtype_code(call.logits.dtype()),
     };
     let threads = call.classes.div_ceil(32).next_power_of_two().clamp(WARP, 1024);
+    let (kernel, launch) = match call.classes <= NARROW {
+        true => ("cross_entropy_narrow", Launch::linear(rows.div_ceil(256), 256)),
+        false => ("cross_entropy", Launch::linear(rows, threads)),
+    };
     // SAFETY: the logits and gradients are dense and alike; each row has a loss, and a target that is a class or marked as none.
-    unsafe { gpu.launch(&MODULE, "cross_entropy", Launch::linear(rows, threads), &args) }
+    unsafe { gpu.launch(&MODULE, kernel, launch, &args) }
 }
 
 pub fn mean(gpu: &Gpu, losses: &Tensor, counted: &Tensor, mean: &Tensor) -> Result<()> {
-    let args = [losses.elem_count() as u64, gpu.address(losses)?, gpu.address(counted)?, gpu.address(mean)?];
-    // SAFETY: these four words are a `MeanArgs`, and the last two point at one f32 each.
-    unsafe { gpu.launch(&MODULE, "mean_loss", Launch::linear(1, 1024), &args) }
+    let (mut len, mut terms) = (losses.elem_count(), gpu.address(losses)?);
+    let parts = super::indices::parts_of(len);
+    let partials = parts.map(|parts| gpu.scratch(parts * size_of::<f32>())).transpose()?;
+    if let Some((parts, partials)) = parts.zip(partials.as_ref()) {
+        let partials = gpu.slice_address(partials);
+        // SAFETY: there is a partial sum for each block.
+        unsafe { sum(gpu, [len as u64, terms, 0, partials], parts) }?;
+        (len, terms) = (parts, partials);
+    }
+    // SAFETY: the count and the mean are one f32 each.
+    unsafe { sum(gpu, [len as u64, terms, gpu.address(counted)?, gpu.address(mean)?], 1) }
+}
+
+/// # Safety
+/// `args` is a `MeanArgs`: a number of f32 terms, their address, that of a divisor or 0, and that of an f32 a block.
+pub(super) unsafe fn sum(gpu: &Gpu, args: [u64; 4], blocks: usize) -> Result<()> {
+    // SAFETY: the caller vouches for the memory.
+    unsafe { gpu.launch(&MODULE, "mean_loss", Launch::linear(blocks, 1024), &args) }
 }

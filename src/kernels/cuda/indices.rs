@@ -15,6 +15,8 @@ struct CheckArgs {
     checked: u64,
     counted: u64,
     fault: u64,
+    partials: u64,
+    parts: u32,
     bytes: u32,
     is_signed: u32,
     ignores: u32,
@@ -43,6 +45,11 @@ impl Fault {
     }
 }
 
+/// The blocks that share a list of `len`, if it is too long for one, as a segmentation's targets are.
+pub(super) fn parts_of(len: usize) -> Option<usize> {
+    (len > 1 << 15).then(|| len.div_ceil(1 << 12).min(512))
+}
+
 pub fn with_checked<R>(
     gpu: &Gpu,
     indices: &Tensor,
@@ -52,6 +59,8 @@ pub fn with_checked<R>(
 ) -> Result<R> {
     let mut fault = Fault { words: Pinned::take(gpu, 16)?, range };
     fault.words.bytes(16).fill(0);
+    let parts = parts_of(indices.elem_count());
+    let partials = parts.map(|parts| gpu.scratch(16 * parts)).transpose()?;
     let args = CheckArgs {
         length: indices.elem_count(),
         limit: range.limit,
@@ -60,10 +69,16 @@ pub fn with_checked<R>(
         checked: gpu.address(&checked.indices)?,
         counted: gpu.address(&checked.counted)?,
         fault: fault.word(0) as u64,
+        partials: partials.as_ref().map_or(0, |partials| gpu.slice_address(partials)),
+        parts: parts.unwrap_or(0) as u32,
         bytes: indices.dtype().size_in_bytes() as u32,
         is_signed: (indices.dtype() == DType::I32).into(),
         ignores: range.ignored.is_some().into(),
     };
+    if let Some(parts) = parts {
+        // SAFETY: both lists are contiguous and of one length, and each block has its pair of words.
+        unsafe { gpu.launch(&MODULE, "check_part", Launch::linear(parts, 1024), &args) }?;
+    }
     // SAFETY: both lists are contiguous and of one length. With unified addressing the kernel can use
     // the host's address of the fault, which is kept until it has run.
     unsafe { gpu.launch(&MODULE, "check_indices", Launch::linear(1, 1024), &args) }?;

@@ -16,8 +16,13 @@ pub mod adam;
 pub mod attention;
 pub mod axpby;
 pub mod bytes;
+pub mod channel_norm;
+pub mod channels;
 pub mod columns;
+pub mod conv;
 pub mod cross_entropy;
+#[cfg(feature = "cudnn")]
+pub mod cudnn;
 pub mod device;
 pub mod embedding;
 pub mod graph;
@@ -30,7 +35,9 @@ pub mod muon;
 pub mod nccl;
 pub mod norm;
 pub mod novograd;
+pub mod pair_loss;
 pub mod pointwise;
+pub mod resample;
 pub mod rope;
 pub mod scaler;
 pub mod setup;
@@ -62,4 +69,10 @@ fn dtype_code(dtype: DType) -> u32 {
         DType::BF16 => 2,
         _ => 0,
     }
+}
+
+/// The elements that a thread takes from a run of `len`: 16 bytes of them if they divide it, and else one.
+fn pack_width(len: usize, dtype: DType) -> usize {
+    let widest = 16 / dtype.size_in_bytes();
+    if len.is_multiple_of(widest) { widest } else { 1 }
 }

@@ -1,6 +1,6 @@
 use super::{Gpu, Launch, Module, dtype_code};
 use crate::kernels::Output;
-use crate::kernels::pointwise::{Gelu, Op};
+use crate::kernels::pointwise::{Activation, Gelu, Op};
 use crate::kernels::random::Dropout;
 use candle_core::{Result, Tensor};
 
@@ -10,6 +10,27 @@ const THREADS: usize = 256;
 /// The values of `Gelu` in `cuda/activation.cuh`.
 pub(super) fn gelu_code(gelu: Option<Gelu>) -> u32 {
     gelu.map_or(0, |gelu| if gelu == Gelu::Tanh { 1 } else { 2 })
+}
+
+/// `Activation` in `cuda/activation.cuh`.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(super) struct ActivationArgs {
+    kind: u32,
+    slope: f32,
+}
+
+impl From<Activation> for ActivationArgs {
+    fn from(activation: Activation) -> Self {
+        let (kind, slope) = match activation {
+            Activation::Identity => (0, 0.0),
+            Activation::Relu(slope) => (1, slope),
+            Activation::Silu => (2, 0.0),
+            Activation::Sigmoid => (3, 0.0),
+            Activation::Tanh => (4, 0.0),
+        };
+        Self { kind, slope }
+    }
 }
 
 /// `Dropout` in `cuda/random.cuh`.
@@ -42,12 +63,15 @@ struct PointwiseArgs {
     inputs: [u64; 3],
     outputs: [u64; 2],
     dropout: DropoutArgs,
+    activation: ActivationArgs,
     dtype: u32,
 }
 
 pub fn map(gpu: &Gpu, op: Op, inputs: &[Tensor], outputs: &mut [Output]) -> Result<()> {
     let (kernel, arity, dropout) = match op {
         Op::Add => ("add", (2, 1), None),
+        Op::Activate(_) => ("activate", (1, 1), None),
+        Op::ActivateBackward(_) => ("activate_backward", (2, 1), None),
         Op::Gelu(Gelu::Tanh) => ("gelu_tanh", (1, 1), None),
         Op::Gelu(Gelu::Erf) => ("gelu_erf", (1, 1), None),
         Op::GeluBackward(Gelu::Tanh) => ("gelu_tanh_backward", (2, 1), None),
@@ -68,6 +92,10 @@ pub fn map(gpu: &Gpu, op: Op, inputs: &[Tensor], outputs: &mut [Output]) -> Resu
         inputs: [input(0)?, input(1)?, input(2)?],
         outputs: [gpu.output_or_null(outputs.first())?, gpu.output_or_null(outputs.get(1))?],
         dropout: DropoutArgs::new(gpu, dropout)?,
+        activation: match op {
+            Op::Activate(kind) | Op::ActivateBackward(kind) => kind.into(),
+            _ => ActivationArgs::default(),
+        },
         dtype: dtype_code(dtype),
     };
     let blocks = (length * dtype.size_in_bytes()).div_ceil(16 * THREADS);

@@ -3,6 +3,7 @@
 use crate::autograd::{Sink, attach, only, sink};
 use crate::check::{self, Pair};
 use crate::kernels::axpby::{Factors, Term, combine, combine_into};
+use crate::kernels::channels::{to_last, view_first};
 use crate::kernels::cross_entropy::{Grads, Rows, mean, rows};
 use crate::kernels::device::empty;
 use crate::kernels::indices::{Checked, Range, with_checked};
@@ -56,10 +57,36 @@ impl CrossEntropy {
     /// From logits of shape `[.., classes]`.
     pub fn forward(&self, logits: &Tensor, targets: &Tensor) -> Result<Tensor> {
         kernels::check_supported(logits, "cross_entropy: the input")?;
-        let classes = logits.dims().last().copied().unwrap_or(0);
+        self.of_rows(logits, &dense(logits)?, targets, Ok)
+    }
+
+    /// From logits of shape `[batch, classes, ..]` and targets `[batch, ..]`, as in segmentation.
+    pub fn forward_channels(&self, logits: &Tensor, targets: &Tensor) -> Result<Tensor> {
+        kernels::check_supported(logits, "cross_entropy: the input")?;
+        if !matches!(logits.dims(), [batch, _, sides @ ..] if targets.dims().split_first() == Some((batch, sides)))
+        {
+            bail!(
+                "cross_entropy: the input has shape {:?} and the targets {:?}; they must be [batch, classes, ..] and \
+                 [batch, ..]",
+                logits.dims(),
+                targets.dims()
+            );
+        }
+        self.of_rows(logits, &to_last(logits)?, targets, |grad| view_first(&grad))
+    }
+
+    /// `values` are the logits, dense and with their classes last. `restore` gives their gradient the logits' shape.
+    fn of_rows(
+        &self,
+        logits: &Tensor,
+        values: &Tensor,
+        targets: &Tensor,
+        restore: fn(Tensor) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        let classes = values.dims().last().copied().unwrap_or(0);
         let (range, smoothing, shape) =
-            (self.check(logits, classes, targets)?, self.label_smoothing as f32, logits.shape().clone());
-        let x = dense(logits)?.reshape((targets.elem_count(), classes))?;
+            (self.check(values, classes, targets)?, self.label_smoothing as f32, values.shape().clone());
+        let x = values.reshape((targets.elem_count(), classes))?;
         with_checked(targets, range, |Checked { indices, counted }| {
             let losses = empty(indices.shape(), DType::F32, x.device())?;
             rows(&Rows {
@@ -75,7 +102,7 @@ impl CrossEntropy {
                 let out = empty(&shape, x.dtype(), x.device())?;
                 let grads = Grads::Into { out: &out, upstream: only(grads)?, counted: &counted };
                 rows(&Rows { logits: &x, classes, targets: &indices, smoothing, losses: None, grads })?;
-                Ok(vec![Some(out)])
+                Ok(vec![Some(restore(out)?)])
             };
             attach(&[Some(logits)], &[Some(logits)], [loss], |_| backward).map(|[loss]| loss)
         })

@@ -1,0 +1,89 @@
+//! Every path of `candle_nn`, with this crate's layer or function in place wherever it has one.
+//!
+//! ```
+//! use candle_apex::nn as candle_nn;
+//! use candle_nn::{Activation, Conv2dConfig};
+//! # use candle_core::{DType, Device, Tensor};
+//! # let vars = candle_apex::amp::MixedVarMap::new(candle_apex::amp::Precision::Bf16);
+//! # let (vb, images) = (vars.var_builder(&Device::Cpu), Tensor::zeros((2, 3, 8, 8), DType::BF16, &Device::Cpu)?);
+//!
+//! let conv = candle_nn::conv2d(3, 16, 3, Conv2dConfig { padding: 1, ..Default::default() }, vb.pp("conv"))?;
+//! let norm = candle_nn::batch_norm(16, 1e-5, vb.pp("norm"))?;
+//! let features = images.apply(&conv)?.apply_t(&norm, true)?.apply(&Activation::Relu)?;
+//! # Ok::<(), candle_core::Error>(())
+//! ```
+//!
+//! An import cannot change the methods of `Tensor`. `xs.relu()` and `+` stay candle's, and are slow; its `max_pool2d`
+//! and `upsample_nearest2d` give wrong gradients. [`crate::ops`] has ours.
+
+// A name that is declared here hides the one that a glob brings.
+pub use candle_nn::*;
+
+pub use activation::Activation;
+pub use batch_norm::{BatchNorm, batch_norm};
+pub use conv::{
+    Conv1d, Conv2d, Conv3d, Conv3dConfig, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d,
+    ConvTranspose3dConfig, conv_transpose1d, conv_transpose1d_no_bias, conv_transpose2d,
+    conv_transpose2d_no_bias, conv_transpose3d, conv_transpose3d_no_bias, conv1d, conv1d_no_bias, conv2d,
+    conv2d_no_bias, conv3d, conv3d_no_bias,
+};
+pub use embedding::{Embedding, embedding};
+pub use group_norm::{GroupNorm, group_norm};
+pub use layer_norm::{LayerNorm, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm};
+pub use linear::{Linear, linear, linear_b, linear_no_bias};
+
+/// Activations as modules.
+pub mod activation {
+    pub use crate::layers::activation::Activation;
+    pub use candle_nn::activation::*;
+}
+
+/// Batch normalisation.
+pub mod batch_norm {
+    pub use crate::layers::batch_norm::{BatchNorm, batch_norm};
+    pub use candle_nn::batch_norm::BatchNormConfig;
+}
+
+/// Convolutions and their transposes.
+pub mod conv {
+    pub use crate::layers::conv::*;
+    pub use candle_nn::conv::{Conv1dConfig, Conv2dConfig, ConvTranspose1dConfig, ConvTranspose2dConfig};
+}
+
+/// Embeddings.
+pub mod embedding {
+    pub use crate::layers::embedding::{Embedding, embedding};
+}
+
+/// Group normalisation.
+pub mod group_norm {
+    pub use crate::layers::group_norm::{GroupNorm, group_norm};
+}
+
+/// LayerNorm and RMSNorm.
+pub mod layer_norm {
+    pub use crate::layers::norm::*;
+    pub use candle_nn::layer_norm::LayerNormConfig;
+}
+
+/// Linear layers.
+pub mod linear {
+    pub use crate::layers::linear::*;
+}
+
+/// Losses, each an f32 scalar.
+pub mod loss {
+    pub use crate::loss::{binary_cross_entropy_with_logit, cross_entropy, huber, mse, nll};
+}
+
+/// Functions of tensors.
+pub mod ops {
+    pub use crate::ops::{layer_norm, leaky_relu, rms_norm, sigmoid, silu, softmax_last_dim, swiglu};
+    pub use candle_nn::ops::*;
+}
+
+/// Rotary position embeddings.
+pub mod rotary_emb {
+    pub use crate::rotary_emb::{rope, rope_i, rope_thd};
+    pub use candle_nn::rotary_emb::*;
+}

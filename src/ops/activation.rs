@@ -1,0 +1,70 @@
+//! Activations. Each keeps the layout of its input, so an image's channels stay last.
+
+use crate::autograd::{attach, attach_image, only};
+use crate::check;
+use crate::kernels::channel_norm::Upstream;
+use crate::kernels::channels::{are_last, to_last, view_first};
+use crate::kernels::pointwise::{Activation, Gelu, Op, map};
+use candle_core::{Result, Tensor};
+
+/// `max(x, 0)`, whose slope at 0 is 0, as PyTorch's is.
+pub fn relu(xs: &Tensor) -> Result<Tensor> {
+    activate("relu", xs, Activation::Relu(0.0))
+}
+
+/// `x` above 0, and else `negative_slope · x`.
+pub fn leaky_relu(xs: &Tensor, negative_slope: f64) -> Result<Tensor> {
+    activate("leaky_relu", xs, leaky(negative_slope)?)
+}
+
+/// `x · sigmoid(x)`.
+pub fn silu(xs: &Tensor) -> Result<Tensor> {
+    activate("silu", xs, Activation::Silu)
+}
+
+/// `1 / (1 + exp(−x))`.
+pub fn sigmoid(xs: &Tensor) -> Result<Tensor> {
+    activate("sigmoid", xs, Activation::Sigmoid)
+}
+
+/// The hyperbolic tangent.
+pub fn tanh(xs: &Tensor) -> Result<Tensor> {
+    activate("tanh", xs, Activation::Tanh)
+}
+
+/// GELU. After a linear layer, [`Linear::forward_gelu`](crate::Linear::forward_gelu) is faster.
+pub fn gelu(xs: &Tensor, kind: Gelu) -> Result<Tensor> {
+    unary("gelu", xs, Op::Gelu(kind), Op::GeluBackward(kind), false)
+}
+
+pub(crate) fn leaky(negative_slope: f64) -> Result<Activation> {
+    check::finite("the slope of a leaky ReLU", negative_slope)
+        .map(|()| Activation::Relu(negative_slope as f32))
+}
+
+fn activate(name: &str, xs: &Tensor, kind: Activation) -> Result<Tensor> {
+    // The next layer keeps the result anyway, and a ReLU's has the sign of its input.
+    let keeps_result = matches!(kind, Activation::Relu(slope) if slope >= 0.0);
+    unary(name, xs, Op::Activate(kind), Op::ActivateBackward(kind), keeps_result)
+}
+
+fn unary(name: &str, xs: &Tensor, forward: Op, backward: Op<'static>, keeps_result: bool) -> Result<Tensor> {
+    crate::kernels::check_supported(xs, format_args!("{name}: the input"))?;
+    let (inputs, reads) = ([Some(xs)], [(!keeps_result).then_some(xs)]);
+    let grad = move |kept: &Tensor, dy: &Tensor| map(backward, &[kept, dy]).map(|[dx]| dx.into_tensor());
+    if are_last(xs) {
+        let x = to_last(xs)?;
+        let [y] = map(forward, &[&x])?;
+        return attach_image(&inputs, &reads, y.into_tensor(), |y| {
+            let kept = if keeps_result { y } else { x };
+            move |upstream: Upstream, _: &[bool]| {
+                Ok(vec![Some(view_first(&grad(&kept, &upstream.total()?)?)?)])
+            }
+        });
+    }
+    let [y] = attach(&inputs, &reads, map(forward, &[xs])?, |[y]| {
+        let kept = if keeps_result { y } else { xs.detach() };
+        move |grads: &[Option<Tensor>], _: &[bool]| Ok(vec![Some(grad(&kept, only(grads)?)?)])
+    })?;
+    Ok(y)
+}

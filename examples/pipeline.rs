@@ -84,10 +84,10 @@ fn train(args: &Args, world: &World) -> Result<ExitCode> {
     outputs::check(
         &args.job.run,
         Vec::from_iter(args.trace.clone().map(|path| ("--trace", path))),
-        Vec::new(),
+        args.job.text.inputs(),
     )?;
     let (config, run) = args.job.plan(world)?;
-    let rows = run.corpus.batch_size / world.replicas();
+    let rows = run.data.batch_size / world.replicas();
     ensure!(
         micro_batches <= rows,
         "--micro-batches is {micro_batches}, but a replica's batch has {rows} rows; lower it, or raise --batch-size"

@@ -28,7 +28,7 @@ fn main() -> Result<ExitCode> {
 }
 
 fn train(job: &ByteArgs, world: &World) -> Result<ExitCode> {
-    common::outputs::check(&job.run, Vec::new(), Vec::new())?;
+    common::outputs::check(&job.run, Vec::new(), job.text.inputs())?;
     let (config, run) = job.plan(world)?;
     let model = Gpt2::new(config, run.vars.var_builder(world.device()))?;
     if let ControlFlow::Break(status) = run.train(run.plain_pass(&model)?)? {

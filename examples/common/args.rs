@@ -1,17 +1,26 @@
 //! The flags that every training example takes.
 
+use super::outputs::Named;
 use anyhow::{Context, Result};
 use candle_apex::amp::Precision;
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, ValueEnum};
 use std::path::PathBuf;
 
+/// Those of the examples that learn from a text.
 #[derive(Args)]
-pub struct RunArgs {
+pub struct TextArgs {
     /// A file to learn from [default: a built-in essay]
     #[arg(long, value_name = "FILE")]
     pub text: Option<PathBuf>,
-    /// Optimizer steps [default: the checkpoint's plan, or about a minute's worth on a CPU]
+    /// Tokens in a sequence [default: suits the model]
+    #[arg(long, value_name = "N", value_parser = count(1 << 14))]
+    pub context: Option<usize>,
+}
+
+#[derive(Args, Clone)]
+pub struct RunArgs {
+    /// Optimizer steps [default: the checkpoint's plan, or a number that suits the example]
     #[arg(long, value_name = "N", value_parser = count(1 << 40))]
     pub steps: Option<usize>,
     /// Fixes the initial weights, the batches and the sample
@@ -29,12 +38,9 @@ pub struct RunArgs {
     /// The peak learning rate [default: the checkpoint's, or one that suits the model and the optimizer]
     #[arg(long)]
     pub lr: Option<f64>,
-    /// Sequences in a batch, of all replicas together [default: suits the model]
+    /// Sequences or images in a batch, of all replicas together [default: suits the model]
     #[arg(long, value_name = "N", value_parser = count(1 << 16))]
     pub batch_size: Option<usize>,
-    /// Tokens in a sequence [default: suits the model]
-    #[arg(long, value_name = "N", value_parser = count(1 << 14))]
-    pub context: Option<usize>,
     /// Write a JSON line for each step to this file
     #[arg(long, value_name = "FILE")]
     pub metrics: Option<PathBuf>,
@@ -81,8 +87,13 @@ pub enum KeptState {
     Stochastic,
 }
 
-impl RunArgs {
-    pub fn read_text(&self) -> Result<Vec<u8>> {
+impl TextArgs {
+    /// The file that no output may replace.
+    pub fn inputs(&self) -> Vec<Named> {
+        Vec::from_iter(self.text.clone().map(|path| ("--text", path)))
+    }
+
+    pub fn read(&self) -> Result<Vec<u8>> {
         let Some(path) = &self.text else { return Ok(include_bytes!("text.txt").into()) };
         std::fs::read(path).with_context(|| format!("cannot read --text {}", path.display()))
     }

@@ -1,6 +1,6 @@
 //! Training a GPT on bytes from scratch: what `train` and `pipeline` have in common.
 
-use super::args::RunArgs;
+use super::args::{RunArgs, TextArgs};
 use super::data::Corpus;
 use super::sample;
 use super::trainer::Run;
@@ -19,6 +19,8 @@ pub struct ByteArgs {
     /// Under a launcher, keep only a shard of the optimizer's state on each rank
     #[arg(long)]
     shard_optimizer: bool,
+    #[command(flatten)]
+    pub text: TextArgs,
     #[command(flatten)]
     pub run: RunArgs,
 }
@@ -40,23 +42,18 @@ impl ByteArgs {
             Preset::Tiny => (Gpt2Config::TINY, 32, 5e-4),
             Preset::Gpt2 => (Gpt2Config::GPT2_124M, 8, 6e-4),
         };
-        let config = config.context(args.context.unwrap_or(config.context));
-        let tokens = args.read_text()?.into_iter().map(u32::from).collect();
+        let config = config.context(self.text.context.unwrap_or(config.context));
+        let tokens = self.text.read()?.into_iter().map(u32::from).collect();
         let run = Run {
             args,
             world: world.clone(),
             vars: MixedVarMap::new(args.precision.unwrap_or(Precision::Bf16)).seed(args.seed),
-            corpus: Corpus::new(
-                tokens,
-                args.batch_size.unwrap_or(batch_size),
-                config.context,
-                world.device(),
-            )?,
+            data: Corpus::new(tokens, args.batch_size.unwrap_or(batch_size), config.context, world.device())?,
             model_flag: format!(
                 "--preset {}",
                 self.preset.to_possible_value().unwrap_or_default().get_name()
             ),
-            vocabulary: config.vocabulary,
+            classes: config.vocabulary,
             default_steps: 1500,
             default_lr: lr,
             shard_optimizer: self.shard_optimizer,
@@ -68,7 +65,7 @@ impl ByteArgs {
 /// Prints the validation loss and a sample.
 pub fn conclude(run: &Run, model: &dyn LanguageModel) -> Result<()> {
     say!(run.world, "validation loss {:.4}", run.validation_loss(model)?);
-    let tokens = sample::generate(model, &run.corpus, 300, 256, run.args.seed)?;
+    let tokens = sample::generate(model, &run.data, 300, 256, run.args.seed)?;
     let bytes: Vec<u8> = tokens.into_iter().map(|token| token as u8).collect();
     say!(run.world, "sample:\n{}", sample::printable(&String::from_utf8_lossy(&bytes)));
     Ok(())

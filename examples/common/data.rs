@@ -1,25 +1,38 @@
-//! Cuts a token sequence into batches for training and validation.
+//! What a run learns from, and a token sequence as that.
 
 use anyhow::{Result, ensure};
 use candle_core::{Device, Tensor};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
+use std::ops::Range;
 
-/// Tokens, and the token that follows each.
+/// Tokens and the token that follows each, or images and their classes.
 pub struct Batch {
     pub inputs: Tensor,
     pub targets: Tensor,
 }
 
-impl Batch {
-    /// One of `parts` equal runs of rows.
-    pub fn part(&self, index: usize, parts: usize) -> Result<Self> {
-        let rows = self.inputs.dim(0)? / parts;
-        Ok(Self {
-            inputs: self.inputs.narrow(0, index * rows, rows)?,
-            targets: self.targets.narrow(0, index * rows, rows)?,
-        })
-    }
+pub trait Data {
+    /// What a run's speed is counted in.
+    const UNIT: &str;
+
+    /// The rows of all replicas together.
+    fn batch_size(&self) -> usize;
+
+    fn units_in_a_batch(&self) -> usize;
+
+    /// All that the batches depend on but the seed.
+    fn describe(&self) -> String;
+
+    /// Some rows of a step's batch, which depends on nothing but the seed and the step.
+    fn training_rows(&self, seed: u64, step: usize, rows: Range<usize>) -> Result<Batch>;
+}
+
+/// A generator of its own for each list of up to four numbers.
+pub fn seeded(numbers: &[u64]) -> StdRng {
+    let mut key = [0; 32];
+    key.chunks_mut(8).zip(numbers).for_each(|(bytes, number)| bytes.copy_from_slice(&number.to_le_bytes()));
+    StdRng::from_seed(key)
 }
 
 pub struct Corpus {
@@ -49,26 +62,6 @@ impl Corpus {
         })
     }
 
-    /// All that the batches depend on but the seed.
-    pub fn describe(&self) -> String {
-        let Self { tokens, batch_size, context, .. } = self;
-        let mut crc = crc32fast::Hasher::new();
-        tokens.iter().for_each(|token| crc.update(&token.to_le_bytes()));
-        let (count, crc) = (tokens.len(), crc.finalize());
-        format!("--batch-size {batch_size} --context {context} and a text of {count} tokens (CRC {crc:08x})")
-    }
-
-    /// Random windows, which depend on nothing but the seed and the step.
-    pub fn training_batch(&self, seed: u64, step: usize) -> Result<Batch> {
-        let mut key = [0; 32];
-        key[..8].copy_from_slice(&seed.to_le_bytes());
-        key[8..16].copy_from_slice(&(step as u64).to_le_bytes());
-        let mut rng = StdRng::from_seed(key);
-        let starts: Vec<_> =
-            (0..self.batch_size).map(|_| rng.random_range(0..self.split - self.context)).collect();
-        self.batch(&starts)
-    }
-
     /// Up to `limit` batches' worth of held-out windows, one after another and `rows` at a time.
     pub fn validation_batches(&self, limit: usize, rows: usize) -> Result<Vec<Batch>> {
         let starts = (self.split..self.tokens.len() - self.context).step_by(self.context);
@@ -82,5 +75,32 @@ impl Corpus {
             Tensor::from_vec(tokens.copied().collect(), (starts.len(), self.context), &self.device)
         };
         Ok(Batch { inputs: windows(0)?, targets: windows(1)? })
+    }
+}
+
+impl Data for Corpus {
+    const UNIT: &str = "tokens";
+
+    fn batch_size(&self) -> usize {
+        self.batch_size
+    }
+
+    fn units_in_a_batch(&self) -> usize {
+        self.batch_size * self.context
+    }
+
+    fn describe(&self) -> String {
+        let Self { tokens, batch_size, context, .. } = self;
+        let mut crc = crc32fast::Hasher::new();
+        tokens.iter().for_each(|token| crc.update(&token.to_le_bytes()));
+        let (count, crc) = (tokens.len(), crc.finalize());
+        format!("--batch-size {batch_size} --context {context} and a text of {count} tokens (CRC {crc:08x})")
+    }
+
+    /// Random windows.
+    fn training_rows(&self, seed: u64, step: usize, rows: Range<usize>) -> Result<Batch> {
+        let mut rng = seeded(&[seed, step as u64]);
+        let starts = Vec::from_iter((0..rows.end).map(|_| rng.random_range(0..self.split - self.context)));
+        self.batch(&starts[rows])
     }
 }

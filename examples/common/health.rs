@@ -13,8 +13,8 @@ pub struct Health {
 }
 
 impl Health {
-    pub fn new(vocabulary: usize) -> Self {
-        Self { max_loss: MAX_LOSS_FACTOR * (vocabulary.max(2) as f32).ln(), hopeless_steps: 0 }
+    pub fn new(classes: usize) -> Self {
+        Self { max_loss: MAX_LOSS_FACTOR * (classes.max(2) as f32).ln(), hopeless_steps: 0 }
     }
 
     pub fn note_step(&mut self, skipped: bool, loss_scale: f64) {

@@ -1,10 +1,11 @@
 //! Reports each step: on a progress bar, in a file of JSON lines, and on a loss curve.
 
 use super::args::RunArgs;
-use super::launch::warn;
+use super::launch::{warn, write_line};
 use super::outputs::check_writable;
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressStyle};
+use serde_json::{Value, json};
 use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -18,12 +19,22 @@ pub struct Step {
     /// The scale for the next step.
     pub loss_scale: f64,
     pub skipped: bool,
-    pub tokens_per_second: f64,
+    pub units_per_second: f64,
+}
+
+pub struct Validation {
+    /// The passes over the training set so far.
+    pub epoch: f64,
+    pub loss: f64,
+    /// From 0 to 1.
+    pub accuracy: f64,
 }
 
 pub struct Reporter {
     bar: ProgressBar,
     steps: usize,
+    /// What the speed is counted in.
+    unit: &'static str,
     file: Option<File>,
     plot: Option<PathBuf>,
     /// Each step with its loss, for the plot.
@@ -32,7 +43,7 @@ pub struct Reporter {
 
 impl Reporter {
     /// For a run that has `done` of its `steps` behind it.
-    pub fn new(done: usize, steps: usize, args: &RunArgs) -> Result<Self> {
+    pub fn new(done: usize, steps: usize, unit: &'static str, args: &RunArgs) -> Result<Self> {
         let (plot, mut losses) = (args.plot.clone(), Vec::new());
         plot.iter().try_for_each(|plot| check_writable(plot, "--plot"))?;
         let open = |path: &Path| {
@@ -43,11 +54,11 @@ impl Reporter {
         let style = ProgressStyle::with_template("{bar:30} {pos}/{len}  {msg}  {eta} left")?;
         let bar = ProgressBar::new(steps as u64).with_style(style).with_position(done as u64);
         bar.reset_eta();
-        Ok(Self { bar, steps, file, plot, losses })
+        Ok(Self { bar, steps, unit, file, plot, losses })
     }
 
     pub fn report(&mut self, step: &Step) -> Result<()> {
-        let message = format!("loss {:.4}  {:.0} tokens/s", step.loss, step.tokens_per_second);
+        let message = format!("loss {:.4}  {:.0} {}/s", step.loss, step.units_per_second, self.unit);
         // A log file gets no bar, so it gets a line now and then.
         if self.bar.is_hidden()
             && (step.step.is_multiple_of(self.steps.div_ceil(10)) || step.step == self.steps)
@@ -57,19 +68,30 @@ impl Reporter {
         self.bar.set_message(message);
         self.bar.set_position(step.step as u64);
         self.losses.extend(self.plot.as_ref().map(|_| (step.step as f64, step.loss.into())));
-        if let Some(file) = &mut self.file {
-            // Numbers that are not finite become null.
-            let line = serde_json::json!({
-                "step": step.step,
-                "loss": f64::from(step.loss),
-                "lr": step.lr,
-                "grad_norm": step.grad_norm,
-                "loss_scale": step.loss_scale,
-                "skipped": step.skipped,
-            });
-            file.write_all(format!("{line}\n").as_bytes()).context("cannot write to the --metrics file")?;
-        }
-        Ok(())
+        self.write(json!({
+            "step": step.step,
+            "loss": f64::from(step.loss),
+            "lr": step.lr,
+            "grad_norm": step.grad_norm,
+            "loss_scale": step.loss_scale,
+            "skipped": step.skipped,
+        }))
+    }
+
+    pub fn report_validation(
+        &mut self,
+        step: usize,
+        &Validation { epoch, loss, accuracy }: &Validation,
+    ) -> Result<()> {
+        let line = format!("epoch {epoch:.1}: validation loss {loss:.4}, accuracy {:.2}%", 100.0 * accuracy);
+        self.bar.suspend(|| write_line(std::io::stdout(), &line));
+        self.write(json!({ "step": step, "epoch": epoch, "validation_loss": loss, "accuracy": accuracy }))
+    }
+
+    /// Numbers that are not finite become null.
+    fn write(&mut self, line: Value) -> Result<()> {
+        let Some(file) = &mut self.file else { return Ok(()) };
+        file.write_all(format!("{line}\n").as_bytes()).context("cannot write to the --metrics file")
     }
 
     pub fn finish(self) -> Result<()> {
@@ -86,7 +108,7 @@ fn open_after(path: &Path, done: usize, losses: &mut Vec<(f64, f64)>) -> std::io
         return File::create(path);
     }
     let is_kept = |line: &&[u8]| {
-        let json = serde_json::from_slice::<serde_json::Value>(line).unwrap_or_default();
+        let json = serde_json::from_slice::<Value>(line).unwrap_or_default();
         let step = json["step"].as_f64().filter(|&step| line.ends_with(b"\n") && step <= done as f64);
         losses.extend(step.zip(json["loss"].as_f64()));
         step.is_some()

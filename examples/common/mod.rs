@@ -14,5 +14,7 @@ pub mod outputs;
 pub mod plot;
 pub mod resume;
 pub mod sample;
+pub mod source;
+pub mod statistics;
 pub mod trainer;
 pub mod training;

@@ -13,7 +13,6 @@ pub type Named = (&'static str, PathBuf);
 pub fn check(args: &RunArgs, mut outputs: Vec<Named>, mut inputs: Vec<Named>) -> Result<()> {
     let given = |flag, path: &Option<PathBuf>| path.clone().map(|path| (flag, path));
     outputs.extend(given("--metrics", &args.metrics).into_iter().chain(given("--plot", &args.plot)));
-    inputs.extend(given("--text", &args.text));
     // Such as /dev/null or a pipe, which keep nothing to destroy.
     outputs.retain(|(_, path)| !path.exists() || path.is_file() || path.is_dir());
     inputs.retain(|(_, path)| path.is_file());

@@ -1,8 +1,8 @@
 //! Sets a run up, from the flags and any checkpoint.
 
 use super::args::RunArgs;
-use super::data::{Batch, Corpus};
-use super::metrics::Reporter;
+use super::data::{Batch, Corpus, Data};
+use super::metrics::{Reporter, Validation};
 use super::optimizers::Choice;
 use super::resume::{Checkpoints, Plan, State};
 use super::training::Training;
@@ -23,36 +23,38 @@ use std::time::Instant;
 pub trait Pass: FnMut(&Batch, &LossScaler) -> candle_core::Result<(Tensor, GradStore)> {}
 impl<F: FnMut(&Batch, &LossScaler) -> candle_core::Result<(Tensor, GradStore)>> Pass for F {}
 
-pub struct Run<'a> {
+/// Takes the steps that are done and those planned, and validates the model if that is due. All ranks call it.
+pub trait Validate: FnMut(usize, usize) -> Result<Option<Validation>> {}
+impl<F: FnMut(usize, usize) -> Result<Option<Validation>>> Validate for F {}
+
+pub struct Run<'a, D = Corpus> {
     pub args: &'a RunArgs,
     pub world: World,
     pub vars: MixedVarMap,
-    pub corpus: Corpus,
+    pub data: D,
     /// The flag that chose the model, as in `--preset tiny`.
     pub model_flag: String,
-    pub vocabulary: usize,
+    /// The tokens or the classes that the model chooses from.
+    pub classes: usize,
     pub default_steps: usize,
     /// For Adam.
     pub default_lr: f64,
     pub shard_optimizer: bool,
 }
 
-impl Run<'_> {
-    /// The pass of a model that each rank has whole.
-    pub fn plain_pass(&self, model: &dyn LanguageModel) -> Result<impl Pass> {
-        let mut parallel = DataParallel::new(&self.world, &self.vars, DataParallelConfig::default())?;
-        Ok(move |batch: &Batch, scaler: &LossScaler| {
-            let loss = model.loss(&batch.inputs, &batch.targets)?;
-            let loss = self.world.weigh_loss(&loss, batch.targets.elem_count())?;
-            let grads = parallel.backward(&loss, scaler)?;
-            Ok((self.world.mean(&loss)?, grads))
-        })
+impl<D: Data> Run<'_, D> {
+    /// Trains the model that was built in `vars`. Breaks, with the status to exit with, if it was stopped early.
+    pub fn train(&self, pass: impl Pass) -> Result<ControlFlow<ExitCode>> {
+        self.train_and_validate(pass, |_, _| Ok(None))
     }
 
-    /// Trains the model that was built in `vars`. Breaks, with the status to exit with, if it was stopped early.
-    pub fn train(&self, mut pass: impl Pass) -> Result<ControlFlow<ExitCode>> {
+    pub fn train_and_validate(
+        &self,
+        mut pass: impl Pass,
+        mut validate: impl Validate,
+    ) -> Result<ControlFlow<ExitCode>> {
         let (args, world) = (self.args, &self.world);
-        let (rows, replicas) = (self.corpus.batch_size, world.replicas());
+        let (rows, replicas) = (self.data.batch_size(), world.replicas());
         ensure!(
             rows.is_multiple_of(replicas),
             "a batch of {rows} rows cannot be shared out to {replicas} replicas; make --batch-size a multiple of that"
@@ -61,10 +63,11 @@ impl Run<'_> {
         let mut checkpoints = Checkpoints::open(args, world)?;
         let (state, first) = self.start(checkpoints.as_mut())?;
         let steps = state.plan.steps;
-        let reporter = (world.rank() == 0).then(|| Reporter::new(first, steps, args)).transpose()?;
+        let reporter = (world.rank() == 0).then(|| Reporter::new(first, steps, D::UNIT, args)).transpose()?;
         let started = Instant::now();
         let mut training = Training::new(self, state, first, checkpoints, reporter);
-        let outcome = training.run_until(steps.min(args.stop_after.unwrap_or(steps)), &mut pass);
+        let outcome =
+            training.run_until(steps.min(args.stop_after.unwrap_or(steps)), &mut pass, &mut validate);
         let interrupted = training.finish(outcome, &mut pass)?;
 
         let done = training.done;
@@ -101,13 +104,13 @@ impl Run<'_> {
             .unwrap_or(Plan { steps: self.default_steps, lr: args.optimizer.lr_factor() * self.default_lr });
         let plan @ Plan { steps, lr } =
             Plan { steps: args.steps.unwrap_or(usual.steps), lr: args.lr.unwrap_or(usual.lr) };
-        let data = format!("--seed {} {}", args.seed, self.corpus.describe());
+        let data = format!("--seed {} {}", args.seed, self.data.describe());
         let recipe = format!("{} {data}", self.model_flag);
         // A model may lie at another path on each machine, but a checkpoint holds one.
         let shared = if checkpoints.is_some() { &recipe } else { &data };
         ensure!(
             launch::is_alike(world, shared)?,
-            "the ranks differ in their flags or text, and this one has {shared}; give all the same"
+            "the ranks differ in their flags or data, and this one has {shared}; give all the same"
         );
         let choice = Choice {
             algorithm: args.optimizer,
@@ -136,13 +139,26 @@ impl Run<'_> {
         }
         Ok((state, first))
     }
+}
+
+impl Run<'_> {
+    /// The pass of a model that each rank has whole.
+    pub fn plain_pass(&self, model: &dyn LanguageModel) -> Result<impl Pass> {
+        let mut parallel = DataParallel::new(&self.world, &self.vars, DataParallelConfig::default())?;
+        Ok(move |batch: &Batch, scaler: &LossScaler| {
+            let loss = model.loss(&batch.inputs, &batch.targets)?;
+            let loss = self.world.weigh_loss(&loss, batch.targets.elem_count())?;
+            let grads = parallel.backward(&loss, scaler)?;
+            Ok((self.world.mean(&loss)?, grads))
+        })
+    }
 
     pub fn validation_loss(&self, model: &dyn LanguageModel) -> Result<f64> {
         const MAX_BATCHES: usize = 8;
         let (mut total, mut tokens) = (0.0, 0.0);
         // In parts no larger than a replica's in training.
-        let rows = self.corpus.batch_size.div_ceil(self.world.replicas());
-        for batch in self.corpus.validation_batches(MAX_BATCHES, rows)? {
+        let rows = self.data.batch_size.div_ceil(self.world.replicas());
+        for batch in self.data.validation_batches(MAX_BATCHES, rows)? {
             let count = batch.inputs.elem_count() as f64;
             total += count * f64::from(model.loss(&batch.inputs, &batch.targets)?.to_scalar::<f32>()?);
             tokens += count;

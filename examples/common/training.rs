@@ -1,18 +1,20 @@
 //! The training loop. Whatever ends it, a healthy state is saved and a diverged one is not.
 
+use super::data::Data;
 use super::health::Health;
 use super::interrupt;
 use super::metrics::{Reporter, Step};
 use super::resume::{Checkpoints, State};
-use super::trainer::{Pass, Run};
+use super::statistics::Statistics;
+use super::trainer::{Pass, Run, Validate};
 use anyhow::{Result, anyhow};
 use candle_apex::amp::Stalled;
 use candle_core::Tensor;
 use candle_core::backprop::GradStore;
 use std::time::Instant;
 
-pub struct Training<'a> {
-    run: &'a Run<'a>,
+pub struct Training<'a, D> {
+    run: &'a Run<'a, D>,
     pub state: State,
     checkpoints: Option<Checkpoints>,
     reporter: Option<Reporter>,
@@ -27,15 +29,15 @@ pub struct Training<'a> {
     report_failure: Option<anyhow::Error>,
 }
 
-impl<'a> Training<'a> {
+impl<'a, D: Data> Training<'a, D> {
     pub fn new(
-        run: &'a Run<'a>,
+        run: &'a Run<'a, D>,
         state: State,
         first: usize,
         checkpoints: Option<Checkpoints>,
         reporter: Option<Reporter>,
     ) -> Self {
-        let (health, started) = (Health::new(run.vocabulary), Instant::now());
+        let (health, started) = (Health::new(run.classes), Instant::now());
         Self {
             run,
             state,
@@ -51,23 +53,24 @@ impl<'a> Training<'a> {
     }
 
     /// Returns whether it was asked to stop.
-    pub fn run_until(&mut self, last: usize, pass: &mut impl Pass) -> Result<bool> {
+    pub fn run_until(
+        &mut self,
+        last: usize,
+        pass: &mut impl Pass,
+        validate: &mut impl Validate,
+    ) -> Result<bool> {
         let world = &self.run.world;
         while self.done < last {
             // Read first, since it waits for the device.
             let lr = self.state.optimizers[0].next_learning_rate()?;
-            let (loss, grads) = self.next_pass(pass)?;
-            // Only now does the loss show whether the last step has left weights that are worth saving.
-            if let Some(checkpoints) = self.checkpoints.as_mut().filter(|_| self.done > self.first)
-                && world.any(checkpoints.is_due(self.done))?
-                && self.health.fault(loss.to_scalar()?).is_none()
-            {
-                checkpoints.save(self.done, &self.state, false)?;
-            }
+            let (loss, grads) = self.pass_and_save(pass)?;
             let report = self.step(lr, &loss, &grads)?;
             // Before the report, since this fails if a lost rank has made garbage of the step.
             world.any(false)?;
-            self.report_failure = self.reporter.as_mut().and_then(|reporter| reporter.report(&report).err());
+            self.report(|reporter| reporter.report(&report));
+            if let Some(validation) = validate(self.done, self.state.plan.steps)? {
+                self.report(|reporter| reporter.report_validation(report.step, &validation));
+            }
             let is_asked = self.checkpoints.is_some() && interrupt::requested();
             if world.any(is_asked || self.report_failure.is_some())? {
                 return Ok(true);
@@ -76,10 +79,44 @@ impl<'a> Training<'a> {
         Ok(false)
     }
 
+    fn report(&mut self, write: impl FnOnce(&mut Reporter) -> Result<()>) {
+        if self.report_failure.is_none() {
+            self.report_failure = self.reporter.as_mut().and_then(|reporter| write(reporter).err());
+        }
+    }
+
     fn next_pass(&self, pass: &mut impl Pass) -> Result<(Tensor, GradStore)> {
-        let Run { corpus, args, world, .. } = self.run;
-        let batch = corpus.training_batch(args.seed, self.done + 1)?;
-        Ok(pass(&batch.part(world.replica(), world.replicas())?, &self.state.scaler)?)
+        let Run { data, args, world, .. } = self.run;
+        let rows = data.batch_size() / world.replicas();
+        let own = world.replica() * rows..(world.replica() + 1) * rows;
+        Ok(pass(&data.training_rows(args.seed, self.done + 1, own)?, &self.state.scaler)?)
+    }
+
+    /// A save that is due waits for the next pass, whose loss shows whether the weights are worth saving.
+    fn pass_and_save(&mut self, pass: &mut impl Pass) -> Result<(Tensor, GradStore)> {
+        let is_due = match self.checkpoints.as_ref().filter(|_| self.done > self.first) {
+            Some(checkpoints) => self.run.world.any(checkpoints.is_due(self.done))?,
+            None => false,
+        };
+        let before = is_due.then(|| Statistics::of(&self.run.vars)).transpose()?;
+        let (loss, grads) = self.next_pass(pass)?;
+        if let Some((before, checkpoints)) = before.zip(self.checkpoints.as_mut())
+            && self.health.fault(loss.to_scalar()?).is_none()
+        {
+            let after = Statistics::of(&self.run.vars)?;
+            before.restore()?;
+            checkpoints.save(self.done, &self.state, false)?;
+            after.restore()?;
+        }
+        Ok((loss, grads))
+    }
+
+    /// The next batch's loss, from a pass that leaves no trace.
+    fn next_loss(&self, pass: &mut impl Pass) -> Result<f32> {
+        let before = Statistics::of(&self.run.vars)?;
+        let outcome = self.next_pass(pass);
+        before.restore()?;
+        Ok(outcome?.0.to_scalar()?)
     }
 
     fn step(&mut self, lr: f64, loss: &Tensor, grads: &GradStore) -> Result<Step> {
@@ -96,7 +133,7 @@ impl<'a> Training<'a> {
         self.health.note_step(status.last_step_skipped, status.scale);
         let reports =
             optimizers.iter().map(|optimizer| optimizer.last_step()).collect::<Result<Vec<_>, _>>()?;
-        let tokens = (self.done - self.first) * self.run.corpus.batch_size * self.run.corpus.context;
+        let units = (self.done - self.first) * self.run.data.units_in_a_batch();
         Ok(Step {
             step: self.done,
             loss: loss.to_scalar()?,
@@ -104,7 +141,7 @@ impl<'a> Training<'a> {
             grad_norm: reports.iter().flatten().map(|report| report.grad_norm).reduce(f64::hypot),
             loss_scale: status.scale,
             skipped: status.last_step_skipped,
-            tokens_per_second: tokens as f64 / self.started.elapsed().as_secs_f64(),
+            units_per_second: units as f64 / self.started.elapsed().as_secs_f64(),
         })
     }
 
@@ -112,7 +149,7 @@ impl<'a> Training<'a> {
     pub fn finish(&mut self, mut outcome: Result<bool>, pass: &mut impl Pass) -> Result<bool> {
         let mut loss = 0.0;
         if outcome.is_ok() {
-            match self.next_pass(pass).and_then(|(loss, _)| Ok(loss.to_scalar()?)) {
+            match self.next_loss(pass) {
                 Ok(next) => loss = next,
                 Err(error) => outcome = Err(error),
             }

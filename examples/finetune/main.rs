@@ -3,7 +3,6 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod family;
-mod source;
 
 use anyhow::{Context, Result, ensure};
 use candle_apex::amp::{MixedVarMap, Precision};
@@ -12,17 +11,32 @@ use candle_apex::hub::Tokenizer;
 use candle_apex::models::LanguageModel;
 use candle_core::{DType, Device, Tensor};
 use clap::Parser;
-use common::args::RunArgs;
-use common::data::Corpus;
+use common::args::{RunArgs, TextArgs};
+use common::data::{Corpus, Data};
 use common::launch::as_rank;
 use common::sample;
+use common::source::{Kind, Source, decode};
 use common::trainer::Run;
 use family::Family;
-use source::{Source, decode};
 use std::collections::HashMap;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+
+const LANGUAGE_MODEL: Kind = Kind {
+    companions: &[
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "special_tokens_map.json",
+        "vocab.json",
+        "merges.txt",
+        "generation_config.json",
+        "added_tokens.json",
+        "chat_template.jinja",
+    ],
+    needs_one_of: &["tokenizer.json", "merges.txt"],
+    check_config: |config| Family::from_config(config).map(drop),
+};
 
 /// Fine-tunes a pretrained language model on a text, and exports it as a Hugging Face folder.
 #[derive(Parser)]
@@ -33,6 +47,8 @@ struct Args {
     /// Export the result to this folder, in f32
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
+    #[command(flatten)]
+    text: TextArgs,
     #[command(flatten)]
     run: RunArgs,
     /// cpu, cuda:N, or cuda for the GPU of this rank [default: cuda in a build with that feature, else cpu]
@@ -48,14 +64,14 @@ fn main() -> Result<ExitCode> {
     as_rank(&args.run, args.device.as_deref(), |world| finetune(&args, world))
 }
 
-fn finetune(Args { model, out, run: args, probe, .. }: &Args, world: &World) -> Result<ExitCode> {
+fn finetune(
+    Args { model, out, text: text_args, run: args, probe, .. }: &Args,
+    world: &World,
+) -> Result<ExitCode> {
     let device = world.device();
     let [out, probe] = [out, probe].map(|path| path.as_deref().filter(|_| world.rank() == 0));
-    let text = decode(&args.read_text()?).context("cannot read --text")?;
-    // Rank 0 downloads while the others wait, since they may share its cache.
-    let early = (world.rank() == 0).then(|| Source::find(model)).transpose()?;
-    world.any(false)?;
-    let source = early.map_or_else(|| Source::find(model), Ok)?;
+    let text = decode(&text_args.read()?).context("cannot read --text")?;
+    let source = Source::find(model, &LANGUAGE_MODEL, world)?;
     let config = source.config()?;
     let (family, tokenizer) = (Family::from_config(&config)?, Tokenizer::from_folder(&source.folder)?);
     if let dropouts @ [_, ..] = &Family::dropouts(&config)[..] {
@@ -64,7 +80,7 @@ fn finetune(Args { model, out, run: args, probe, .. }: &Args, world: &World) -> 
     out.iter().try_for_each(|out| source.prepare_export(out))?;
     let mut outputs = out.map(|out| source.outputs(out)).unwrap_or_default();
     outputs.extend(probe.map(|path| ("--probe", path.into())));
-    common::outputs::check(args, outputs, source.inputs()?)?;
+    common::outputs::check(args, outputs, [source.inputs()?, text_args.inputs()].concat())?;
 
     let (tokens, (vocabulary, max_context)) = (tokenizer.encode(&text)?, family.limits());
     ensure!(
@@ -73,15 +89,15 @@ fn finetune(Args { model, out, run: args, probe, .. }: &Args, world: &World) -> 
     );
     let (precision, batch_size, context) =
         if device.is_cpu() { (Precision::F32, 2, 64) } else { (Precision::Bf16, 8, 256) };
-    let context = args.context.unwrap_or(context.min(max_context).min(tokens.len() / 4).max(1));
+    let context = text_args.context.unwrap_or(context.min(max_context).min(tokens.len() / 4).max(1));
     ensure!(context <= max_context, "--context is {context}; this model takes at most {max_context}");
     let run = Run {
         args,
         world: world.clone(),
         vars: MixedVarMap::new(args.precision.unwrap_or(precision)).seed(args.seed),
-        corpus: Corpus::new(tokens, args.batch_size.unwrap_or(batch_size), context, device)?,
+        data: Corpus::new(tokens, args.batch_size.unwrap_or(batch_size), context, device)?,
         model_flag: format!("--model {model}"),
-        vocabulary,
+        classes: vocabulary,
         default_steps: 40,
         default_lr: 5e-5,
         shard_optimizer: false,
@@ -97,14 +113,14 @@ fn finetune(Args { model, out, run: args, probe, .. }: &Args, world: &World) -> 
     if let Some(out) = &out {
         std::fs::create_dir_all(out).with_context(|| format!("cannot make --out {} again", out.display()))?;
         family.export(DType::F32).save(out.join("model.safetensors"), &run.vars)?;
-        source.export_companions(out)?;
+        source.export_companions(out, config)?;
         say!(world, "exported to {}", out.display());
     }
     if let Some((probe, path)) = probe {
         probe.finish(&*model, path)?;
     }
     say!(world, "validation loss {:.4}", run.validation_loss(&*model)?);
-    let tokens = sample::generate(&*model, &run.corpus, 32, vocabulary, args.seed)?;
+    let tokens = sample::generate(&*model, &run.data, 32, vocabulary, args.seed)?;
     say!(world, "sample:\n{}", sample::printable(&tokenizer.decode(&tokens)?));
     Ok(ExitCode::SUCCESS)
 }
@@ -114,7 +130,7 @@ struct Probe(HashMap<String, Tensor>);
 
 impl Probe {
     fn start(run: &Run, model: &dyn LanguageModel) -> Result<Self> {
-        let batch = run.corpus.training_batch(run.args.seed, 1)?;
+        let batch = run.data.training_rows(run.args.seed, 1, 0..run.data.batch_size)?;
         let loss = model.loss(&batch.inputs, &batch.targets)?;
         let (grads, mut tensors) = (loss.backward()?, HashMap::new());
         for name in run.vars.names() {

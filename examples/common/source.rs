@@ -1,8 +1,9 @@
 //! The files of a pretrained model: in a folder, or fetched from the Hugging Face hub.
 
-use crate::common::launch::warn;
-use crate::common::outputs::Named;
+use super::launch::warn;
+use super::outputs::Named;
 use anyhow::{Context, Result, ensure};
+use candle_apex::distributed::World;
 use candle_apex::hub::Repository;
 use serde_json::Value;
 use std::collections::BTreeSet;
@@ -12,48 +13,53 @@ use std::path::{Path, PathBuf};
 const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 
-/// Files that an export takes along, if the model has them.
-const COMPANIONS: [&str; 8] = [
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "vocab.json",
-    "merges.txt",
-    "generation_config.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-];
+/// What an example expects of its model.
+pub struct Kind {
+    /// Files that an export takes along, if the model has them.
+    pub companions: &'static [&'static str],
+    /// Without a network, the cache must have one of these beside the weights.
+    pub needs_one_of: &'static [&'static str],
+    /// Refuses a config.json before the large download.
+    pub check_config: fn(&Value) -> Result<()>,
+}
 
 pub struct Source {
     pub folder: PathBuf,
+    companions: &'static [&'static str],
 }
 
 impl Source {
-    pub fn find(name_or_dir: &str) -> Result<Self> {
+    /// Rank 0 downloads while the others wait, since they may share its cache.
+    pub fn find(name_or_dir: &str, kind: &Kind, world: &World) -> Result<Self> {
+        let early = (world.rank() == 0).then(|| Self::locate(name_or_dir, kind)).transpose()?;
+        world.any(false)?;
+        early.map_or_else(|| Self::locate(name_or_dir, kind), Ok)
+    }
+
+    fn locate(name_or_dir: &str, kind: &Kind) -> Result<Self> {
         let path = Path::new(name_or_dir);
         if path.is_dir() {
-            return Ok(Self { folder: path.into() });
+            return Ok(Self { folder: path.into(), companions: kind.companions });
         }
         let repository = Repository::new(name_or_dir);
         ensure!(
             !path.exists() && (repository.is_ok() || name_or_dir.split('/').count() <= 2),
             "--model {name_or_dir:?} is neither a folder nor a name on the hub; give the folder that holds config.json"
         );
-        repository.map_err(Into::into).and_then(|repository| Self::fetch(&repository)).with_context(|| {
-            format!("--model {name_or_dir} is not a folder, and cannot be fetched from the hub")
-        })
+        repository.map_err(Into::into).and_then(|repository| Self::fetch(&repository, kind)).with_context(
+            || format!("--model {name_or_dir} is not a folder, and cannot be fetched from the hub"),
+        )
     }
 
-    fn fetch(repository: &Repository) -> Result<Self> {
+    fn fetch(repository: &Repository, kind: &Kind) -> Result<Self> {
         let required =
             |file: &str| repository.get(file)?.with_context(|| format!("the hub has no {file} for it"));
         let folder = required("config.json")?.parent().context("the hub's cache has no folder")?.into();
-        let source = Self { folder };
-        // Before the large download.
-        super::family::Family::from_config(&source.config()?)?;
-        let is_cached = |files: [&str; 2]| files.iter().any(|file| repository.cached(file).is_some());
-        let works_offline = is_cached([WEIGHTS, INDEX]) && is_cached(["tokenizer.json", "merges.txt"]);
-        match COMPANIONS.iter().try_for_each(|file| repository.get(file).map(drop)) {
+        let source = Self { folder, companions: kind.companions };
+        (kind.check_config)(&source.config()?)?;
+        let is_cached = |files: &[&str]| files.iter().any(|file| repository.cached(file).is_some());
+        let works_offline = is_cached(&[WEIGHTS, INDEX]) && is_cached(kind.needs_one_of);
+        match kind.companions.iter().try_for_each(|file| repository.get(file).map(drop)) {
             Err(error) if works_offline => warn(&format!("{error}; going on with the files in the cache")),
             fetched => fetched?,
         }
@@ -73,7 +79,7 @@ impl Source {
         let paths = fs::read_dir(&self.folder)?.map(|entry| entry.map(|entry| entry.path()));
         let is_part = |path: &PathBuf| {
             let name = path.file_name().unwrap_or_default().to_string_lossy();
-            COMPANIONS.contains(&&*name)
+            self.companions.contains(&&*name)
                 || ["config.json", INDEX].contains(&&*name)
                 || name.starts_with("model") && name.ends_with(".safetensors")
         };
@@ -87,7 +93,7 @@ impl Source {
 
     /// The files that an export to `out` writes.
     pub fn outputs(&self, out: &Path) -> Vec<Named> {
-        let companions = COMPANIONS.into_iter().filter(|file| self.folder.join(file).exists());
+        let companions = self.companions.iter().copied().filter(|file| self.folder.join(file).exists());
         companions.chain(["config.json", WEIGHTS]).map(|file| ("--out", out.join(file))).collect()
     }
 
@@ -102,7 +108,7 @@ impl Source {
             out.canonicalize()? != self.folder.canonicalize()?,
             "--out would overwrite the --model; name another folder"
         );
-        for file in COMPANIONS.into_iter().chain(["config.json", WEIGHTS, INDEX]) {
+        for file in self.companions.iter().copied().chain(["config.json", WEIGHTS, INDEX]) {
             // Writing through a link could overwrite the pretrained model, and a leftover would be loaded with this one.
             let is_written = file == WEIGHTS || (file != INDEX && self.folder.join(file).exists());
             let path = out.join(file);
@@ -117,13 +123,12 @@ impl Source {
             .with_context(|| format!("cannot write to --out {}", out.display()))
     }
 
-    /// Writes all but the weights.
-    pub fn export_companions(&self, out: &Path) -> Result<()> {
+    /// Writes all but the weights, with `config` as config.json.
+    pub fn export_companions(&self, out: &Path, mut config: Value) -> Result<()> {
         let write = |file: &str, text: String| {
             fs::write(out.join(file), text)
                 .with_context(|| format!("cannot write {file} to --out {}", out.display()))
         };
-        let mut config = self.config()?;
         // transformers would otherwise round the f32 weights to the original's dtype.
         for key in ["dtype", "torch_dtype"] {
             if let Some(dtype) = config.get_mut(key) {
@@ -131,7 +136,7 @@ impl Source {
             }
         }
         write("config.json", format!("{config:#}\n"))?;
-        let mut present = COMPANIONS.into_iter().filter(|file| self.folder.join(file).exists());
+        let mut present = self.companions.iter().copied().filter(|file| self.folder.join(file).exists());
         present.try_for_each(|file| write(file, read_text(&self.folder.join(file))?))
     }
 }
@@ -141,7 +146,7 @@ fn read_text(path: &Path) -> Result<String> {
     read().with_context(|| format!("cannot read {}", path.display()))
 }
 
-fn read_json(path: &Path) -> Result<Value> {
+pub fn read_json(path: &Path) -> Result<Value> {
     serde_json::from_str(&read_text(path)?).with_context(|| format!("{} is not valid JSON", path.display()))
 }
 

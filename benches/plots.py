@@ -1,4 +1,4 @@
-"""Draws the docs' pictures as SVG: loss curves, pipeline traces, or the README's table of steps."""
+"""Draws the docs' pictures as SVG: curves of loss or accuracy, pipeline traces, or the README's table of steps."""
 
 import argparse
 import json
@@ -9,41 +9,63 @@ from pathlib import Path
 WIDTH, LEFT, RIGHT = 760, 70, 740
 BLUE, ORANGE, GREEN, GREY = "#2166ac", "#d95f02", "#1b9e77", "#999"
 
+Series = dict[str, list[tuple[float, float]]]
+
 
 def text(x: float, y: float, words: str, anchor: str = "start", color: str = "#222") -> str:
     return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" fill="{color}">{escape(words)}</text>'
 
 
-def curves(files: list[Path]) -> tuple[list[str], float]:
-    """From the file of `pytorch_step.py curve`, or from examples' `--metrics` files ending in .jsonl."""
-    series: dict[str, list[float]] = {}
-    for file in files:
-        if file.suffix == ".jsonl":
-            series[file.stem] = [json.loads(line)["loss"] for line in file.read_text().splitlines()]
-        else:
-            series |= json.loads(file.read_text())
-    steps, top = max(map(len, series.values())), 2 * math.ceil(max(map(max, series.values())) / 2)
+def chart(series: Series, names: tuple[str, str], xs: range, ys: range) -> tuple[list[str], float]:
+    """A line for each series. `xs` and `ys` are the ticks of the axes, which `names` label."""
+    end = max(xs[-1], *(x for points in series.values() for x, _ in points))
 
-    def at(step: float, loss: float) -> tuple[float, float]:
-        return LEFT + (RIGHT - LEFT) * step / steps, 280 - 260 * loss / top
+    def at(x: float, y: float) -> tuple[float, float]:
+        return LEFT + (RIGHT - LEFT) * x / end, 280 - 260 * (y - ys[0]) / (ys[-1] - ys[0])
 
-    shapes = [text(10, 154, "loss"), text((LEFT + RIGHT) / 2, 316, "step", "middle")]
-    for loss in range(0, top + 1, 2):
-        y = at(0, loss)[1]
+    shapes = [text(10, 154, names[1]), text((LEFT + RIGHT) / 2, 316, names[0], "middle")]
+    for tick in ys:
+        y = at(0, tick)[1]
         shapes += [
             f'<path d="M{LEFT} {y:.1f}H{RIGHT}" stroke="#ddd"/>',
-            text(LEFT - 8, y + 4, str(loss), "end"),
+            text(LEFT - 8, y + 4, str(tick), "end"),
         ]
-    shapes += [
-        text(at(step, 0)[0], 298, str(step), "middle")
-        for step in range(0, steps + 1, 50 * math.ceil(steps / 500))
-    ]
-    for index, ((name, losses), color) in enumerate(zip(series.items(), [BLUE, ORANGE, GREEN], strict=False)):
+    shapes += [text(at(tick, 0)[0], 298, str(tick), "middle") for tick in xs]
+    for index, ((name, values), color) in enumerate(zip(series.items(), [BLUE, ORANGE, GREEN], strict=False)):
         stroke = 3 - 2 * index / max(1, len(series) - 1)
-        points = " ".join("{:.1f},{:.1f}".format(*at(step, loss)) for step, loss in enumerate(losses, 1))
+        points = " ".join("{:.1f},{:.1f}".format(*at(x, y)) for x, y in values)
         shapes.append(f'<polyline points="{points}" fill="none" stroke="{color}" stroke-width="{stroke}"/>')
-        shapes.append(text(RIGHT, 40 + 16 * index, name, "end", color))
+        shapes.append(text(RIGHT, 140 + 16 * index, name, "end", color))
     return shapes, 326
+
+
+def metrics(file: Path, x: str, y: str) -> list[tuple[float, float]]:
+    """From the lines of an example's `--metrics` file that have a `y`."""
+    return [(line[x], line[y]) for line in map(json.loads, file.read_text().splitlines()) if y in line]
+
+
+def curves(files: list[Path]) -> tuple[list[str], float]:
+    """From the file of `pytorch_step.py curve`, or from examples' `--metrics` files ending in .jsonl."""
+    series: Series = {}
+    for file in files:
+        if file.suffix == ".jsonl":
+            series[file.stem] = metrics(file, "step", "loss")
+        else:
+            series |= {
+                name: list(enumerate(losses, 1)) for name, losses in json.loads(file.read_text()).items()
+            }
+    steps, top = max(map(len, series.values())), max(y for points in series.values() for _, y in points)
+    xs, ys = range(0, steps + 1, 50 * math.ceil(steps / 500)), range(0, 2 * math.ceil(top / 2) + 1, 2)
+    return chart(series, ("step", "loss"), xs, ys)
+
+
+def accuracy(files: list[Path]) -> tuple[list[str], float]:
+    """From `--metrics` files of the `vision` example."""
+    series = {file.stem: [(x, 100 * y) for x, y in metrics(file, "epoch", "accuracy")] for file in files}
+    epochs, percents = zip(*(point for points in series.values() for point in points), strict=True)
+    xs = range(0, round(max(epochs)) + 1, math.ceil(max(epochs) / 20))
+    ys = range(2 * int(min(percents) / 2), math.ceil(max(percents)) + 2, 2)
+    return chart(series, ("epoch", "% right"), xs, ys)
 
 
 def traces(files: list[Path]) -> tuple[list[str], float]:
@@ -83,7 +105,7 @@ def steps(files: list[Path]) -> tuple[list[str], float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    kinds = {"curves": curves, "traces": traces, "steps": steps}
+    kinds = {"curves": curves, "accuracy": accuracy, "traces": traces, "steps": steps}
     parser.add_argument("kind", choices=kinds)
     parser.add_argument("files", type=Path, nargs="+")
     args = parser.parse_args()

@@ -16,16 +16,12 @@ use candle_apex::{autograd, device};
 use candle_core::{DType, Device, Tensor, Var};
 use candle_nn::{Optimizer, VarBuilder};
 use std::collections::HashMap;
-use support::Bench;
+use support::{Bench, gib};
 
 type Build<'a> = &'a dyn Fn(VarBuilder) -> candle_core::Result<Box<dyn LanguageModel>>;
 
 fn gpt2(config: Gpt2Config) -> impl Fn(VarBuilder) -> candle_core::Result<Box<dyn LanguageModel>> {
     move |vb| Ok(Box::new(Gpt2::new(config, vb)?))
-}
-
-fn gib(device: &Device, figure: fn(device::Memory) -> u64) -> Result<f64> {
-    Ok(device::memory(device)?.map_or(f64::NAN, |memory| figure(memory) as f64 / f64::from(1 << 30)))
 }
 
 fn steps(

@@ -29,6 +29,11 @@ pub fn gpt2_sizes() -> Vec<usize> {
     [&[50304 * w, 1024 * w, w, w][..], &block.repeat(12)].concat()
 }
 
+pub fn gib(device: &Device, figure: fn(candle_apex::device::Memory) -> u64) -> Result<f64> {
+    Ok(candle_apex::device::memory(device)?
+        .map_or(f64::NAN, |memory| figure(memory) as f64 / f64::from(1 << 30)))
+}
+
 pub fn median(mut samples: Vec<f64>) -> f64 {
     samples.sort_by(f64::total_cmp);
     samples[samples.len() / 2]

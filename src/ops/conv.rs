@@ -196,24 +196,25 @@ fn run(
 ) -> Result<Tensor> {
     let (there, back) =
         if is_transposed { (Pass::InputGrad, Pass::Output) } else { (Pass::Output, Pass::InputGrad) };
-    let (x, w) = (to_last(xs)?, to_last(weight)?);
-    let y = geometry.run(there, &x, &w)?;
+    let y = geometry.run(there, &to_last(xs)?, &to_last(weight)?)?;
     if let Some(bias) = bias {
         add_bias(&y, &dense(bias)?)?;
     }
-    // Each is needed only for the other's gradient.
-    let (x, w) = (weight.track_op().then_some(x), xs.track_op().then_some(w));
+    // Each is needed only for the other's gradient. A copy with its channels last would add to the peak of memory, so
+    // backward makes it again.
     let reads = [weight.track_op().then_some(xs), xs.track_op().then_some(weight)];
+    let [x, w] = reads.map(|read| read.map(Tensor::detach));
     attach_image(&[Some(xs), Some(weight), bias], &reads, y, |_| {
         move |upstream: Upstream, wanted: &[bool]| {
             let dy = upstream.total()?;
             let dbias = wanted[2].then(|| bias_grad(&dy)).transpose()?;
             let dweight = x.as_ref().map(|x| {
-                let (input, output) = if is_transposed { (&dy, x) } else { (x, &dy) };
+                let x = to_last(x)?;
+                let (input, output) = if is_transposed { (&dy, &x) } else { (&x, &dy) };
                 view_first(&geometry.run(Pass::WeightGrad, input, output)?)
             });
             // Last, so that it is still in cache for the op that takes it.
-            let dx = w.as_ref().map(|w| view_first(&geometry.run(back, &dy, w)?));
+            let dx = w.as_ref().map(|w| view_first(&geometry.run(back, &dy, &to_last(w)?)?));
             Ok(vec![dx.transpose()?, dweight.transpose()?, dbias])
         }
     })

@@ -255,7 +255,8 @@ fn bad_norms_are_named(device: &Device) -> Result<()> {
         norm.forward_train(&ones(&[1, 4, 1, 1])),
         &["[1, 4, 1, 1]", "one value a channel", "larger batch"],
     );
-    assert_error(norm.forward_train(&ones(&[0, 4, 2])), &["no value"]);
+    // candle cannot fill an empty tensor on a GPU.
+    assert_error(norm.forward_train(&Tensor::zeros((0, 4, 2), F32, device)?), &["no value"]);
     assert_eq!(values(norm.running_mean()), [0.0; 4]);
     assert_eq!(norm.forward_t(&ones(&[1, 4]), false)?.dims(), [1, 4]);
     assert_error(norm.forward_train(&ones(&[2, 3, 4])), &["[2, 3, 4]", "[batch, 4, ..]"]);

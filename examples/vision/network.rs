@@ -145,7 +145,7 @@ impl Network {
     }
 
     /// The name in the model's files for one of ours.
-    fn their_name(&self, name: &str) -> Option<String> {
+    pub fn their_name(&self, name: &str) -> Option<String> {
         if is_of_transformers(&self.config) {
             ResNetConfig::transformers_name(name)
         } else {

@@ -5,6 +5,7 @@ use crate::common::outputs::check_writable;
 use crate::common::statistics::Statistics;
 use crate::common::trainer::Run;
 use crate::loader::Loader;
+use crate::network::Network;
 use anyhow::{Context, Result};
 use candle_apex::loss::cross_entropy;
 use candle_apex::models::ResNet;
@@ -18,7 +19,7 @@ pub struct Probe<'a> {
 }
 
 impl<'a> Probe<'a> {
-    pub fn start(run: &Run<Loader>, model: &ResNet, path: &'a Path) -> Result<Self> {
+    pub fn start(run: &Run<Loader>, network: &Network, model: &ResNet, path: &'a Path) -> Result<Self> {
         check_writable(path, "--probe")?;
         let rows = run.data.batch_size().div_ceil(run.world.replicas());
         let Batch { inputs, targets } = run.data.training_rows(run.args.seed, 1, 0..rows)?;
@@ -27,6 +28,7 @@ impl<'a> Probe<'a> {
         let (grads, mut tensors) = (loss.backward()?, HashMap::new());
         statistics.restore()?;
         for (name, var) in run.vars.names().into_iter().zip(run.vars.all_vars()) {
+            let name = network.their_name(&name).unwrap_or(name);
             let grad = grads.get(&var).map(|grad| grad.to_device(&Device::Cpu)).transpose()?;
             tensors.extend(grad.map(|grad| (format!("grad.{name}"), grad)));
         }

@@ -148,7 +148,7 @@ fn bad_flags_are_named_and_the_doctor_finds_nothing() -> Result<()> {
     for (ranks, line, words) in [
         (3, "train --batch-size 8", "8 rows cannot be shared out to 3 replicas"),
         (3, "pipeline --devices cpu,cpu", "3 ranks cannot form pipelines of 2 workers"),
-        (2, "train --seed RANK", "the ranks differ in their flags or text"),
+        (2, "train --seed RANK", "the ranks differ in their flags or data"),
         #[cfg(target_os = "linux")]
         (1, "train --checkpoint /proc", "cannot write to --checkpoint"),
         (2, "train --metrics no/such/file", "cannot write --metrics"),

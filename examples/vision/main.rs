@@ -158,7 +158,7 @@ fn train(args: &Args, world: &World) -> Result<ExitCode> {
         .probe
         .as_deref()
         .filter(|_| is_first)
-        .map(|path| Probe::start(&run, &model, path))
+        .map(|path| Probe::start(&run, &network, &model, path))
         .transpose()?;
     if let ControlFlow::Break(status) = fit(&run, &model)? {
         return Ok(status);
@@ -176,7 +176,7 @@ fn fit(run: &Run<Loader>, model: &ResNet) -> Result<ControlFlow<ExitCode>> {
     // So the run is the same on any number of ranks.
     let mut parallel =
         DataParallel::new(world, &run.vars, DataParallelConfig::default().sync_batch_norm(true))?;
-    let pass = |batch: &Batch, scaler: &LossScaler| {
+    let pass = |_, batch: &Batch, scaler: &LossScaler| {
         let loss = cross_entropy(&model.forward_t(&batch.inputs, true)?, &batch.targets)?;
         let grads = parallel.backward(&loss, scaler)?;
         Ok((world.mean(&loss)?, grads))

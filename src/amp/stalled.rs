@@ -4,8 +4,8 @@ use candle_core::Error;
 /// The error of a scaler that skips every step though its scale can go no lower: the model itself
 /// gives infinite or NaN gradients.
 ///
-/// [`LossScaler::step`] returns it until a step is clean again. On a GPU the news arrives without
-/// waiting, so it is late by the steps that are still queued.
+/// [`LossScaler::step`](super::LossScaler::step) returns it until a step is clean again. On a GPU the news
+/// arrives without waiting, so it is late by the steps that are still queued.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error(
     "training has stalled: {steps} or more steps in a row had infinite or NaN gradients with the loss scale at its \

@@ -72,7 +72,8 @@ struct Sweep {
     for (u32 column = thread; column < width; column += blockDim.x * blockDim.y) {
       const u32 own = channel - threadIdx.x * N + column;
       if (own >= args.channels) return;
-      float2 total = {0, 0};
+      // With few channels this is a chain of hundreds of terms, which f32 would round visibly.
+      double2 total = {0, 0};
 #pragma unroll 8
       for (u32 y = 0; y < blockDim.y; ++y) total.x += staged[y * width + column].x, total.y += staged[y * width + column].y;
       args.sums[(u64(sample) * args.channels + own) * gridDim.y + blockIdx.y] = finish(own, total.x, total.y);

@@ -4,8 +4,9 @@
 constexpr u32 THREADS = 256;
 
 struct RopeArgs {
-  // x is `rows` vectors of 2·half. Row r is at time (r / rows_per_time) % times of batch r / rows_per_batch.
-  u64 rows, half, rows_per_time, times, rows_per_batch, angle_batch_stride;
+  // x is `rows` vectors of `size`, whose first 2·half turn. Row r is at time (r / rows_per_time) % times of batch
+  // r / rows_per_batch.
+  u64 rows, half, size, rows_per_time, times, rows_per_batch, angle_batch_stride;
   const void *x, *cos, *sin;
   void* y;
   u32 dtype, angle_dtype, interleaved, packed;
@@ -15,10 +16,14 @@ struct RopeArgs {
 // A thread turns N pairs.
 template <class T, int N>
 __device__ __forceinline__ void rotate(const RopeArgs& args) {
-  const u64 thread = u64(blockIdx.x) * THREADS + threadIdx.x, row = thread / (args.half / N), pair = thread * N - row * args.half;
+  const u64 pairs = (args.size + 1) / 2, thread = u64(blockIdx.x) * THREADS + threadIdx.x, row = thread / (pairs / N), pair = thread * N - row * pairs;
   if (row >= args.rows) return;
+  if (pair >= args.half) {
+    for (u64 at = 2 * pair; at < min(2 * (pair + N), args.size); at += N) Pack<T, N>::load(args.x, row * args.size + at).store(args.y, row * args.size + at);
+    return;
+  }
   const u64 angle = row / args.rows_per_batch * args.angle_batch_stride + row / args.rows_per_time % args.times * args.half + pair;
-  const u64 first = 2 * row * args.half + (args.interleaved ? 2 * pair : pair), second = first + (args.interleaved ? N : args.half);
+  const u64 first = row * args.size + (args.interleaved ? 2 * pair : pair), second = first + (args.interleaved ? N : args.half);
   const Pack<T, N> in[2] = {Pack<T, N>::load(args.x, first), Pack<T, N>::load(args.x, second)};
   float cos[N], sin[N], out[2][N];
   with_type(args.angle_dtype, [&](auto type) {

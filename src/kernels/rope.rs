@@ -3,13 +3,15 @@
 use super::{Output, dense, device};
 use candle_core::{Result, Tensor};
 
-/// A rotation of vectors of `2·half` elements. Vector `r` is at time `(r / rows_per_time) % times`.
+/// A rotation of the first `2·half` elements of vectors. Vector `r` is at time `(r / rows_per_time) % times`.
 #[derive(Clone)]
 pub struct Rope {
     /// `[time, half]` or `[batch, time, half]`, of one dtype.
     pub cos: Tensor,
     pub sin: Tensor,
     pub half: usize,
+    /// The elements of a vector.
+    pub size: usize,
     pub rows_per_time: usize,
     pub times: usize,
     pub rows_per_batch: usize,

@@ -10,10 +10,15 @@ use candle_core::{Result, Tensor};
 /// The rows of `table` that `ids` name. candle's own backward sums in the table's dtype, where a
 /// bf16 gradient stops growing after 256 uses of one id.
 pub fn embedding(table: &Tensor, ids: &Tensor) -> Result<Tensor> {
-    kernels::check_supported(table, "embedding: the table")?;
-    Pair { op: "embedding", given: ("the index tensor", ids), like: ("the table", table) }.same_device()?;
+    look_up("embedding", "embedding: the token", table, ids)
+}
+
+/// The same for another op. `what` names an index in errors.
+pub fn look_up(op: &str, what: &'static str, table: &Tensor, ids: &Tensor) -> Result<Tensor> {
+    kernels::check_supported(table, format_args!("{op}: the table"))?;
+    Pair { op, given: ("the index tensor", ids), like: ("the table", table) }.same_device()?;
     let ((entries, width), table_id, shape) = (table.dims2()?, table.id(), table.shape().clone());
-    let range = Range { what: "embedding: the token", limit: entries, ignored: None, is_comparison: false };
+    let range = Range { what, limit: entries, ignored: None, is_comparison: false };
     with_checked(ids, range, |checked| {
         let rows = gather(&dense(table)?, &checked.indices, [ids.dims(), &[width]].concat().into())?;
         let [rows] = attach(&[Some(table)], &[], [Output::take(rows)?], |_| {

@@ -86,6 +86,7 @@ mod optim_trajectories;
 mod pipeline;
 mod recompute;
 mod rendezvous;
+mod rope;
 mod scaled_gradients;
 mod scaler;
 mod schedules;

@@ -6,7 +6,7 @@ use crate::kernels::rope::Rope;
 use candle_core::{Result, Tensor};
 
 pub fn rotate(rope: &Rope, x: &Tensor, direction: f32, y: &mut Output) -> Result<()> {
-    let (half, width, rows) = (rope.half, 2 * rope.half, x.elem_count() / (2 * rope.half));
+    let (half, width, rows) = (rope.half, rope.size, x.elem_count() / rope.size);
     let (step, gap) = if rope.interleaved { (2, 1) } else { (1, half) };
     reading([Some(x), Some(&rope.cos), Some(&rope.sin)], |[x, cos, sin]| {
         let (x, cos, sin) = (required(x)?, required(cos)?, required(sin)?);

@@ -9,6 +9,7 @@ const MODULE: Module = module!("rope");
 struct RopeArgs {
     rows: usize,
     half: usize,
+    size: usize,
     rows_per_time: usize,
     times: usize,
     rows_per_batch: usize,
@@ -25,11 +26,13 @@ struct RopeArgs {
 pub fn rotate(gpu: &Gpu, rope: &Rope, x: &Tensor, direction: f32, y: &mut Output) -> Result<()> {
     const THREADS: usize = 256;
     const PACKED_PAIRS: usize = 8;
-    let &Rope { half, rows_per_time, times, rows_per_batch, .. } = rope;
-    let (pairs, packed) = (x.elem_count() / 2, half.is_multiple_of(PACKED_PAIRS));
+    let &Rope { half, size, rows_per_time, times, rows_per_batch, .. } = rope;
+    let rows = x.elem_count() / size;
+    let packed = half.is_multiple_of(PACKED_PAIRS) && size.is_multiple_of(2 * PACKED_PAIRS);
     let args = RopeArgs {
-        rows: pairs / half,
+        rows,
         half,
+        size,
         rows_per_time,
         times,
         rows_per_batch,
@@ -46,7 +49,7 @@ pub fn rotate(gpu: &Gpu, rope: &Rope, x: &Tensor, direction: f32, y: &mut Output
         packed: packed.into(),
         direction,
     };
-    let blocks = pairs.div_ceil(if packed { THREADS * PACKED_PAIRS } else { THREADS });
+    let blocks = (rows * size.div_ceil(2)).div_ceil(if packed { THREADS * PACKED_PAIRS } else { THREADS });
     // SAFETY: the tensors are dense, and there is an angle for each batch, time and pair.
     unsafe { gpu.launch(&MODULE, "rope", Launch::linear(blocks, THREADS), &args) }
 }

@@ -10,6 +10,9 @@ use std::process::{Command, ExitCode};
 
 const OLDEST_GPU: u32 = 75;
 
+/// If this is set, Hopper gets the attention kernels of other GPUs, so that they can be tested on it.
+const PORTABLE_ATTENTION: &str = "CANDLE_APEX_PORTABLE_ATTENTION";
+
 fn main() -> ExitCode {
     println!("cargo::rerun-if-changed=build.rs");
     if env::var_os("CARGO_FEATURE_CUDA").is_some()
@@ -23,7 +26,9 @@ fn main() -> ExitCode {
 
 fn compile_kernels() -> Result<(), String> {
     println!("cargo::rerun-if-changed=cuda");
-    for variable in TOOLKIT_VARIABLES.iter().chain(&["NVCC", "NVCC_CCBIN", "CUDA_COMPUTE_CAP"]) {
+    for variable in
+        TOOLKIT_VARIABLES.iter().chain(&["NVCC", "NVCC_CCBIN", "CUDA_COMPUTE_CAP", PORTABLE_ATTENTION])
+    {
         println!("cargo::rerun-if-env-changed={variable}");
     }
     let out_dir = PathBuf::from(env::var_os("OUT_DIR").ok_or("cargo did not set OUT_DIR")?);
@@ -34,6 +39,10 @@ fn compile_kernels() -> Result<(), String> {
     let Target { sm, suffix } = find_target()?;
     println!("cargo::rustc-env=CANDLE_APEX_TOOLKIT={toolkit}");
     println!("cargo::rustc-env=CANDLE_APEX_TARGET={sm}{}", String::from_iter(suffix));
+    let uses_wgmma = sm == 90 && env::var_os(PORTABLE_ATTENTION).is_none();
+    if uses_wgmma {
+        println!("cargo::rustc-env=CANDLE_APEX_HOPPER=1");
+    }
     // As candle's build does, for a default compiler that is too new for the toolkit.
     let host_compiler =
         env::var_os("NVCC_CCBIN").map(|path| ["-allow-unsupported-compiler".into(), "-ccbin".into(), path]);
@@ -48,7 +57,7 @@ fn compile_kernels() -> Result<(), String> {
         let job = Command::new(&nvcc)
             .args(["-fatbin", "-std=c++17", "-O3", "--expt-relaxed-constexpr"])
             .args(host_compiler.iter().flatten())
-            .args(targets(sm, name == "attention.cu"))
+            .arg(code_for(sm, uses_wgmma && name == "attention.cu"))
             .arg(&source)
             .arg("-o")
             .arg(out_dir.join(name).with_extension("fatbin"))
@@ -64,16 +73,13 @@ fn compile_kernels() -> Result<(), String> {
     Ok(())
 }
 
-/// Machine code for the GPU, and PTX for the newer ones that candle's kernels may run on. Hopper's own
-/// matrix instructions need a target whose PTX runs nowhere else.
-fn targets(sm: u32, uses_wgmma: bool) -> Vec<String> {
-    if sm == 90 && uses_wgmma {
-        return vec![
-            "-gencode=arch=compute_90a,code=sm_90a".into(),
-            "-gencode=arch=compute_90,code=compute_90".into(),
-        ];
+/// Machine code for the GPU, and PTX for the newer ones that candle's kernels may run on. Hopper's own instructions need a
+/// target that runs nowhere else, but so does candle's build for Hopper.
+fn code_for(sm: u32, uses_wgmma: bool) -> String {
+    match uses_wgmma {
+        true => "-gencode=arch=compute_90a,code=sm_90a".into(),
+        false => format!("-gencode=arch=compute_{sm},code=[sm_{sm},compute_{sm}]"),
     }
-    vec![format!("-gencode=arch=compute_{sm},code=[sm_{sm},compute_{sm}]")]
 }
 
 /// As the driver counts them: 13000 for 13.0.

@@ -12,9 +12,12 @@ __device__ __forceinline__ void copy_async(uint4* shared, const void* global) {
 #endif
 }
 
-// From sm_80 on only. `shared` is an address in shared memory.
+// From sm_80 on only. `shared` is an address in shared memory. THROUGH_L1 is for a source that many threads read.
+template <bool THROUGH_L1 = false>
 __device__ __forceinline__ void copy_async_or_zero(u32 shared, const void* global, bool copy) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared), "l"(global), "r"(copy ? 16 : 0) : "memory");
+#define ASM(CACHE) asm volatile("cp.async." CACHE ".shared.global [%0], [%1], 16, %2;" ::"r"(shared), "l"(global), "r"(copy ? 16 : 0) : "memory")
+  if constexpr (THROUGH_L1) ASM("ca"); else ASM("cg");
+#undef ASM
 }
 
 // Closes a group of copies, which may be empty.

@@ -24,3 +24,17 @@ struct Dropout {
     return u32(random_word(key, index / 2) >> (index % 2 * 32)) >= threshold ? value * scale : 0;
   }
 };
+
+// Attention's weights are too many for a word each. A square of 64 queries by 64 keys has one odd word, and an element's
+// bits are that times a factor for its place: one multiplication, whichever way round a kernel holds the square.
+constexpr u32 SQUARE = 64;
+
+__device__ __forceinline__ u32 square_word(u64 key, u64 square) { return u32(random_word(key, square) >> 32) | 1; }
+
+// Only the place within the square counts.
+__device__ __forceinline__ u32 square_factor(u32 query, u32 key) {
+  u32 factor = 1, of_query = 0x915f77f5, of_key = 0x93d765dd;
+#pragma unroll
+  for (u32 bit = 1; bit < SQUARE; bit *= 2, of_query *= of_query, of_key *= of_key) factor *= (query & bit ? of_query : 1) * (key & bit ? of_key : 1);
+  return factor;
+}

@@ -1,9 +1,30 @@
-//! Attention in one kernel a pass, which GPUs have for the common cases.
+//! What attention does to its scores, and the kernels that GPUs have for all of it.
 
-use super::softmax::Scoring;
+use super::random::Dropout;
+use super::spans::Visibility;
 use candle_core::{DType, Result, Tensor};
 
+/// In the order in which they apply to the scores, `[batches, heads, queries, keys]`.
+#[derive(Clone)]
+pub struct Scoring {
+    pub batches: usize,
+    pub heads: usize,
+    pub scale: f32,
+    pub cap: Option<f32>,
+    /// Dense, and with sides of 1 where it is broadcast: bytes of which 0 hides, or f32 or the inputs' dtype to add.
+    pub mask: Option<Tensor>,
+    pub visibility: Visibility,
+    pub dropout: Option<Dropout>,
+}
+
+impl Scoring {
+    pub fn shape(&self) -> [usize; 4] {
+        [self.batches, self.heads, self.visibility.queries, self.visibility.keys]
+    }
+}
+
 /// `[batch, head, time, size]` views of dense tensors, with a contiguous last dimension.
+#[cfg_attr(not(feature = "cuda"), expect(dead_code))]
 pub struct Flash<'a> {
     pub scoring: &'a Scoring,
     pub qkv: &'a [Tensor; 3],
@@ -13,15 +34,15 @@ pub struct Flash<'a> {
 
 /// Whether the kernels can take this. If not, attention goes through matrix products and the softmax.
 pub fn supports(q: &Tensor, scoring: &Scoring) -> Result<bool> {
-    let (size, [batches, heads, queries, keys]) = (q.dims4()?.3, scoring.shape);
+    let (size, [batches, heads, queries, keys]) = (q.dims4()?.3, scoring.shape());
     let suits = q.dtype() != DType::F32
-        && (size.is_multiple_of(8) && (8..=128).contains(&size))
-        && (scoring.bias.is_none() && scoring.dropout.is_none() && scoring.scale > 0.0)
+        && (size.is_multiple_of(8) && (8..=256).contains(&size))
+        && scoring.scale > 0.0
         && (queries.min(keys) > 0 && (1..1 << 29).contains(&(batches * heads * queries.max(keys))));
     match q.device() {
         #[cfg(feature = "cuda")]
         candle_core::Device::Cuda(gpu) if suits => {
-            super::cuda::attention::exists(&super::cuda::Gpu::new(gpu))
+            super::cuda::attention::fits(&super::cuda::Gpu::new(gpu), scoring, size)
         }
         device => Ok(suits && !device.is_cpu()),
     }
@@ -31,11 +52,10 @@ pub fn supports(q: &Tensor, scoring: &Scoring) -> Result<bool> {
 impl Flash<'_> {
     /// Returns what backward needs of each row.
     pub fn forward(&self) -> Result<Tensor> {
-        let Self { scoring, qkv, out } = self;
-        match out.device() {
+        match self.out.device() {
             #[cfg(feature = "cuda")]
             candle_core::Device::Cuda(gpu) => {
-                super::cuda::attention::forward(&super::cuda::Gpu::new(gpu), scoring, qkv, out)
+                super::cuda::attention::forward(&super::cuda::Gpu::new(gpu), self)
             }
             other => Err(super::unsupported(other)),
         }

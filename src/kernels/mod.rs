@@ -54,6 +54,7 @@ pub mod rope;
 pub mod scaler;
 pub mod sgd;
 pub mod softmax;
+pub mod spans;
 pub mod step;
 mod storage;
 pub mod transfer;

@@ -106,4 +106,39 @@ impl Dropout {
             *value = if bits >= self.threshold { *value * self.scale } else { 0.0 };
         }
     }
+
+    /// For a run of attention's weights from `[matrix, query, key]` on, in matrices of `[queries, keys]`.
+    ///
+    /// They are too many for a word each. A square of them has one odd word, and an element's bits are that times a factor
+    /// for its place.
+    #[inline(always)]
+    pub(super) fn apply_to_weights(&self, lengths: [usize; 2], first: [usize; 3], mut values: &mut [f32]) {
+        const OF_QUERY: [u32; SQUARE] = powers(0x915f_77f5);
+        const OF_KEY: [u32; SQUARE] = powers(0x93d7_65dd);
+        let stream = self.key.stream.branch(self.key.draw);
+        let [down, across] = lengths.map(|length| length.div_ceil(SQUARE));
+        let [matrix, query, mut key] = first;
+        while !values.is_empty() {
+            let square = (matrix * down + query / SQUARE) * across + key / SQUARE;
+            let word = ((stream.word(square as u64) >> 32) as u32 | 1).wrapping_mul(OF_QUERY[query % SQUARE]);
+            let factors = &OF_KEY[key % SQUARE..];
+            let (run, rest) = values.split_at_mut(factors.len().min(values.len()));
+            for (value, &factor) in run.iter_mut().zip(factors) {
+                *value = if word.wrapping_mul(factor) >= self.threshold { *value * self.scale } else { 0.0 };
+            }
+            (values, key) = (rest, key + factors.len());
+        }
+    }
+}
+
+const SQUARE: usize = 64;
+
+/// From the 0th on, modulo 2^32.
+const fn powers(base: u32) -> [u32; SQUARE] {
+    let (mut powers, mut exponent) = ([0; SQUARE], 0);
+    while exponent < SQUARE {
+        powers[exponent] = base.wrapping_pow(exponent as u32);
+        exponent += 1;
+    }
+    powers
 }

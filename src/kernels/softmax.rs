@@ -1,47 +1,35 @@
 //! Softmax over the last dimension, with what attention does around it.
 
-use super::random::Dropout;
+use super::attention::Scoring;
+use super::spans::Spans;
 use candle_core::{Result, Tensor};
 
-/// What is done to attention scores of shape `[batch, heads, queries, keys]`.
-#[derive(Clone)]
-pub struct Scoring {
-    pub shape: [usize; 4],
-    pub scale: f32,
-    /// Query `i` then sees the keys up to `i + keys − queries`.
-    pub causal: bool,
-    /// Contiguous u8 `[batch, keys]`: 0 hides a key.
-    pub key_mask: Option<Tensor>,
-    /// f32 of `shape`, with any strides, added after scaling.
-    pub bias: Option<Tensor>,
-    pub dropout: Option<Dropout>,
-}
-
-impl Scoring {
-    /// For an ordinary softmax.
-    pub fn plain(rows: usize, width: usize) -> Self {
-        Self {
-            shape: [1, 1, rows, width],
-            scale: 1.0,
-            causal: false,
-            key_mask: None,
-            bias: None,
-            dropout: None,
-        }
-    }
-}
-
-/// A part of the scores. A row with nothing to see gives zeros.
+/// A row with nothing to see gives zeros.
 pub struct Softmax<'a> {
-    pub scoring: &'a Scoring,
-    /// `[matrices, queries, keys]`: from this batch·head and this query on, and from the first key.
+    /// `[matrices, rows, width]`.
     pub x: &'a Tensor,
-    pub first: (usize, usize),
     /// Like `x`.
     pub dy: Option<&'a Tensor>,
     /// Written, and of one dtype: the probabilities after dropout, and with `dy` the gradient of `x`.
     pub y: Option<&'a Tensor>,
     pub dx: Option<&'a Tensor>,
+    /// `None` for an ordinary softmax.
+    pub scores: Option<Scores<'a>>,
+}
+
+/// Says that `x` is a block of attention's scores.
+#[derive(Clone, Copy)]
+pub struct Scores<'a> {
+    pub scoring: &'a Scoring,
+    pub spans: &'a Spans<'a>,
+    /// The mask as f32 to add, with the shape of all scores and any strides.
+    pub bias: Option<&'a Tensor>,
+    /// Written with `dx`: f32 like `x`, the gradient of this block of the bias.
+    pub dbias: Option<&'a Tensor>,
+    /// Counts the heads of all batches.
+    pub first_matrix: usize,
+    pub first_query: usize,
+    pub first_key: usize,
 }
 
 pub fn softmax(call: &Softmax) -> Result<()> {

@@ -1,6 +1,6 @@
 use crate::autograd::{attach, only};
 use crate::kernels::device::empty;
-use crate::kernels::softmax::{Scoring, Softmax, softmax};
+use crate::kernels::softmax::{Softmax, softmax};
 use crate::kernels::{self, Output, dense};
 use candle_core::{Result, Tensor, bail};
 
@@ -10,13 +10,13 @@ pub fn softmax_last_dim(xs: &Tensor) -> Result<Tensor> {
     let Some((&width, leading)) = xs.dims().split_last() else {
         bail!("softmax_last_dim: the input is a scalar; it needs a last dimension");
     };
-    let (rows, shape) = (leading.iter().product(), xs.shape().clone());
+    let (rows, shape) = (leading.iter().product::<usize>(), xs.shape().clone());
     let x = dense(xs)?.reshape((1, rows, width))?;
     // The probabilities, or with `dy` the input's gradient.
     let run = move |dy: Option<&Tensor>| {
-        let (out, scoring) = (empty(&shape, x.dtype(), x.device())?, Scoring::plain(rows, width));
+        let out = empty(&shape, x.dtype(), x.device())?;
         let (y, dx) = if dy.is_some() { (None, Some(&out)) } else { (Some(&out), None) };
-        softmax(&Softmax { scoring: &scoring, x: &x, first: (0, 0), dy, y, dx }).map(|()| out.clone())
+        softmax(&Softmax { x: &x, dy, y, dx, scores: None }).map(|()| out.clone())
     };
     let y = Output::take(run(None)?)?;
     let backward =

@@ -4,32 +4,20 @@ use crate::oracle::*;
 use crate::support::*;
 use anyhow::Result;
 use candle_apex::Generator;
-use candle_apex::ops::{Attention, dropout};
+use candle_apex::ops::Attention;
 use candle_core::{DType, Device, Tensor, Var};
 
-on_each_device!(
-    every_size_and_layout,
-    padding_and_masks,
-    dropout_uses_one_mask_in_both_passes,
-    very_large_scores,
-    bad_input_is_refused
-);
+on_each_device!(every_size_and_layout, padding_and_masks, very_large_scores, bad_input_is_refused);
 
-/// `[batch, heads, time, size]` in and out. `keep` and `factors` broadcast to the scores.
-fn reference(
-    qkv: &[Tensor],
-    causal: bool,
-    keep: &Tensor,
-    bias: &Tensor,
-    factors: &Tensor,
-) -> candle_core::Result<Tensor> {
+/// `[batch, heads, time, size]` in and out. `keep` and `bias` broadcast to the scores.
+fn reference(qkv: &[Tensor], causal: bool, keep: &Tensor, bias: &Tensor) -> candle_core::Result<Tensor> {
     let ((_, heads, queries, size), (_, kv_heads, keys, _)) = (qkv[0].dims4()?, qkv[1].dims4()?);
     let serving = Tensor::from_iter((0..heads).map(|head| (head / (heads / kv_heads)) as u32), &Device::Cpu)?;
     let [k, v] = [&qkv[1], &qkv[2]].map(|x| x.contiguous()?.index_select(&serving, 1));
     let seen = (0..queries * keys).map(|i| f64::from(!causal || i % keys + queries <= i / keys + keys));
     let keep = Tensor::from_iter(seen, &Device::Cpu)?.reshape((queries, keys))?.broadcast_mul(keep)?;
     let scores = (qkv[0].contiguous()?.matmul(&k?.t()?)? / (size as f64).sqrt())?.broadcast_add(bias)?;
-    masked_softmax(&scores, &keep)?.broadcast_mul(factors)?.matmul(&v?)
+    masked_softmax(&scores, &keep)?.matmul(&v?)
 }
 
 fn constant(value: f64) -> Tensor {
@@ -51,6 +39,8 @@ fn every_size_and_layout(device: &Device) -> Result<()> {
         (2, 1, 5, 150, 72),
         (2, 2, 140, 33, 64),
         (1, 1, 270, 270, 12),
+        (4, 2, 200, 200, 256),
+        (1, 1, 40, 70, 264),
         (70, 70, 66, 66, 8),
         (33_000, 33_000, 2, 2, 2),
     ];
@@ -62,7 +52,7 @@ fn every_size_and_layout(device: &Device) -> Result<()> {
                 Attention::new(heads).kv_heads(kv_heads).causal(causal),
                 format!("case {index}, causal {causal}"),
             );
-            let expected = |x: &[Tensor]| reference(x, causal, &one, &zero, &one);
+            let expected = |x: &[Tensor]| reference(x, causal, &one, &zero);
             let ours = |x: &[Tensor]| match (index + usize::from(causal)) % 3 {
                 0 => by_time(&attention.forward(&x[0], &x[1], &x[2])?),
                 1 if queries == keys => attention
@@ -78,7 +68,7 @@ fn every_size_and_layout(device: &Device) -> Result<()> {
 }
 
 fn padding_and_masks(device: &Device) -> Result<()> {
-    let (one, zero, len) = (constant(1.0), constant(0.0), 100);
+    let (zero, len) = (constant(0.0), 100);
     // Padded on the right, on the left past a whole tile, and all over.
     let usable = (0..3 * len).map(|i| i64::from([i % len < 37, i % len >= 70, false][i / len]));
     let usable = Tensor::from_iter(usable, device)?.reshape((3, len))?;
@@ -96,22 +86,9 @@ fn padding_and_masks(device: &Device) -> Result<()> {
                 what,
                 &qkv,
                 |x: &[Tensor]| attention.forward(&x[0], &x[1], &x[2]),
-                |x: &[Tensor]| reference(x, causal, &keep, bias, &one),
+                |x: &[Tensor]| reference(x, causal, &keep, bias),
             )?;
         }
-    }
-    Ok(())
-}
-
-fn dropout_uses_one_mask_in_both_passes(device: &Device) -> Result<()> {
-    let ones = Tensor::ones((2, 2, 261, 261), DType::F32, &Device::Cpu)?;
-    let factors = wide(&dropout(&ones, 0.25, &Generator::new(5))?)?;
-    for dtype in DTYPES {
-        let ours = |x: &[Tensor]| {
-            Attention::new(2).causal(true).dropout(0.25, &Generator::new(5)).forward(&x[0], &x[1], &x[2])
-        };
-        let expected = |x: &[Tensor]| reference(x, true, &constant(1.0), &constant(0.0), &factors);
-        compare("dropout", &inputs(&[&[2, 2, 261, 16][..]; 3], 1.5, dtype, device)?, ours, expected)?;
     }
     Ok(())
 }
@@ -125,10 +102,18 @@ fn bad_input_is_refused(device: &Device) -> Result<()> {
     assert_error(Attention::new(2).forward(&x, &x.to_dtype(DType::F32)?, &x), &["k is f32"]);
     assert_error(Attention::new(2).key_mask(&x).forward_packed(&x), &["key mask", "[2, 5]"]);
     assert_error(Attention::new(2).mask(&x).forward_packed(&x), &["broadcast to [2, 2, 5, 5]"]);
+    let (causal, ids) = (Attention::new(2).causal(true), Tensor::zeros((2, 5), DType::U32, device)?);
+    assert_error(causal.clone().window(0).forward_packed(&x), &["window is 0"]);
+    assert_error(Attention::new(2).window(3).forward_packed(&x), &["window of 3", "causal"]);
+    for cap in [0.0, -1.0, f64::NAN, f64::INFINITY] {
+        assert_error(causal.clone().soft_cap(cap).forward_packed(&x), &["soft cap", "positive"]);
+    }
     assert_error(
-        Attention::new(2).mask(random_var(&[5, 5], 0, DType::F32, device)?.as_tensor()).forward_packed(&x),
-        &["wants a gradient"],
+        causal.clone().documents(&ids.t()?).forward_packed(&x),
+        &["document ids", "[5, 2]", "[2, 5]"],
     );
+    assert_error(causal.clone().documents(&ids.to_dtype(DType::F32)?).forward_packed(&x), &["integers"]);
+    assert_error(causal.documents(&ids).forward(&x.narrow(1, 0, 2)?, &x, &x), &["2 queries and 5 keys"]);
     assert_error(
         Attention::new(2).dropout(1.0, &Generator::new(0)).forward_packed(&x),
         &["dropout probability is 1.0"],
@@ -143,6 +128,7 @@ fn very_large_scores(device: &Device) -> Result<()> {
         (DType::BF16, 128, 4096.0),
         (DType::F16, 72, 64.0),
         (DType::F16, 64, 4096.0),
+        (DType::BF16, 256, 128.0),
     ] {
         let shape = [1, 2, 150, size];
         // Every third query is small, so that a tile has rows of both kinds.

@@ -45,6 +45,7 @@ mod small_run;
 mod support;
 
 mod attention;
+mod attention_options;
 mod autograd;
 mod blocks;
 mod buffers;

@@ -34,11 +34,24 @@ pub fn compare_chain(
     ours: impl Function,
     reference: impl Function,
 ) -> Result<()> {
+    compare_with_floor(what, ops, 0.0, inputs, ours, reference)
+}
+
+/// For gradients that may cancel altogether. Each result's size counts as at least `floor` times the largest of any.
+pub fn compare_with_floor(
+    what: &str,
+    ops: u8,
+    floor: f64,
+    inputs: &[Tensor],
+    ours: impl Function,
+    reference: impl Function,
+) -> Result<()> {
     let expected = evaluate(&inputs.iter().map(wide).collect::<Result<Vec<_>, _>>()?, &reference)?;
     let (actual, dtype) = (evaluate(inputs, &ours)?, inputs[0].dtype());
+    let least = floor * expected.iter().flatten().fold(0f64, |largest, x| largest.max(x.abs()));
     for (index, (actual, expected)) in actual.iter().zip(&expected).enumerate() {
         let ((relative, absolute), largest) =
-            (tolerance(dtype), expected.iter().fold(0f64, |largest, x| largest.max(x.abs())));
+            (tolerance(dtype), expected.iter().fold(least, |largest, x| largest.max(x.abs())));
         let slack = absolute + relative * largest * if dtype == DType::BF16 { 0.5 } else { 1.0 };
         assert_within(
             actual,

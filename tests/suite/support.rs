@@ -149,3 +149,14 @@ pub fn cases(usual: usize) -> usize {
 pub fn seeds(usual: usize) -> std::ops::Range<u64> {
     0..cases(usual) as u64
 }
+
+/// The generator was made from `seed`, and must have made this many draws.
+#[track_caller]
+pub fn assert_draws(generator: &candle_apex::Generator, seed: u64, draws: usize) {
+    let fresh = candle_apex::Generator::new(seed);
+    assert_eq!(
+        std::iter::repeat_with(|| fresh.next_u64()).nth(draws),
+        Some(generator.next_u64()),
+        "{draws} draws"
+    );
+}

@@ -29,6 +29,7 @@ pub mod rope;
 pub mod scaler;
 pub mod sgd;
 pub mod softmax;
+pub mod spans;
 pub mod step;
 
 mod bands;

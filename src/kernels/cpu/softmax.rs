@@ -1,16 +1,70 @@
 use super::bands::for_each_band;
-use super::floats::Floats;
-use super::math::exponentiate;
+use super::math::{exponentiate, tanh};
 use super::simd::sum;
 use super::table::{reading, required, writing};
-use crate::kernels::softmax::Softmax;
+use crate::kernels::softmax::{Scores, Softmax};
 use candle_core::{CpuStorage, Result, Storage, Tensor};
+use std::ops::Range;
+
+/// One query's scores in a block.
+struct Row<'a> {
+    scores: Scores<'a>,
+    matrix: usize,
+    query: usize,
+    /// The block's columns outside which all are hidden.
+    seen: Range<usize>,
+}
+
+impl<'a> Row<'a> {
+    fn new(scores: Scores<'a>, matrix: usize, query: usize, width: usize) -> Self {
+        let (matrix, query) = (scores.first_matrix + matrix, scores.first_query + query);
+        let span = scores.spans.keys_of(matrix / scores.scoring.heads, query);
+        let [start, end] = [span.start, span.end].map(|key| key.saturating_sub(scores.first_key).min(width));
+        Self { scores, matrix, query, seen: start.min(end)..end }
+    }
+
+    fn first_key(&self) -> usize {
+        self.scores.first_key + self.seen.start
+    }
+
+    /// Scales, caps and masks the products that are seen. With a cap, `slopes` gets its derivative.
+    #[inline(always)]
+    fn score(&self, values: &mut [f32], slopes: &mut [f32], bias: Option<(&[f32], &[usize])>) {
+        let Scores { scoring, spans, .. } = self.scores;
+        let (batch, head) = (self.matrix / scoring.heads, self.matrix % scoring.heads);
+        values.iter_mut().for_each(|score| *score *= scoring.scale);
+        if let Some(cap) = scoring.cap {
+            for (score, slope) in values.iter_mut().zip(slopes) {
+                let tanh = tanh(*score / cap);
+                (*score, *slope) = (cap * tanh, 1.0 - tanh * tanh);
+            }
+        }
+        if let Some((bias, strides)) = bias {
+            let start = batch * strides[0] + head * strides[1] + self.query * strides[2];
+            for (score, key) in values.iter_mut().zip(self.first_key()..) {
+                *score += bias[start + key * strides[3]];
+            }
+        }
+        if let Some(usable) = spans.usable(batch) {
+            for (score, &usable) in values.iter_mut().zip(&usable[self.first_key()..]) {
+                *score = if usable == 0 { f32::NEG_INFINITY } else { *score };
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn drop_some(&self, values: &mut [f32]) {
+        let scoring = self.scores.scoring;
+        if let Some(dropout) = &scoring.dropout {
+            let lengths = [scoring.visibility.queries, scoring.visibility.keys];
+            dropout.apply_to_weights(lengths, [self.matrix, self.query, self.first_key()], values);
+        }
+    }
+}
 
 pub fn softmax(call: &Softmax) -> Result<()> {
     let (matrices, block_queries, width) = call.x.dims3()?;
-    let (scoring, [_, heads, queries, keys]) = (call.scoring, call.scoring.shape);
-    let key_mask = scoring.key_mask.as_ref().map(Tensor::to_vec2::<u8>).transpose()?;
-    let bias = scoring.bias.as_ref().map(Tensor::storage_and_layout);
+    let bias = call.scores.and_then(|scores| scores.bias).map(Tensor::storage_and_layout);
     let bias = match bias.as_ref().map(|(storage, layout)| (&**storage, *layout)) {
         Some((Storage::Cpu(CpuStorage::F32(data)), layout)) => {
             Some((&data[layout.start_offset()..], layout.stride()))
@@ -18,68 +72,41 @@ pub fn softmax(call: &Softmax) -> Result<()> {
         Some(_) => candle_core::bail!("a softmax's bias must be f32 on the CPU"),
         None => None,
     };
-    // Leaves a row's probabilities in `p`, and returns the index of its first score among all.
-    let probabilities = |x: Floats, row: usize, p: &mut [f32]| {
-        super::simd::vectorized(
-            #[inline(always)]
-            || {
-                let (matrix, query) =
-                    (call.first.0 + row / block_queries, call.first.1 + row % block_queries);
-                let seen = if scoring.causal {
-                    (query + keys + 1).saturating_sub(queries).min(width)
-                } else {
-                    width
-                };
-                let (p, unseen) = p.split_at_mut(seen);
-                unseen.fill(0.0);
-                x.read_into(row * width..row * width + seen, p);
-                for score in p.iter_mut() {
-                    *score *= scoring.scale;
-                }
-                if let Some((bias, strides)) = bias {
-                    let start =
-                        matrix / heads * strides[0] + matrix % heads * strides[1] + query * strides[2];
-                    p.iter_mut()
-                        .enumerate()
-                        .for_each(|(key, score)| *score += bias[start + key * strides[3]]);
-                }
-                if let Some(key_mask) = &key_mask {
-                    for (score, &keep) in p.iter_mut().zip(&key_mask[matrix / heads]) {
-                        *score = if keep == 0 { f32::NEG_INFINITY } else { *score };
-                    }
-                }
-                let (_, total) = exponentiate(p);
-                let inverse = if total == 0.0 { 0.0 } else { 1.0 / total };
-                for weight in p {
-                    *weight *= inverse;
-                }
-                (matrix * queries + query) * keys
-            },
-        )
-    };
+    let scale = call.scores.map_or(1.0, |scores| scores.scoring.scale);
     reading([Some(call.x), call.dy], |[x, dy]| {
         let x = required(x)?;
-        writing([call.y, call.dx], |outputs| {
+        writing([call.y, call.dx, call.scores.and_then(|scores| scores.dbias)], |outputs| {
             for_each_band(
                 (matrices * block_queries, width),
                 outputs,
                 #[inline(always)]
-                |band, [mut y, mut dx]| {
-                    let [mut p, mut dweights] = std::array::from_fn(|_| vec![0.0; width]);
-                    for (index, row) in band.enumerate() {
-                        let first = probabilities(x, row, &mut p);
+                |band, [mut y, mut dx, mut dbias]| {
+                    let [mut weights, mut grads, mut slopes] = std::array::from_fn(|_| vec![1.0; width]);
+                    for (index, number) in band.enumerate() {
+                        let (matrix, query) = (number / block_queries, number % block_queries);
+                        let row = call.scores.map(|scores| Row::new(scores, matrix, query, width));
+                        let seen = row.as_ref().map_or(0..width, |row| row.seen.clone());
+                        let elements = number * width + seen.start..number * width + seen.end;
+
+                        let p = zero_around(&mut weights, &seen);
+                        x.read_into(elements.clone(), p);
+                        row.iter().for_each(|row| row.score(p, &mut slopes[seen.clone()], bias));
+                        normalise(p);
                         if let (Some(dy), Some(dx)) = (dy, &mut dx) {
-                            dy.read_into(row * width..(row + 1) * width, &mut dweights);
-                            scoring.dropout.iter().for_each(|dropout| dropout.apply(first, &mut dweights));
-                            let mean = sum([&p, &dweights], |[p, dweight]| p * dweight);
-                            for (dweight, p) in dweights.iter_mut().zip(&p) {
-                                *dweight = p * (*dweight - mean) * scoring.scale;
+                            let dweights = zero_around(&mut grads, &seen);
+                            dy.read_into(elements, dweights);
+                            row.iter().for_each(|row| row.drop_some(dweights));
+                            let mean = sum([p, dweights], |[p, dweight]| p * dweight);
+                            dweights.iter_mut().zip(&*p).for_each(|(grad, p)| *grad = p * (*grad - mean));
+                            dbias.iter_mut().for_each(|dbias| dbias.write(index * width, &grads));
+                            for (grad, slope) in grads[seen.clone()].iter_mut().zip(&slopes[seen]) {
+                                *grad *= slope * scale;
                             }
-                            dx.write(index * width, &dweights);
+                            dx.write(index * width, &grads);
                         }
                         if let Some(y) = &mut y {
-                            scoring.dropout.iter().for_each(|dropout| dropout.apply(first, &mut p));
-                            y.write(index * width, &p);
+                            row.iter().for_each(|row| row.drop_some(p));
+                            y.write(index * width, &weights);
                         }
                     }
                 },
@@ -87,4 +114,19 @@ pub fn softmax(call: &Softmax) -> Result<()> {
             Ok(())
         })
     })
+}
+
+/// Returns the part that it leaves as it was.
+#[inline(always)]
+fn zero_around<'a>(values: &'a mut [f32], part: &Range<usize>) -> &'a mut [f32] {
+    values[..part.start].fill(0.0);
+    values[part.end..].fill(0.0);
+    &mut values[part.clone()]
+}
+
+#[inline(always)]
+fn normalise(scores: &mut [f32]) {
+    let (_, total) = exponentiate(scores);
+    let inverse = if total == 0.0 { 0.0 } else { 1.0 / total };
+    scores.iter_mut().for_each(|weight| *weight *= inverse);
 }

@@ -7,7 +7,10 @@
 /// The compiled `cuda/<stem>.cu`.
 macro_rules! module {
     ($stem:literal) => {
-        super::Module { stem: $stem, image: include_bytes!(concat!(env!("OUT_DIR"), "/", $stem, ".fatbin")) }
+        $crate::kernels::cuda::Module {
+            stem: $stem,
+            image: include_bytes!(concat!(env!("OUT_DIR"), "/", $stem, ".fatbin")),
+        }
     };
 }
 
@@ -43,6 +46,7 @@ pub mod scaler;
 pub mod setup;
 pub mod sgd;
 pub mod softmax;
+pub mod spans;
 pub mod step;
 pub mod table;
 pub mod transfer;

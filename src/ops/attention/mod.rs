@@ -2,24 +2,25 @@
 
 mod blocks;
 mod layout;
+mod masks;
 
 use super::pointwise::draw_dropout;
 use crate::autograd::{attach, only};
 use crate::check::{self, Pair};
-use crate::kernels::attention::{Flash, supports};
+use crate::kernels::attention::{Flash, Scoring, supports};
 use crate::kernels::device::empty;
-use crate::kernels::softmax::Scoring;
-use crate::kernels::{self, Output, axpby::cast, dense};
+use crate::kernels::spans::{self, KeyMask, MAX_LENGTH, Visibility};
+use crate::kernels::{self, Output, dense};
 use crate::random::Generator;
-use candle_core::{DType, Result, Tensor, bail};
+use candle_core::{DType, Result, Shape, Tensor, bail};
 use layout::Layout;
+use masks::MaskGrad;
 
 /// `softmax(q·kᵀ·scale + masks)·v` for each head, without keeping the scores.
 ///
-/// On a GPU from sm_80 on, f16 and bf16 with a head size that is a multiple of 8 up to 128 take one
-/// tensor-core kernel that reads q, k and v where they lie. Everything else, and any call with a
-/// [`mask`](Self::mask) or [`dropout`](Self::dropout), works through the scores a block at a time.
-/// A query that may see no key gives zeros.
+/// The options combine freely. On a GPU from sm_80 on, f16 and bf16 with a head size that is a multiple of 8 up to 256
+/// take tensor-core kernels that read q, k and v where they lie. Everything else works through the scores a block at a
+/// time. A query that may see no key gives zeros.
 ///
 /// ```
 /// # use candle_apex::ops::Attention;
@@ -34,7 +35,10 @@ pub struct Attention {
     heads: usize,
     kv_heads: usize,
     causal: bool,
+    window: Option<usize>,
     scale: Option<f64>,
+    soft_cap: Option<f64>,
+    documents: Option<Tensor>,
     key_mask: Option<Tensor>,
     mask: Option<Tensor>,
     dropout: Option<(f32, Generator)>,
@@ -43,7 +47,18 @@ pub struct Attention {
 impl Attention {
     /// Full attention with this many heads, scaled by `1/√size`.
     pub fn new(heads: usize) -> Self {
-        Self { heads, kv_heads: heads, causal: false, scale: None, key_mask: None, mask: None, dropout: None }
+        Self {
+            heads,
+            kv_heads: heads,
+            causal: false,
+            window: None,
+            scale: None,
+            soft_cap: None,
+            documents: None,
+            key_mask: None,
+            mask: None,
+            dropout: None,
+        }
     }
 
     setters! {
@@ -59,6 +74,25 @@ impl Attention {
         Self { scale: Some(scale), ..self }
     }
 
+    /// With [`causal`](Self::causal), a query sees only itself and the `keys - 1` before it.
+    #[must_use]
+    pub fn window(self, keys: usize) -> Self {
+        Self { window: Some(keys), ..self }
+    }
+
+    /// Makes the scaled scores `cap·tanh(score/cap)`, before any mask.
+    #[must_use]
+    pub fn soft_cap(self, cap: f64) -> Self {
+        Self { soft_cap: Some(cap), ..self }
+    }
+
+    /// For packed rows: integers of shape `[batch, time]`. Each run of equal ids is a document, and a query sees only its
+    /// own. An id that comes again later in the row starts another.
+    #[must_use]
+    pub fn documents(self, ids: &Tensor) -> Self {
+        Self { documents: Some(ids.clone()), ..self }
+    }
+
     /// For padded batches: integers of shape `[batch, keys]`, in which 0 hides a key.
     #[must_use]
     pub fn key_mask(self, key_mask: &Tensor) -> Self {
@@ -66,8 +100,8 @@ impl Attention {
     }
 
     /// Any mask that broadcasts to `[batch, heads, queries, keys]`. Floats are added to the scaled
-    /// scores; of integers, 0 hides a score, so a mask that was made for `masked_fill` needs `eq(0u8)`. It
-    /// gets no gradient, so it must not want one.
+    /// scores; of integers, 0 hides a score, so a mask that was made for `masked_fill` needs `eq(0u8)`.
+    /// Floats get a gradient if they want one, and backward then works a block at a time.
     #[must_use]
     pub fn mask(self, mask: &Tensor) -> Self {
         Self { mask: Some(mask.clone()), ..self }
@@ -97,82 +131,136 @@ impl Attention {
         kernels::check_supported(inputs[0], "attention: the input")?;
         let layout = Layout::of(inputs, self.heads, self.kv_heads)?;
         let qkv = layout.split(&inputs.iter().map(|input| dense(input)).collect::<Result<Vec<_>>>()?)?;
-        let (scoring, dtype) = (self.scoring(&qkv)?, qkv[0].dtype());
+        let scoring = self.scoring(&qkv)?;
         let (out, lse) = if supports(&qkv[0], &scoring)? {
-            let out = empty(layout.out_shape(), dtype, qkv[0].device())?;
+            let out = empty(layout.out_shape(), qkv[0].dtype(), qkv[0].device())?;
             let lse = Flash { scoring: &scoring, qkv: &qkv, out: &layout.by_head(&out)? }.forward()?;
             (out, Some(lse))
         } else {
             (layout.as_given(&blocks::forward(&scoring, &qkv)?)?, None)
         };
-        let shapes: Vec<_> = inputs.iter().map(|input| input.shape().clone()).collect();
-        let inputs = Vec::from_iter(inputs.iter().copied().map(Some));
+        let shapes = inputs.iter().map(|input| input.shape().clone()).collect();
+        let learned_mask = self.mask.as_ref().filter(|mask| mask.dtype().is_float() && mask.track_op());
+        let inputs = Vec::from_iter(inputs.iter().copied().chain(learned_mask).map(Some));
         let reads = [&inputs[..], &[self.mask.as_ref(), self.key_mask.as_ref()]].concat();
         let [out] = attach(&inputs, &reads, [Output::take(out)?], |[out]| {
-            let saved = lse.map(|lse| (lse, out));
+            let flash = lse.filter(|_| learned_mask.is_none()).map(|lse| (lse, out));
+            let saved =
+                Saved { layout, scoring, qkv, shapes, flash, learned_mask: learned_mask.map(Tensor::detach) };
             move |grads: &[Option<Tensor>], _: &[bool]| {
-                let dout = layout.by_head(&dense(only(grads)?)?)?;
-                let grads = match &saved {
-                    Some((lse, out)) => {
-                        let grads = shapes
-                            .iter()
-                            .map(|shape| empty(shape, dtype, out.device()))
-                            .collect::<Result<Vec<_>>>()?;
-                        let flash = Flash { scoring: &scoring, qkv: &qkv, out: &layout.by_head(out)? };
-                        flash.backward(lse, &dout, &layout.split(&grads)?).map(|()| grads)?
-                    }
-                    None => layout.join(&blocks::backward(&scoring, &qkv, &dout)?)?,
-                };
-                Ok(grads.into_iter().map(Some).collect())
+                Ok(saved.backward(only(grads)?)?.into_iter().map(Some).collect())
             }
         })?;
         Ok(out)
     }
 
+    fn check(&self, q: &Tensor, shape: [usize; 4]) -> Result<()> {
+        let [batches, _, queries, keys] = shape;
+        if queries.max(keys) > MAX_LENGTH {
+            bail!("attention: there are {queries} queries and {keys} keys; each must be below 2^29");
+        }
+        self.scale.map_or(Ok(()), |scale| check::finite("attention: the scale", scale))?;
+        if let Some(cap) = self.soft_cap {
+            let is_usable = (1e-18..=1e18).contains(&cap);
+            check::number("attention: the soft cap", cap, "positive, from 1e-18 to 1e18", is_usable)?;
+        }
+        match self.window {
+            Some(0) => bail!("attention: the window is 0; it must be at least 1, the query itself"),
+            Some(keys) if !self.causal => bail!("attention: a window of {keys} needs `causal(true)`"),
+            _ => {}
+        }
+        if self.documents.is_some() && queries != keys {
+            bail!("attention: there are {queries} queries and {keys} keys; documents need as many of each");
+        }
+        let by_key = [("the key mask", &self.key_mask), ("the tensor of document ids", &self.documents)];
+        for (name, given) in by_key.into_iter().chain([("the mask", &self.mask)]) {
+            let Some(given) = given else { continue };
+            kernels::check_copyable(given, name)?;
+            Pair { op: "attention", given: (name, given), like: ("q", q) }.same_device()?;
+        }
+        for (name, given) in by_key {
+            if let Some(given) = given.as_ref().filter(|x| !x.dtype().is_int() || x.dims() != [batches, keys])
+            {
+                bail!(
+                    "attention: {name} is {} {:?}; it must be integers of shape [{batches}, {keys}]",
+                    given.dtype().as_str(),
+                    given.dims()
+                );
+            }
+        }
+        self.mask.as_ref().map_or(Ok(()), |mask| masks::check(mask, shape))
+    }
+
     fn scoring(&self, [q, k, _]: &[Tensor; 3]) -> Result<Scoring> {
         let ((batches, heads, queries, size), keys) = (q.dims4()?, k.dims4()?.2);
-        let (shape, scale) =
-            ([batches, heads, queries, keys], self.scale.unwrap_or((size as f64).sqrt().recip()));
-        check::finite("attention: the scale", scale)?;
-        for (name, mask) in [("the key mask", &self.key_mask), ("the mask", &self.mask)] {
-            let Some(mask) = mask else { continue };
-            kernels::check_copyable(mask, name)?;
-            Pair { op: "attention", given: (name, mask), like: ("q", q) }.same_device()?;
+        self.check(q, [batches, heads, queries, keys])?;
+        // candle's ops fail on empty tensors, and there is nothing to hide.
+        let has_scores = batches * queries * keys != 0;
+        let [mask, key_mask, documents] =
+            [&self.mask, &self.key_mask, &self.documents].map(|given| given.as_ref().filter(|_| has_scores));
+        let mut mask = mask.map(|mask| masks::compact(mask, q.dtype())).transpose()?;
+        let mut key_mask = key_mask.map(masks::bytes_of).transpose()?;
+        // As a key mask, padding is passed over and not just hidden.
+        let is_padding = |mask: &mut Tensor| mask.dtype() == DType::U8 && mask.dims()[1..] == [1, 1, keys];
+        if key_mask.is_none()
+            && let Some(padding) = mask.take_if(is_padding)
+        {
+            key_mask = Some(dense(&padding.flatten_from(1)?.broadcast_as((batches, keys))?)?);
         }
-        let key_mask = self.key_mask.as_ref().map(|mask| match mask.dtype() {
-            dtype if !dtype.is_int() || mask.dims() != [batches, keys] => bail!(
-                "attention: the key mask is {} {:?}; it must be integers of shape [{batches}, {keys}]",
-                dtype.as_str(),
-                mask.dims()
-            ),
-            DType::U8 => mask.detach().contiguous(),
-            _ if mask.elem_count() == 0 => Tensor::zeros(mask.shape(), DType::U8, mask.device()),
-            _ => mask.detach().ne(&mask.zeros_like()?),
-        });
-        let (key_mask, bias) =
-            (key_mask.transpose()?, self.mask.as_ref().map(|mask| bias_of(mask, shape)).transpose()?);
+        let visibility = Visibility {
+            queries,
+            keys,
+            window: self.causal.then(|| self.window.unwrap_or(usize::MAX)),
+            key_mask: key_mask.map(KeyMask::new).transpose()?,
+            runs: documents.map(|ids| spans::runs(&dense(ids)?)).transpose()?,
+        };
         let dropout =
             self.dropout.as_ref().map_or(Ok(None), |(drop_p, generator)| draw_dropout(*drop_p, generator))?;
-        Ok(Scoring { shape, scale: scale as f32, causal: self.causal, key_mask, bias, dropout })
+        let scale = self.scale.unwrap_or((size as f64).sqrt().recip()) as f32;
+        Ok(Scoring {
+            batches,
+            heads,
+            scale,
+            cap: self.soft_cap.map(|cap| cap as f32),
+            mask,
+            visibility,
+            dropout,
+        })
     }
 }
 
-/// What a mask adds to the scores.
-fn bias_of(mask: &Tensor, shape: [usize; 4]) -> Result<Tensor> {
-    if mask.dtype().is_float() && mask.track_op() {
-        bail!(
-            "attention: the mask wants a gradient; detach it, or write the attention with `matmul` and `softmax_last_dim`"
-        );
+/// What backward needs.
+struct Saved {
+    layout: Layout,
+    scoring: Scoring,
+    qkv: [Tensor; 3],
+    /// Of the inputs as they were given.
+    shapes: Vec<Shape>,
+    /// The rows' statistics and the result, if backward takes the tensor-core kernels.
+    flash: Option<(Tensor, Tensor)>,
+    learned_mask: Option<Tensor>,
+}
+
+impl Saved {
+    /// The inputs' gradients, and then a learned mask's.
+    fn backward(&self, dout: &Tensor) -> Result<Vec<Tensor>> {
+        let Self { layout, scoring, qkv, .. } = self;
+        let dout = layout.by_head(&dense(dout)?)?;
+        if let Some((lse, out)) = &self.flash {
+            let grads = self.shapes.iter().map(|shape| empty(shape, out.dtype(), out.device()));
+            let grads = grads.collect::<Result<Vec<_>>>()?;
+            Flash { scoring, qkv, out: &layout.by_head(out)? }.backward(
+                lse,
+                &dout,
+                &layout.split(&grads)?,
+            )?;
+            return Ok(grads);
+        }
+        let dmask = self.learned_mask.as_ref().map(MaskGrad::new).transpose()?;
+        let mut grads = layout.join(&blocks::backward(scoring, qkv, &dout, dmask.as_ref())?)?;
+        if let Some((dmask, mask)) = dmask.zip(self.learned_mask.as_ref()) {
+            grads.push(dmask.finish(mask)?);
+        }
+        Ok(grads)
     }
-    if mask.broadcast_as(&shape).is_err() {
-        bail!("attention: the mask has shape {:?}; it must broadcast to {shape:?}", mask.dims());
-    }
-    let mask = mask.detach();
-    let bias = match mask.dtype() {
-        DType::F32 => mask,
-        _ if mask.elem_count() == 0 => Tensor::zeros(mask.shape(), DType::F32, mask.device())?,
-        dtype if dtype.is_int() => mask.ne(&mask.zeros_like()?)?.to_dtype(DType::F32)?.log()?,
-        dtype => kernels::check_dtype(dtype, "attention: the mask").and_then(|()| cast(&mask, DType::F32))?,
-    };
-    bias.broadcast_as(&shape)
 }

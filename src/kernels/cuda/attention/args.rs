@@ -1,0 +1,161 @@
+//! The mirror of `cuda/attention/args.cuh`.
+
+use super::plan::{IS_HOPPER, TILE};
+use crate::kernels::attention::Flash;
+use crate::kernels::cuda::Gpu;
+use crate::kernels::cuda::pointwise::DropoutArgs;
+use crate::kernels::cuda::spans::VisibilityArgs;
+use crate::kernels::dense;
+use candle_core::cuda::WrapErr;
+use candle_core::{Result, Tensor};
+use cudarc::driver::sys;
+
+const CHUNK_BYTES: usize = 16;
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct View {
+    base: u64,
+    /// Of the batch, the head and the time.
+    strides: [u64; 3],
+}
+
+impl View {
+    /// With strides in elements. A side of 1 gets a stride of 0, whatever the tensor says.
+    pub fn of(gpu: &Gpu, tensor: &Tensor) -> Result<Self> {
+        let stride = |axis: usize| if tensor.dims()[axis] == 1 { 0 } else { tensor.stride()[axis] as u64 };
+        Ok(Self { base: gpu.address(tensor)?, strides: std::array::from_fn(stride) })
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(C, align(64))]
+struct TensorMap([u64; 16]);
+
+impl TensorMap {
+    /// For tiles of a view of halves.
+    fn of(view: View, shape: &[usize]) -> Result<Self> {
+        let sides: [u64; 4] = std::array::from_fn(|axis| shape[3 - axis] as u64);
+        let strides: [u64; 3] =
+            std::array::from_fn(|axis| (2 * view.strides[2 - axis]).max(CHUNK_BYTES as u64));
+        let mut map = Self::default();
+        // SAFETY: the map has the driver's size and alignment, and each list is as long as four axes need. Nothing is
+        // read at the address.
+        let status = unsafe {
+            sys::cuTensorMapEncodeTiled(
+                (&raw mut map).cast(),
+                sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                4,
+                std::ptr::without_provenance_mut(view.base as usize),
+                sides.as_ptr(),
+                strides.as_ptr(),
+                [TILE as u32, TILE as u32, 1, 1].as_ptr(),
+                [1; 4].as_ptr(),
+                sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+                sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+                sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
+        };
+        status.result().w().map(|()| map)
+    }
+}
+
+/// A mask whose rows are whole chunks, for the kernels to copy.
+pub struct ChunkedMask {
+    rows: Tensor,
+    has_keys: bool,
+}
+
+impl ChunkedMask {
+    /// Copies only a mask whose rows are not so already.
+    pub fn of(mask: &Tensor, keys: usize) -> Result<Self> {
+        let (batches, heads, queries, own_keys) = mask.dims4()?;
+        let has_keys = own_keys == keys;
+        let rows = match keys.next_multiple_of(CHUNK_BYTES / mask.dtype().size_in_bytes()) - keys {
+            _ if !has_keys => mask.broadcast_as((batches, heads, queries, TILE))?,
+            0 => mask.clone(),
+            missing => mask.pad_with_zeros(3, 0, missing)?,
+        };
+        Ok(Self { rows: dense(&rows)?, has_keys })
+    }
+}
+
+#[derive(Default)]
+#[repr(C)]
+struct MaskArgs {
+    rows: View,
+    element_bytes: u32,
+    has_keys: u32,
+}
+
+impl MaskArgs {
+    fn new(gpu: &Gpu, mask: Option<&ChunkedMask>) -> Result<Self> {
+        let Some(ChunkedMask { rows, has_keys }) = mask else { return Ok(Self::default()) };
+        let element_bytes = rows.dtype().size_in_bytes() as u32;
+        let mut rows = View::of(gpu, rows)?;
+        rows.strides = rows.strides.map(|stride| stride * u64::from(element_bytes));
+        Ok(Self { rows, element_bytes, has_keys: (*has_keys).into() })
+    }
+}
+
+#[derive(Default)]
+#[repr(C)]
+pub struct AttentionArgs {
+    maps: [TensorMap; 4],
+    /// q, k, v and dout.
+    inputs: [View; 4],
+    out: View,
+    pub grads: [View; 3],
+    lse: u64,
+    offsets: u64,
+    pub row_stats: u64,
+    visibility: VisibilityArgs,
+    mask: MaskArgs,
+    dropout: DropoutArgs,
+    batches: u32,
+    heads: u32,
+    kv_heads: u32,
+    size: u32,
+    scale: f32,
+    cap: f32,
+    pub slots: u32,
+    pub section: u32,
+}
+
+impl AttentionArgs {
+    /// `lse` has each row's `lse`, and then each row's offset.
+    pub fn new(
+        gpu: &Gpu,
+        call: &Flash,
+        dout: Option<&Tensor>,
+        lse: &Tensor,
+        mask: Option<&ChunkedMask>,
+    ) -> Result<Self> {
+        let (scoring, (_, kv_heads, _, size)) = (call.scoring, call.qkv[1].dims4()?);
+        // `supports` has seen to it that the sizes fit.
+        let mut args = Self {
+            out: View::of(gpu, call.out)?,
+            lse: gpu.address(lse)?,
+            offsets: gpu.address(&lse.get(1)?)?,
+            visibility: VisibilityArgs::new(gpu, &scoring.visibility)?,
+            mask: MaskArgs::new(gpu, mask)?,
+            dropout: DropoutArgs::new(gpu, scoring.dropout.as_ref())?,
+            batches: scoring.batches as u32,
+            heads: scoring.heads as u32,
+            kv_heads: kv_heads as u32,
+            size: size as u32,
+            scale: scoring.scale,
+            cap: scoring.cap.unwrap_or(0.0),
+            ..Self::default()
+        };
+        gpu.stream.context().bind_to_thread().w()?;
+        for (index, input) in call.qkv.iter().chain(dout).enumerate() {
+            args.inputs[index] = View::of(gpu, input)?;
+            if IS_HOPPER {
+                args.maps[index] = TensorMap::of(args.inputs[index], input.dims())?;
+            }
+        }
+        Ok(args)
+    }
+}

@@ -1,0 +1,94 @@
+//! Masks in the forms that the kernels take, and the gradient of an additive one.
+
+use crate::kernels::axpby::cast;
+use crate::kernels::channels::{Columns, copy_columns};
+use crate::kernels::{self, dense};
+use candle_core::{DType, Result, Tensor, bail};
+use std::ops::Range;
+
+/// Dense bytes that are 0 where these integers are.
+pub fn bytes_of(integers: &Tensor) -> Result<Tensor> {
+    match integers.dtype() {
+        DType::U8 => dense(integers),
+        _ => integers.ne(&integers.zeros_like()?),
+    }
+}
+
+pub fn check(mask: &Tensor, shape: [usize; 4]) -> Result<()> {
+    if mask.broadcast_as(&shape).is_err() {
+        bail!("attention: the mask has shape {:?}; it must broadcast to {shape:?}", mask.dims());
+    }
+    if mask.dtype().is_int() { Ok(()) } else { kernels::check_dtype(mask.dtype(), "attention: the mask") }
+}
+
+/// With four axes.
+fn sides_of(mask: &Tensor) -> [usize; 4] {
+    let mut sides = [1; 4];
+    sides[4 - mask.rank()..].copy_from_slice(mask.dims());
+    sides
+}
+
+/// As `Scoring` has it, for inputs of `dtype`. What a view repeats is kept once.
+pub fn compact(mask: &Tensor, dtype: DType) -> Result<Tensor> {
+    let mut mask = mask.detach().broadcast_as(&sides_of(mask))?;
+    for axis in 0..4 {
+        if mask.stride()[axis] == 0 {
+            mask = mask.narrow(axis, 0, 1)?;
+        }
+    }
+    match mask.dtype() {
+        own if own.is_int() => bytes_of(&mask),
+        own if own == dtype || own == DType::F32 => dense(&mask),
+        _ => cast(&mask, DType::F32),
+    }
+}
+
+/// What a [`compact`] mask adds to the scores, in f32.
+pub fn bias_of(mask: &Tensor, shape: [usize; 4]) -> Result<Tensor> {
+    let bias = match mask.dtype() {
+        DType::F32 => mask.clone(),
+        DType::U8 => mask.ne(&mask.zeros_like()?)?.to_dtype(DType::F32)?.log()?,
+        _ => cast(mask, DType::F32)?,
+    };
+    bias.broadcast_as(&shape)
+}
+
+/// Sums the scores' gradients over the axes along which a mask is broadcast.
+pub struct MaskGrad {
+    sides: [usize; 4],
+    /// f32 `[batches·heads, queries·keys]`, of the mask's own sides.
+    sums: Tensor,
+}
+
+impl MaskGrad {
+    pub fn new(mask: &Tensor) -> Result<Self> {
+        let sides = sides_of(mask);
+        Ok(Self {
+            sides,
+            sums: Tensor::zeros((sides[0] * sides[1], sides[2] * sides[3]), DType::F32, mask.device())?,
+        })
+    }
+
+    /// Takes the gradient of a block of the scores that has all heads of its batches, or only one batch.
+    pub fn add(&self, mut block: [Range<usize>; 4], grad: &Tensor) -> Result<()> {
+        let mut grad = grad.reshape(&block.each_ref().map(Range::len))?;
+        for axis in (0..4).filter(|&axis| self.sides[axis] == 1) {
+            if block[axis].len() > 1 {
+                grad = grad.sum_keepdim(axis)?;
+            }
+            block[axis] = 0..1;
+        }
+        let ([batches, heads, queries, keys], [_, all_heads, _, all_keys]) = (block, self.sides);
+        let rows =
+            self.sums.narrow(0, batches.start * all_heads + heads.start, batches.len() * heads.len())?;
+        let (start, width) = (queries.start * all_keys, queries.len() * all_keys);
+        let grad = grad.pad_with_zeros(3, keys.start, all_keys - keys.end)?.reshape(((), width))?;
+        let total = (rows.narrow(1, start, width)? + grad)?;
+        copy_columns(Columns { of: &total, start: 0 }, Columns { of: &rows, start }, width)
+    }
+
+    /// In the mask's shape and dtype.
+    pub fn finish(self, mask: &Tensor) -> Result<Tensor> {
+        cast(&self.sums, mask.dtype())?.reshape(mask.shape())
+    }
+}

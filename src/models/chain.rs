@@ -1,13 +1,15 @@
 //! A language model as a chain of parts, and then an output layer.
 
-use crate::Linear;
+use super::dropout::Draws;
 use crate::loss::CrossEntropy;
+use crate::{Generator, Linear};
 use candle_core::{DType, Module, Result, Tensor, bail};
 use candle_nn::{Init, VarBuilder};
 use std::ops::Range;
+use std::sync::Arc;
 
 /// Takes the tensors that the part before it gave. The first takes the tokens, and the last gives the hidden states.
-pub type Part = Box<dyn Fn(&[Tensor]) -> Result<Vec<Tensor>> + Send + Sync>;
+pub type Part = Box<dyn Fn(&[Tensor], &Draws) -> Result<Vec<Tensor>> + Send + Sync>;
 
 pub trait Parts {
     /// Refuses a config that describes no model.
@@ -25,15 +27,19 @@ pub trait Parts {
     fn tied_weight(&self) -> Option<&'static str>;
 }
 
-pub struct Chain(Vec<Part>);
+#[derive(Clone)]
+pub struct Chain {
+    parts: Arc<[Part]>,
+    draws: Draws,
+}
 
 impl Chain {
     pub fn new(config: &impl Parts, parts: Range<usize>, vb: &VarBuilder) -> Result<Self> {
-        config.parts(parts, vb).map(Self)
+        Ok(Self { parts: config.parts(parts, vb)?.into(), draws: Draws::default() })
     }
 
     pub fn forward(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        self.0.iter().try_fold(inputs.to_vec(), |xs, part| part(&xs))
+        self.parts.iter().try_fold(inputs.to_vec(), |xs, part| part(&xs, &self.draws))
     }
 }
 
@@ -47,6 +53,10 @@ impl Whole {
     pub fn new(config: &impl Parts, vb: &VarBuilder) -> Result<Self> {
         config.check()?;
         Ok(Self { chain: Chain::new(config, 0..config.costs().len(), vb)?, head: config.head(vb)? })
+    }
+
+    pub fn with_dropout(&self, generator: &Generator) -> Self {
+        Self { chain: Chain { draws: Draws::from(generator), ..self.chain.clone() }, head: self.head.clone() }
     }
 
     fn hidden(&self, tokens: &Tensor) -> Result<Tensor> {
@@ -64,7 +74,7 @@ impl Whole {
 
 impl std::fmt::Debug for Whole {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{} parts", self.chain.0.len())
+        write!(f, "{} parts", self.chain.parts.len())
     }
 }
 
@@ -81,6 +91,11 @@ pub const INIT_STDEV: f64 = 0.02;
 /// The module's weight, drawn from a normal distribution.
 pub fn normal(shape: (usize, usize), stdev: f64, vb: &VarBuilder) -> Result<Tensor> {
     vb.get_with_hints(shape, "weight", Init::Randn { mean: 0.0, stdev })
+}
+
+/// With a normal weight, and a bias of zeros.
+pub fn linear(in_dim: usize, out_dim: usize, stdev: f64, vb: VarBuilder) -> Result<Linear> {
+    Ok(Linear::new(normal((out_dim, in_dim), stdev, &vb)?, Some(vb.get(out_dim, "bias")?)))
 }
 
 /// The tokens that a first part takes.

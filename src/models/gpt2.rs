@@ -1,9 +1,10 @@
 //! GPT-2.
 
 use super::LanguageModel;
-use super::chain::{self, INIT_STDEV, Part, Parts, Whole, normal};
-use crate::ops::{Attention, Gelu};
-use crate::{Embedding, LayerNorm, Linear, layer_norm};
+use super::chain::{self, INIT_STDEV, Part, Parts, Whole, linear, normal};
+use super::dropout::{self, Draws};
+use crate::ops::{self, Attention, Gelu};
+use crate::{Embedding, Generator, LayerNorm, Linear, layer_norm};
 use candle_core::{Module, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 use std::ops::Range;
@@ -24,12 +25,27 @@ pub struct Gpt2Config {
     pub layers: usize,
     /// The norms' epsilon.
     pub norm_eps: f64,
+    /// The probability of dropping an element of the summed embeddings, under [`Gpt2::with_dropout`].
+    pub embedding_dropout: f32,
+    /// The same for an attention weight.
+    pub attention_dropout: f32,
+    /// The same for an element of a block's two branches.
+    pub residual_dropout: f32,
 }
 
 impl Gpt2Config {
     /// For bytes, and small enough for a laptop's CPU.
-    pub const TINY: Self =
-        Self { vocabulary: 256, context: 32, width: 96, heads: 3, layers: 2, norm_eps: 1e-5 };
+    pub const TINY: Self = Self {
+        vocabulary: 256,
+        context: 32,
+        width: 96,
+        heads: 3,
+        layers: 2,
+        norm_eps: 1e-5,
+        embedding_dropout: 0.0,
+        attention_dropout: 0.0,
+        residual_dropout: 0.0,
+    };
 
     /// The vocabulary of 50,257 is padded to a multiple of 64, which tensor cores prefer.
     pub const GPT2_124M: Self =
@@ -48,30 +64,41 @@ impl Gpt2Config {
         layers: usize,
         /// The norms' epsilon.
         norm_eps: f64,
+        /// The probability of dropping an element of the summed embeddings, under [`Gpt2::with_dropout`].
+        embedding_dropout: f32,
+        /// The same for an attention weight.
+        attention_dropout: f32,
+        /// The same for an element of a block's two branches.
+        residual_dropout: f32,
     }
 
     fn part(&self, index: usize, vb: &VarBuilder) -> Result<Part> {
-        let Self { context, width, .. } = *self;
+        let Self { context, width, embedding_dropout, .. } = *self;
         if index == 0 {
             let tokens = Embedding::new(self.head(vb)?, width);
             let positions = Embedding::new(normal((context, width), INIT_STDEV, &vb.pp("wpe"))?, width);
             let counting = Tensor::arange(0, context as u32, vb.device())?;
-            return Ok(Box::new(move |inputs| {
+            return Ok(Box::new(move |inputs, draws| {
                 let ids = chain::tokens(inputs, context)?;
                 let position_ids = counting.narrow(0, 0, ids.dim(1)?)?.broadcast_as(ids.shape())?;
-                Ok(vec![positions.forward(&position_ids)?, tokens.forward(ids)?])
+                let terms = vec![positions.forward(&position_ids)?, tokens.forward(ids)?];
+                if !draws.are_on() || embedding_dropout == 0.0 {
+                    return Ok(terms);
+                }
+                let stream = draws.drop(ops::add(&terms[0], &terms[1])?, embedding_dropout)?;
+                Ok(vec![stream.zeros_like()?, stream])
             }));
         }
         if index <= self.layers {
             let block = Block::new(self, vb.pp("h").pp(index - 1))?;
-            return Ok(Box::new(move |inputs| block.forward(&inputs[0], &inputs[1])));
+            return Ok(Box::new(move |inputs, draws| block.forward(&inputs[0], &inputs[1], draws)));
         }
         let norm = layer_norm(width, self.norm_eps, vb.pp("ln_f"))?;
-        Ok(Box::new(move |inputs| Ok(vec![norm.forward_residual(&inputs[0], &inputs[1])?.0])))
+        Ok(Box::new(move |inputs, _| Ok(vec![norm.forward_residual(&inputs[0], &inputs[1])?.0])))
     }
 }
 
-/// GPT-2 without dropout. Its output layer is its token embeddings, and its linear weights are `[out, in]`, where
+/// GPT-2. Its output layer is its token embeddings, and its linear weights are `[out, in]`, where
 /// transformers keeps them transposed.
 #[derive(Debug)]
 pub struct Gpt2(Whole);
@@ -80,6 +107,12 @@ impl Gpt2 {
     /// Takes its weights from `vb`.
     pub fn new(config: Gpt2Config, vb: VarBuilder) -> Result<Self> {
         Whole::new(&config, &vb).map(Self)
+    }
+
+    /// The same weights with the config's dropout on, for training. The model that [`new`](Self::new) gives has it off.
+    #[must_use]
+    pub fn with_dropout(&self, generator: &Generator) -> Self {
+        Self(self.0.with_dropout(generator))
     }
 }
 
@@ -104,6 +137,12 @@ impl Parts for Gpt2Config {
             ("layers", layers),
         ];
         chain::check_sizes("Gpt2Config", &sizes)?;
+        let probabilities = [
+            ("embedding_dropout", self.embedding_dropout),
+            ("attention_dropout", self.attention_dropout),
+            ("residual_dropout", self.residual_dropout),
+        ];
+        dropout::check("Gpt2Config", &probabilities)?;
         if !width.is_multiple_of(heads) {
             bail!("Gpt2Config: width is {width}; it must be a multiple of the {heads} heads");
         }
@@ -129,14 +168,10 @@ impl Parts for Gpt2Config {
     }
 }
 
-fn linear(in_dim: usize, out_dim: usize, stdev: f64, vb: VarBuilder) -> Result<Linear> {
-    Ok(Linear::new(normal((out_dim, in_dim), stdev, &vb)?, Some(vb.get(out_dim, "bias")?)))
-}
-
 struct Block {
+    config: Gpt2Config,
     attention_norm: LayerNorm,
     qkv: Linear,
-    attention: Attention,
     project: Linear,
     mlp_norm: LayerNorm,
     expand: Linear,
@@ -149,9 +184,9 @@ impl Block {
         // Keeps the residual stream's variance from growing with depth.
         let residual_stdev = INIT_STDEV / (2.0 * config.layers as f64).sqrt();
         Ok(Self {
+            config: *config,
             attention_norm: layer_norm(width, config.norm_eps, vb.pp("ln_1"))?,
             qkv: linear(width, 3 * width, INIT_STDEV, vb.pp("attn.c_attn"))?,
-            attention: Attention::new(config.heads).causal(true),
             project: linear(width, width, residual_stdev, vb.pp("attn.c_proj"))?,
             mlp_norm: layer_norm(width, config.norm_eps, vb.pp("ln_2"))?,
             expand: linear(width, 4 * width, INIT_STDEV, vb.pp("mlp.c_fc"))?,
@@ -161,10 +196,14 @@ impl Block {
 
     /// Takes and gives the residual stream with the branch that is still to be added to it, so that
     /// each addition is fused into the next norm.
-    fn forward(&self, branch: &Tensor, stream: &Tensor) -> Result<Vec<Tensor>> {
+    fn forward(&self, branch: &Tensor, stream: &Tensor, draws: &Draws) -> Result<Vec<Tensor>> {
+        let Gpt2Config { heads, attention_dropout, residual_dropout, .. } = self.config;
         let (xs, stream) = self.attention_norm.forward_residual(branch, stream)?;
-        let mixed = self.attention.forward_packed(&self.qkv.forward(&xs)?)?;
-        let (xs, stream) = self.mlp_norm.forward_residual(&self.project.forward(&mixed)?, &stream)?;
-        Ok(vec![self.contract.forward(&self.expand.forward_gelu(&xs, Gelu::Tanh)?)?, stream])
+        let attention = draws.attention(Attention::new(heads).causal(true), attention_dropout);
+        let mixed = attention.forward_packed(&self.qkv.forward(&xs)?)?;
+        let branch = draws.drop(self.project.forward(&mixed)?, residual_dropout)?;
+        let (xs, stream) = self.mlp_norm.forward_residual(&branch, &stream)?;
+        let branch = self.contract.forward(&self.expand.forward_gelu(&xs, Gelu::Tanh)?)?;
+        Ok(vec![draws.drop(branch, residual_dropout)?, stream])
     }
 }

@@ -149,17 +149,17 @@ impl Parts for LlamaConfig {
             if index == 0 {
                 let table = linear(width, self.vocabulary, vb.pp(EMBEDDINGS))?.weight().clone();
                 let tokens = Embedding::new(table, width);
-                return Ok(Box::new(move |inputs| {
+                return Ok(Box::new(move |inputs, _| {
                     Ok(vec![tokens.forward(chain::tokens(inputs, context)?)?])
                 }));
             }
             if index <= self.layers {
                 let (block, angles) =
                     (Block::new(self, vb.pp("model.layers").pp(index - 1))?, angles.clone());
-                return Ok(Box::new(move |inputs| block.forward(inputs, &angles)));
+                return Ok(Box::new(move |inputs, _| block.forward(inputs, &angles)));
             }
             let norm = rms_norm(width, self.norm_eps, vb.pp("model.norm"))?;
-            Ok(Box::new(move |inputs| Ok(vec![normalize(&norm, inputs)?.0])))
+            Ok(Box::new(move |inputs, _| Ok(vec![normalize(&norm, inputs)?.0])))
         };
         indices.map(part).collect()
     }

@@ -15,13 +15,16 @@
 //! # Ok::<(), candle_core::Error>(())
 //! ```
 
+mod bert;
 mod chain;
+mod dropout;
 mod gpt2;
 mod llama;
 mod resnet;
 mod split;
 mod unet;
 
+pub use bert::{Bert, BertClassifier, BertConfig, BertInput, BertMaskedLm};
 pub use gpt2::{Gpt2, Gpt2Config};
 pub use llama::{Llama, LlamaConfig};
 pub use resnet::{ResNet, ResNetConfig};

@@ -47,6 +47,7 @@ mod support;
 mod attention;
 mod attention_options;
 mod autograd;
+mod bert;
 mod blocks;
 mod buffers;
 mod captured;

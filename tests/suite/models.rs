@@ -2,6 +2,7 @@
 
 use crate::support::*;
 use anyhow::Result;
+use candle_apex::Generator;
 use candle_apex::amp::{MixedVarMap, Precision};
 use candle_apex::loss::cross_entropy;
 use candle_apex::models::{Gpt2, Gpt2Config, LanguageModel, Llama, LlamaConfig, Split};
@@ -10,10 +11,29 @@ use candle_core::DType::F32;
 use candle_core::{Device, Module, Tensor};
 
 on_each_device!(
+    gpt2_drops_what_its_config_says,
     a_split_llama_is_the_whole_one,
     a_stage_may_transfer_a_weight_itself,
     a_micro_batch_of_no_weight_is_left_out
 );
+
+fn gpt2_drops_what_its_config_says(device: &Device) -> Result<()> {
+    let (plain, tokens) = (tiny_gpt(16, 2), Tensor::arange(0u32, 16, device)?.reshape((2, 8))?);
+    let build = |config| Gpt2::new(config, MixedVarMap::new(Precision::F32).var_builder(device));
+    let expected = values(&build(plain)?.logits(&tokens)?);
+    let setters =
+        [Gpt2Config::embedding_dropout, Gpt2Config::attention_dropout, Gpt2Config::residual_dropout];
+    for (set, draws) in setters.into_iter().zip([1, 2, 4]) {
+        let (model, generator) = (build(set(plain, 0.5))?, Generator::new(3));
+        assert_eq!(values(&model.logits(&tokens)?), expected);
+        assert_ne!(values(&model.with_dropout(&generator).logits(&tokens)?), expected);
+        assert_draws(&generator, 3, draws);
+        let hardly = build(set(plain, 1e-9))?.with_dropout(&generator);
+        assert_close(&hardly.logits(&tokens)?, &expected, "with hardly any dropout");
+        assert_error(build(set(plain, 1.0)), &["dropout is 1"]);
+    }
+    Ok(())
+}
 
 fn a_split_llama_is_the_whole_one(device: &Device) -> Result<()> {
     let tokens = Tensor::from_iter((0..16).map(|i| i * 5 % 11u32), device)?.reshape((4, 4))?;

@@ -119,7 +119,7 @@ fn train(args: &Args, world: &World) -> Result<ExitCode> {
         pipeline.recompute(args.recompute).route(if args.staged { Route::Staged } else { Route::Auto });
 
     let mut timeline = None;
-    let flow = run.train(|batch: &Batch, scaler: &LossScaler| {
+    let flow = run.train(|_, batch: &Batch, scaler: &LossScaler| {
         let (inputs, targets) = ([batch.inputs.clone()], [batch.targets.clone()]);
         if args.trace.is_none() {
             return pipeline.forward_backward(&inputs, &targets, scaler);

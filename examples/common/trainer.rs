@@ -19,9 +19,9 @@ use std::ops::ControlFlow;
 use std::process::ExitCode;
 use std::time::Instant;
 
-/// Takes this replica's part of a batch. Gives the whole batch's loss, and the gradients of that loss once it is scaled.
-pub trait Pass: FnMut(&Batch, &LossScaler) -> candle_core::Result<(Tensor, GradStore)> {}
-impl<F: FnMut(&Batch, &LossScaler) -> candle_core::Result<(Tensor, GradStore)>> Pass for F {}
+/// Takes a step's number and this replica's part of its batch. Gives the whole batch's loss, and the gradients of that loss once it is scaled.
+pub trait Pass: FnMut(usize, &Batch, &LossScaler) -> candle_core::Result<(Tensor, GradStore)> {}
+impl<F: FnMut(usize, &Batch, &LossScaler) -> candle_core::Result<(Tensor, GradStore)>> Pass for F {}
 
 /// Takes the steps that are done and those planned, and validates the model if that is due. All ranks call it.
 pub trait Validate: FnMut(usize, usize) -> Result<Option<Validation>> {}
@@ -144,10 +144,14 @@ impl<D: Data> Run<'_, D> {
 impl Run<'_> {
     /// The pass of a model that each rank has whole.
     pub fn plain_pass(&self, model: &dyn LanguageModel) -> Result<impl Pass> {
+        self.pass_of(|_, batch| model.loss(&batch.inputs, &batch.targets))
+    }
+
+    /// The same from a step's number and batch to its loss.
+    pub fn pass_of(&self, loss: impl Fn(usize, &Batch) -> candle_core::Result<Tensor>) -> Result<impl Pass> {
         let mut parallel = DataParallel::new(&self.world, &self.vars, DataParallelConfig::default())?;
-        Ok(move |batch: &Batch, scaler: &LossScaler| {
-            let loss = model.loss(&batch.inputs, &batch.targets)?;
-            let loss = self.world.weigh_loss(&loss, batch.targets.elem_count())?;
+        Ok(move |step: usize, batch: &Batch, scaler: &LossScaler| {
+            let loss = self.world.weigh_loss(&loss(step, batch)?, batch.targets.elem_count())?;
             let grads = parallel.backward(&loss, scaler)?;
             Ok((self.world.mean(&loss)?, grads))
         })

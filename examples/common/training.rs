@@ -89,7 +89,8 @@ impl<'a, D: Data> Training<'a, D> {
         let Run { data, args, world, .. } = self.run;
         let rows = data.batch_size() / world.replicas();
         let own = world.replica() * rows..(world.replica() + 1) * rows;
-        Ok(pass(&data.training_rows(args.seed, self.done + 1, own)?, &self.state.scaler)?)
+        let step = self.done + 1;
+        Ok(pass(step, &data.training_rows(args.seed, step, own)?, &self.state.scaler)?)
     }
 
     /// A save that is due waits for the next pass, whose loss shows whether the weights are worth saving.

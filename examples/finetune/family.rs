@@ -12,6 +12,20 @@ pub enum Family {
     Llama(LlamaConfig),
 }
 
+pub enum Model {
+    Gpt2(Gpt2),
+    Llama(Llama),
+}
+
+impl Model {
+    pub fn without_dropout(&self) -> &dyn LanguageModel {
+        match self {
+            Self::Gpt2(model) => model,
+            Self::Llama(model) => model,
+        }
+    }
+}
+
 impl Family {
     pub fn from_config(json: &Value) -> Result<Self> {
         let config = Settings(json);
@@ -25,7 +39,7 @@ impl Family {
         }
     }
 
-    /// The config's dropouts that are on. The models here have none.
+    /// The config's dropouts that are above 0.
     pub fn dropouts(json: &Value) -> Vec<&'static str> {
         // With transformers' defaults.
         let keys = match json["model_type"].as_str() {
@@ -46,10 +60,10 @@ impl Family {
         }
     }
 
-    pub fn build(&self, vb: VarBuilder) -> Result<Box<dyn LanguageModel>> {
+    pub fn build(&self, vb: VarBuilder) -> Result<Model> {
         Ok(match self {
-            Self::Gpt2(config) => Box::new(Gpt2::new(*config, vb)?),
-            Self::Llama(config) => Box::new(Llama::new(*config, vb)?),
+            Self::Gpt2(config) => Model::Gpt2(Gpt2::new(*config, vb)?),
+            Self::Llama(config) => Model::Llama(Llama::new(*config, vb)?),
         })
     }
 
@@ -108,7 +122,10 @@ fn gpt2_config(config: &Settings) -> Result<Gpt2Config> {
         .width(width)
         .heads(heads)
         .layers(config.size("n_layer", 1 << 10)?)
-        .norm_eps(config.number("layer_norm_epsilon", 1e-5)?))
+        .norm_eps(config.number("layer_norm_epsilon", 1e-5)?)
+        .embedding_dropout(config.number("embd_pdrop", 0.1)? as f32)
+        .attention_dropout(config.number("attn_pdrop", 0.1)? as f32)
+        .residual_dropout(config.number("resid_pdrop", 0.1)? as f32))
 }
 
 fn llama_config(config: &Settings) -> Result<LlamaConfig> {

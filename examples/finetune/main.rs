@@ -5,6 +5,7 @@ mod common;
 mod family;
 
 use anyhow::{Context, Result, ensure};
+use candle_apex::Generator;
 use candle_apex::amp::{MixedVarMap, Precision};
 use candle_apex::distributed::World;
 use candle_apex::hub::Tokenizer;
@@ -12,12 +13,13 @@ use candle_apex::models::LanguageModel;
 use candle_core::{DType, Device, Tensor};
 use clap::Parser;
 use common::args::{RunArgs, TextArgs};
-use common::data::{Corpus, Data};
+use common::data::{Batch, Corpus, Data, seeded};
 use common::launch::as_rank;
 use common::sample;
 use common::source::{Kind, Source, decode};
 use common::trainer::Run;
-use family::Family;
+use family::{Family, Model};
+use rand::Rng;
 use std::collections::HashMap;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
@@ -47,6 +49,9 @@ struct Args {
     /// Export the result to this folder, in f32
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
+    /// Train with the dropout in a GPT-2's config
+    #[arg(long)]
+    dropout: bool,
     #[command(flatten)]
     text: TextArgs,
     #[command(flatten)]
@@ -65,7 +70,7 @@ fn main() -> Result<ExitCode> {
 }
 
 fn finetune(
-    Args { model, out, text: text_args, run: args, probe, .. }: &Args,
+    Args { model, out, dropout, text: text_args, run: args, probe, .. }: &Args,
     world: &World,
 ) -> Result<ExitCode> {
     let device = world.device();
@@ -74,8 +79,14 @@ fn finetune(
     let source = Source::find(model, &LANGUAGE_MODEL, world)?;
     let config = source.config()?;
     let (family, tokenizer) = (Family::from_config(&config)?, Tokenizer::from_folder(&source.folder)?);
-    if let dropouts @ [_, ..] = &Family::dropouts(&config)[..] {
-        say!(world, "training without dropout, though config.json has {}", dropouts.join(", "));
+    let (dropouts, is_gpt2) = (Family::dropouts(&config).join(", "), matches!(family, Family::Gpt2(_)));
+    ensure!(
+        !dropout || is_gpt2,
+        "--dropout is for GPT-2, and {model} is a Llama, which has none here; leave the flag out"
+    );
+    if !dropout && !dropouts.is_empty() {
+        let fix = if is_gpt2 { "; --dropout turns it on" } else { "" };
+        say!(world, "training without dropout, though config.json has {dropouts}{fix}");
     }
     out.iter().try_for_each(|out| source.prepare_export(out))?;
     let mut outputs = out.map(|out| source.outputs(out)).unwrap_or_default();
@@ -96,18 +107,28 @@ fn finetune(
         world: world.clone(),
         vars: MixedVarMap::new(args.precision.unwrap_or(precision)).seed(args.seed),
         data: Corpus::new(tokens, args.batch_size.unwrap_or(batch_size), context, device)?,
-        model_flag: format!("--model {model}"),
+        model_flag: format!("--model {model}{}", if *dropout { " --dropout" } else { "" }),
         classes: vocabulary,
         default_steps: 40,
         default_lr: 5e-5,
         shard_optimizer: false,
     };
-    let model = family.build(run.vars.var_builder(device))?;
+    let built = family.build(run.vars.var_builder(device))?;
+    let model = built.without_dropout();
     family.import().load(&source.folder, &run.vars)?;
-    say!(world, "validation loss of the pretrained model {:.4}", run.validation_loss(&*model)?);
-    let probe = probe.map(|path| Probe::start(&run, &*model).map(|probe| (probe, path))).transpose()?;
+    say!(world, "validation loss of the pretrained model {:.4}", run.validation_loss(model)?);
+    let probe = probe.map(|path| Probe::start(&run, model).map(|probe| (probe, path))).transpose()?;
 
-    if let ControlFlow::Break(status) = run.train(run.plain_pass(&*model)?)? {
+    let loss = |step: usize, batch: &Batch| match &built {
+        // The draws depend only on the seed and the step, so a resumed run is exact.
+        Model::Gpt2(gpt2) if *dropout => {
+            let generator =
+                Generator::for_replica(seeded(&[args.seed, step as u64, 1]).random(), world.replica());
+            gpt2.with_dropout(&generator).loss(&batch.inputs, &batch.targets)
+        }
+        _ => model.loss(&batch.inputs, &batch.targets),
+    };
+    if let ControlFlow::Break(status) = run.train(run.pass_of(loss)?)? {
         return Ok(status);
     }
     if let Some(out) = &out {
@@ -117,10 +138,10 @@ fn finetune(
         say!(world, "exported to {}", out.display());
     }
     if let Some((probe, path)) = probe {
-        probe.finish(&*model, path)?;
+        probe.finish(model, path)?;
     }
-    say!(world, "validation loss {:.4}", run.validation_loss(&*model)?);
-    let tokens = sample::generate(&*model, &run.data, 32, vocabulary, args.seed)?;
+    say!(world, "validation loss {:.4}", run.validation_loss(model)?);
+    let tokens = sample::generate(model, &run.data, 32, vocabulary, args.seed)?;
     say!(world, "sample:\n{}", sample::printable(&tokenizer.decode(&tokens)?));
     Ok(ExitCode::SUCCESS)
 }

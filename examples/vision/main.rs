@@ -176,7 +176,7 @@ fn fit(run: &Run<Loader>, model: &ResNet) -> Result<ControlFlow<ExitCode>> {
     // So the run is the same on any number of ranks.
     let mut parallel =
         DataParallel::new(world, &run.vars, DataParallelConfig::default().sync_batch_norm(true))?;
-    let pass = |batch: &Batch, scaler: &LossScaler| {
+    let pass = |_, batch: &Batch, scaler: &LossScaler| {
         let loss = cross_entropy(&model.forward_t(&batch.inputs, true)?, &batch.targets)?;
         let grads = parallel.backward(&loss, scaler)?;
         Ok((world.mean(&loss)?, grads))

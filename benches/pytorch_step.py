@@ -1,4 +1,4 @@
-"""Times PyTorch on the work of `cargo bench --bench transformer`, or repeats that benchmark's loss curve.
+"""Times PyTorch on the work of the benchmarks `transformer` and `attention`, or repeats the first's loss curve.
 
 The models keep f32 weights under bf16 autocast, with fused AdamW and clipping, as PyTorch's users train.
 A GPU's steps are timed back to back, so that the host's work hides behind the step before.
@@ -145,13 +145,28 @@ def time_steps(name: str, device: str, mode: str) -> None:
 
 
 def time_attention() -> None:
-    q, k, v, dy = (torch.randn(8, 12, 1024, 64, dtype=torch.bfloat16, requires_grad=True) for _ in range(4))
-    attend = functional.scaled_dot_product_attention
-    for backend in [nn.attention.SDPBackend.FLASH_ATTENTION, nn.attention.SDPBackend.CUDNN_ATTENTION]:
+    shapes = [(8, 12, 12, 1024, 64), (8, 32, 8, 2048, 64), (1, 32, 8, 16384, 64), (4, 32, 8, 4096, 128)]
+    for shape in [*shapes, (1, 32, 8, 16384, 128), (4, 8, 4, 4096, 256)]:
+        time_attention_at(*shape)
+
+
+def time_attention_at(batch: int, heads: int, kv_heads: int, length: int, size: int) -> None:
+    q, k, v, dy = (
+        torch.randn(batch, length, count, size, dtype=torch.bfloat16).transpose(1, 2).requires_grad_()
+        for count in (heads, kv_heads, kv_heads, heads)
+    )
+
+    def work(_: int) -> object:
+        out = functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        return torch.autograd.grad(out, [q, k, v], dy)
+
+    for backend in [nn.attention.SDPBackend.CUDNN_ATTENTION, nn.attention.SDPBackend.FLASH_ATTENTION]:
         with nn.attention.sdpa_kernel(backend):
-            torch.autograd.grad(attend(q, k, v, is_causal=True), [q, k, v], dy)
-            ms = kernel_ms(lambda _: torch.autograd.grad(attend(q, k, v, is_causal=True), [q, k, v], dy))
-        print(f"causal attention, {backend.name}, kernels: {ms:.3f} ms")
+            work(0)
+            print(
+                f"{batch}x{heads}/{kv_heads}x{length}x{size}, {backend.name}: {kernel_ms(work):.3f} ms",
+                flush=True,
+            )
 
 
 def follow_curve(device: str, out: Path) -> None:

@@ -1,4 +1,4 @@
-//! Whole training steps of the crate's models, and attention alone. `benches/pytorch_step.py` is the peer.
+//! Whole training steps of the crate's models. `benches/pytorch_step.py` is the peer.
 //!
 //! With `CURVE=TEXT_FILE`, it instead trains GPT-2 for 200 steps and writes `curve.safetensors` and
 //! `curve-start.safetensors`, from which that script repeats the run.
@@ -9,15 +9,18 @@ use anyhow::Result;
 use candle_apex::amp::{LossScaler, MixedVarMap, Precision};
 use candle_apex::checkpoint::Export;
 use candle_apex::graph::CapturedStep;
-use candle_apex::models::{Gpt2, Gpt2Config, LanguageModel, Llama, LlamaConfig};
-use candle_apex::ops::Attention;
+use candle_apex::loss::cross_entropy;
+use candle_apex::models::{
+    BertClassifier, BertConfig, BertInput, Gpt2, Gpt2Config, LanguageModel, Llama, LlamaConfig,
+};
 use candle_apex::optim::{AdamConfig, FusedAdam};
-use candle_apex::{autograd, device};
-use candle_core::{DType, Device, Tensor, Var};
+use candle_apex::{Generator, device};
+use candle_core::{DType, Device, Tensor};
 use candle_nn::{Optimizer, VarBuilder};
 use std::collections::HashMap;
 use support::{Bench, gib};
 
+type Loss = Box<dyn Fn(&[Tensor]) -> candle_core::Result<Tensor>>;
 type Build<'a> = &'a dyn Fn(VarBuilder) -> candle_core::Result<Box<dyn LanguageModel>>;
 
 fn gpt2(config: Gpt2Config) -> impl Fn(VarBuilder) -> candle_core::Result<Box<dyn LanguageModel>> {
@@ -32,20 +35,53 @@ fn steps(
     (rows, time): (usize, usize),
     precision: Precision,
 ) -> Result<()> {
-    let (name, device) = (format!("{name}, {rows}×{time}, {precision}"), &bench.device);
-    if !bench.wants(&name) {
+    let name = format!("{name}, {rows}×{time}, {precision}");
+    time_steps(bench, &name, precision, |vb| {
+        let (model, generator) = (build(vb)?, Generator::new(0));
+        let tokens = || tokens((rows, time), vocabulary, &generator, &bench.device);
+        let batches = (0..4).map(|_| Ok(vec![tokens()?, tokens()?])).collect::<Result<_>>()?;
+        Ok((Box::new(move |batch| model.loss(&batch[0], &batch[1])), batches))
+    })
+}
+
+fn tokens(shape: (usize, usize), vocabulary: u32, generator: &Generator, device: &Device) -> Result<Tensor> {
+    let tokens = (0..shape.0 * shape.1).map(|_| generator.next_u64() as u32 % vocabulary);
+    Ok(Tensor::from_iter(tokens, device)?.reshape(shape)?)
+}
+
+/// Each row has from 256 to 512 tokens.
+fn bert(bench: &Bench) -> Result<()> {
+    time_steps(bench, "BERT-base, 32×512, bf16", Precision::Bf16, |vb| {
+        let (generator, device) = (Generator::new(0), &bench.device);
+        let model = BertClassifier::new(BertConfig::BASE, 2, vb)?.with_dropout(&generator);
+        let batch = |_| {
+            let lengths = (tokens((32, 1), 257, &generator, device)? + 256.0)?;
+            let mask = Tensor::arange(0u32, 512, device)?.broadcast_lt(&lengths)?;
+            let labels = tokens((32, 1), 2, &generator, device)?.squeeze(1)?;
+            Ok(vec![tokens((32, 512), 30522, &generator, device)?, mask, labels])
+        };
+        let loss = move |batch: &[Tensor]| {
+            cross_entropy(&model.logits(&BertInput::new(&batch[0]).attention_mask(&batch[1]))?, &batch[2])
+        };
+        Ok((Box::new(loss), (0..4).map(batch).collect::<Result<_>>()?))
+    })
+}
+
+/// `build` gives a model's loss, and four batches.
+fn time_steps(
+    bench: &Bench,
+    name: &str,
+    precision: Precision,
+    build: impl FnOnce(VarBuilder) -> Result<(Loss, Vec<Vec<Tensor>>)>,
+) -> Result<()> {
+    if !bench.wants(name) {
         return Ok(());
     }
+    let device = &bench.device;
     let (vars, benchmark_own) = (MixedVarMap::new(precision), gib(device, |memory| memory.in_use)?);
-    let model = build(vars.var_builder(device))?;
+    let (loss, batches) = build(vars.var_builder(device))?;
     let mut optimizer = FusedAdam::for_vars(&vars, AdamConfig::new(1e-4).clip_norm(1.0))?;
-    let (mut scaler, generator) = (LossScaler::for_vars(&vars)?, candle_apex::Generator::new(0));
-    let tokens = || {
-        Tensor::from_iter((0..rows * time).map(|_| generator.next_u64() as u32 % vocabulary), device)?
-            .reshape((rows, time))
-    };
-    let batches = (0..4).map(|_| Ok([tokens()?, tokens()?])).collect::<Result<Vec<_>>>()?;
-    let loss = |batch: &[Tensor]| model.loss(&batch[0], &batch[1]);
+    let mut scaler = LossScaler::for_vars(&vars)?;
 
     let (at_rest, held) = (gib(device, |memory| memory.in_use)?, loss(&batches[0])?);
     let activations = gib(device, |memory| memory.in_use)? - at_rest;
@@ -67,24 +103,10 @@ fn steps(
     Ok(())
 }
 
-fn attention(bench: &Bench) -> Result<()> {
-    for (heads, size) in [(12, 64), (6, 128)].into_iter().filter(|_| bench.wants("attention")) {
-        let (qkv, dy) =
-            (bench.random(&[8, 1024, 3 * 768], DType::BF16)?, bench.random(&[8, 1024, 768], DType::BF16)?);
-        let (qkv, attention) = (Var::from_tensor(&qkv)?, Attention::new(heads).causal(true));
-        let ms = bench.kernels(|_| autograd::backward(&attention.forward_packed(&qkv)?, &dy).map(drop))?;
-        println!(
-            "causal attention forward + backward, 8×{heads}×1024×{size}, bf16, kernels: {:.3}",
-            ms.unwrap_or(f64::NAN)
-        );
-    }
-    Ok(())
-}
-
 fn curve(device: &Device, text: Vec<u8>) -> Result<()> {
     const CONTEXT: usize = 1024;
     anyhow::ensure!(text.len() > CONTEXT, "the text has {} bytes; it needs more than {CONTEXT}", text.len());
-    let (vars, generator) = (MixedVarMap::new(Precision::Bf16), candle_apex::Generator::new(0));
+    let (vars, generator) = (MixedVarMap::new(Precision::Bf16), Generator::new(0));
     let window = |_| &text[generator.next_u64() as usize % (text.len() - CONTEXT)..][..=CONTEXT];
     let model = Gpt2::new(Gpt2Config::GPT2_124M, vars.var_builder(device))?;
     Export::new(DType::F32).save("curve-start.safetensors", &vars)?;
@@ -135,5 +157,15 @@ fn main() -> Result<()> {
         Precision::Bf16,
     )?;
     steps(&bench, "tiny GPT", &small, 256, (16, 32), Precision::Bf16)?;
-    attention(&bench)
+    bert(&bench)?;
+    let config = LlamaConfig::SMOLLM2_135M.vocabulary(128_256).context(16384).width(2048).mlp_width(8192);
+    let config = config.heads(32).kv_heads(8).head_size(64).layers(16);
+    steps(
+        &bench,
+        "Llama 1B",
+        &|vb| Ok(Box::new(Llama::new(config, vb)?)),
+        128_256,
+        (1, 16384),
+        Precision::Bf16,
+    )
 }

@@ -96,13 +96,18 @@ impl Bench {
     }
 
     /// The GPU's time for a run when the host is ahead of it, gaps between kernels included.
+    pub fn kernels(&self, work: impl Work) -> Result<Option<f64>> {
+        self.kernels_of(15, work)
+    }
+
+    /// The same from this many samples.
     #[cfg(feature = "cuda")]
-    pub fn kernels(&self, mut work: impl Work) -> Result<Option<f64>> {
+    pub fn kernels_of(&self, count: usize, mut work: impl Work) -> Result<Option<f64>> {
         use candle_core::cuda::cudarc::driver::sys::CUevent_flags::CU_EVENT_DEFAULT;
         const RUNS: usize = 8;
         let Device::Cuda(gpu) = &self.device else { return Ok(None) };
         let (stream, mut samples, mut copies) = (gpu.cuda_stream(), Vec::new(), 2);
-        while samples.len() < 15 {
+        while samples.len() < count {
             (0..copies).try_for_each(|_| self.ballast.copy().map(drop))?;
             let start = stream.record_event(Some(CU_EVENT_DEFAULT))?;
             (0..RUNS).try_for_each(&mut work)?;
@@ -120,7 +125,7 @@ impl Bench {
     }
 
     #[cfg(not(feature = "cuda"))]
-    pub fn kernels(&self, _: impl Work) -> Result<Option<f64>> {
+    pub fn kernels_of(&self, _: usize, _: impl Work) -> Result<Option<f64>> {
         Ok(None)
     }
 

@@ -1,8 +1,9 @@
 //! Convolutions with channels last, and their two gradients. A transposed one is the same three passes in other roles.
 //!
-//! cuDNN takes what it can. The rest is unfolded into matrices, a bounded part at a time, and multiplied.
+//! cuDNN takes what it can, and on the CPU Winograd's method takes the usual 3×3 kernel. The rest is unfolded into matrices, a bounded part at a time, and multiplied.
 
 use super::channels::{Columns, copy_columns};
+use super::cpu::winograd;
 use super::device::empty;
 use super::matmul::{Product, narrowed, operand};
 use candle_core::{DType, Device, Result, Tensor};
@@ -105,6 +106,10 @@ impl Geometry {
         let result = match pass {
             _ if self.is_depthwise() => self.depthwise(pass, &first, &second),
             _ if self.is_pointwise() => self.pointwise(pass, &first, &second),
+            _ if device.is_cpu() && winograd::suits(self) => {
+                let result = empty(shape.as_slice(), DType::F32, device)?;
+                winograd::convolve(self, pass, &first, &second, &result).map(|()| result)
+            }
             Pass::Output => self.output(&first, &second),
             Pass::InputGrad => self.input_grad(&first, &second),
             Pass::WeightGrad => self.weight_grad(&first, &second),

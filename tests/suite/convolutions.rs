@@ -15,6 +15,7 @@ use rand::{Rng, SeedableRng};
 on_each_device!(
     random_convolutions,
     convolutions_of_real_models,
+    wide_3x3_convolutions,
     long_sums_do_not_stall,
     a_large_batch_is_its_samples_one_by_one,
     layers_agree_with_candles,
@@ -159,6 +160,33 @@ fn convolutions_of_real_models(device: &Device) -> Result<()> {
         let axes = sides.iter().map(axis).collect();
         let case = Case { batch: 2, groups, ins, outs, axes, is_transposed: kernel == 2 };
         DTYPES.into_iter().try_for_each(|dtype| case.check(index, dtype, device))?;
+    }
+    Ok(())
+}
+
+/// The CPU takes these in tiles of 2×2 outputs, which odd sides cut, and a long line of them in several runs.
+fn wide_3x3_convolutions(device: &Device) -> Result<()> {
+    // The batch, the sides, the channels in and out, and the padding of each side.
+    let layers = [
+        (2, [14, 14], [32, 24], [1, 1]),
+        (3, [15, 17], [27, 33], [0, 2]),
+        (9, [7, 9], [24, 25], [2, 0]),
+        (1, [3, 701], [24, 30], [1, 1]),
+        (120, [1, 1], [24, 24], [1, 1]),
+    ];
+    for (index, (batch, sides, [ins, outs], padding)) in layers.into_iter().enumerate() {
+        let axis = |at: usize| Axis {
+            size: sides[at],
+            kernel: 3,
+            stride: 1,
+            padding: padding[at],
+            dilation: 1,
+            output_padding: 0,
+        };
+        for is_transposed in [false, true] {
+            let case = Case { batch, groups: 1, ins, outs, axes: vec![axis(0), axis(1)], is_transposed };
+            case.check(index, if is_transposed { DTYPES[index % 3] } else { F32 }, device)?;
+        }
     }
     Ok(())
 }

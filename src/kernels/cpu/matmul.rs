@@ -40,20 +40,8 @@ fn multiply_locked(
             }
         }
         let (left, right) =
-            (&left[index * a.matrix_stride..][..a.span()], &right[index * b.matrix_stride..][..b.span()]);
-        let ([a_down, a_across], [b_down, b_across]) = (a.steps(), b.steps());
-        let (keep, target) = (call.accumulate || bias.is_some(), target.as_mut_ptr());
-        // SAFETY: each slice spans its matrix, and the target is borrowed alone.
-        #[rustfmt::skip]
-        unsafe {
-            gemm::gemm(
-                out.rows, out.columns, a.columns,
-                target, 1, out.stride as isize, keep,
-                left.as_ptr(), a_across, a_down,
-                right.as_ptr(), b_across, b_down,
-                1f32, 1f32, false, false, false, parallelism,
-            );
-        };
+            (a.over(&left[index * a.matrix_stride..]), b.over(&right[index * b.matrix_stride..]));
+        gemm(left, right, out.over(target), call.accumulate || bias.is_some(), parallelism);
     };
     with_storage(call.out, |storage, range| {
         let CpuStorage::F32(data) = storage else {
@@ -83,15 +71,62 @@ fn multiply_locked(
     })
 }
 
-impl Matrices {
+/// A matrix that starts at the first of `values`. It is not empty.
+#[derive(Clone, Copy)]
+pub struct Matrix<S> {
+    pub values: S,
+    pub shape: [usize; 2],
     /// The strides of rows and of columns.
-    fn steps(&self) -> [isize; 2] {
-        if self.transposed { [1, self.stride as isize] } else { [self.stride as isize, 1] }
+    pub steps: [usize; 2],
+}
+
+impl<S> Matrix<S> {
+    pub fn t(self) -> Self {
+        Self { shape: [self.shape[1], self.shape[0]], steps: [self.steps[1], self.steps[0]], ..self }
     }
 
-    /// The elements from a matrix's first to its last. It is not empty.
+    /// The elements from its first to its last.
     fn span(&self) -> usize {
-        let [down, across] = self.steps();
-        (self.rows - 1) * down as usize + (self.columns - 1) * across as usize + 1
+        (self.shape[0] - 1) * self.steps[0] + (self.shape[1] - 1) * self.steps[1] + 1
+    }
+}
+
+/// `out = a·b`, plus what it held if it accumulates, on this thread.
+pub fn multiply_slices(a: Matrix<&[f32]>, b: Matrix<&[f32]>, out: Matrix<&mut [f32]>, accumulate: bool) {
+    gemm(a, b, out, accumulate, Parallelism::None);
+}
+
+fn gemm(
+    a: Matrix<&[f32]>,
+    b: Matrix<&[f32]>,
+    out: Matrix<&mut [f32]>,
+    accumulate: bool,
+    threads: Parallelism,
+) {
+    let ([rows, columns], depth, span) = (out.shape, a.shape[1], out.span());
+    assert_eq!([a.shape, b.shape], [[rows, depth], [depth, columns]]);
+    let [[a_down, a_across], [b_down, b_across], [down, across]] =
+        [a.steps, b.steps, out.steps].map(|steps| steps.map(|step| step as isize));
+    // SAFETY: the shapes fit, each slice spans its matrix, and the result is borrowed alone.
+    #[rustfmt::skip]
+    unsafe {
+        gemm::gemm(
+            rows, columns, depth,
+            out.values[..span].as_mut_ptr(), across, down, accumulate,
+            a.values[..a.span()].as_ptr(), a_across, a_down,
+            b.values[..b.span()].as_ptr(), b_across, b_down,
+            1f32, 1f32, false, false, false, threads,
+        );
+    };
+}
+
+impl Matrices {
+    fn over<S>(&self, values: S) -> Matrix<S> {
+        let steps = if self.transposed { [1, self.stride] } else { [self.stride, 1] };
+        Matrix { values, shape: [self.rows, self.columns], steps }
+    }
+
+    fn span(&self) -> usize {
+        self.over(()).span()
     }
 }

@@ -31,6 +31,7 @@ pub mod sgd;
 pub mod softmax;
 pub mod spans;
 pub mod step;
+pub mod winograd;
 
 mod bands;
 mod elementwise;

@@ -3,7 +3,7 @@
 //! `cos` and `sin` are `[time, size/2]` or `[batch, time, size/2]`, with at least the input's times.
 //! They have the input's dtype or are f32, and get no gradient.
 
-use crate::autograd::{attach, only};
+use crate::autograd::{attach, only, span, wants_grad};
 use crate::check::Pair;
 use crate::kernels::{self, dense};
 use crate::ops::embedding::look_up;
@@ -82,8 +82,12 @@ impl Rope {
         Ok(Self { cos: rows_of(&self.cos)?, sin: rows_of(&self.sin)?, is_placed: true, ..*self })
     }
 
-    /// For `[batch, heads, time, size]`.
+    /// For `[batch, heads, time, size]`. If that is a transposed view of a projection, it is not copied, and the result
+    /// is such a view too.
     pub fn forward(&self, xs: &Tensor) -> Result<Tensor> {
+        if xs.rank() == 4 && !xs.is_contiguous() && xs.layout().transpose(1, 2)?.is_contiguous() {
+            return rotate("rope", &xs.transpose(1, 2)?, self, Order::TimeFirst)?.transpose(1, 2);
+        }
         rotate("rope", xs, self, Order::HeadsFirst)
     }
 
@@ -95,7 +99,7 @@ impl Rope {
     fn check_tables(&self, op: &str) -> Result<()> {
         let Self { cos, sin, .. } = self;
         Pair { op, given: ("sin", sin), like: ("cos", cos) }.same_shape()?.same_dtype()?.same_device()?;
-        if cos.track_op() || sin.track_op() {
+        if wants_grad(cos) || wants_grad(sin) {
             bail!("{op}: cos or sin wants a gradient; detach them, or use candle_nn's `rope_slow`");
         }
         Ok(())
@@ -110,6 +114,7 @@ enum Order {
 }
 
 fn rotate(op: &str, xs: &Tensor, rope: &Rope, order: Order) -> Result<Tensor> {
+    let _span = span("rope", xs);
     let &Rope { ref cos, ref sin, interleaved, partial, is_placed } = rope;
     kernels::check_supported(xs, format_args!("{op}: the input"))?;
     Pair { op, given: ("cos", cos), like: ("the input", xs) }.same_dtype_or_f32()?.same_device()?;

@@ -1,6 +1,8 @@
 //! Users' own ops.
 
-use super::nodes::{join, sources_of, wants_grad};
+use super::grad_mode::{wants_grad, with_recording};
+use super::nodes::{join, sources_of};
+use super::profile::span;
 use crate::check::Pair;
 use crate::kernels::{self, Output, dense, device::copy_of};
 use candle_core::{Result, Tensor, bail};
@@ -45,6 +47,7 @@ pub trait Function: Send + Sync + 'static {
     where
         Self: Sized,
     {
+        let _span = inputs.first().map(|input| span(std::any::type_name::<Self>(), input));
         apply(Box::new(self), inputs)
     }
 }
@@ -102,7 +105,7 @@ fn apply(function: Box<dyn Function>, inputs: &[&Tensor]) -> Result<Vec<Tensor>>
         for (grad, (shape, dtype)) in grads.iter().zip(&layouts) {
             complete.push(grad.clone().map_or_else(|| Tensor::zeros(shape, *dtype, &device), Ok)?);
         }
-        let grads = function.backward(&context, &complete)?;
+        let grads = with_recording(true, || function.backward(&context, &complete))?;
         Ok(grads.iter().map(|grad| grad.as_ref().map(Tensor::detach)).collect())
     };
     join(sources_of(inputs.iter().copied().map(Some))?, &reads, values, |_| backward)

@@ -1,4 +1,4 @@
-//! Ops of your own, backward from a given gradient, and recomputation.
+//! Ops of your own, recomputation, evaluation with no graph, and a check and a profile of a model.
 //!
 //! Plain `loss.backward()` works through every op of this crate, so most programs need nothing here.
 
@@ -15,16 +15,20 @@ mod assumptions;
 mod depth;
 mod function;
 mod grad_buffer;
+mod grad_mode;
 mod images;
 mod nodes;
 mod pass;
+mod profile;
 mod recompute;
 mod recording;
+mod region;
 mod scales;
 mod sources;
 mod stale;
 mod sums;
 mod tokens;
+mod views;
 
 use crate::check::Pair;
 use crate::kernels;
@@ -32,15 +36,19 @@ use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor};
 
 pub(crate) use depth::variables_of;
+pub(crate) use grad_mode::wants_grad;
 pub(crate) use images::attach_image;
-pub(crate) use nodes::{Backward, attach, attach_across, only};
+pub(crate) use nodes::{Backward, attach, attach_across, attach_many, only};
 pub(crate) use pass::{Pass, Sink, scalar_loss, sink};
+pub(crate) use profile::{span, step_span};
 pub(crate) use recording::Recording;
 pub(crate) use scales::{ScaledPasses, Scales, scale_loss};
 pub(crate) use sources::has_fused_consumer;
 pub(crate) use sums::Sums;
 
 pub use function::{Context, Function};
+pub use grad_mode::no_grad;
+pub use profile::{Profile, ProfileRow, profile};
 pub use recompute::{is_recomputing, recompute};
 
 /// The gradients of all variables, given the gradient `grad` of `output`.

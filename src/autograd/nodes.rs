@@ -2,10 +2,11 @@
 
 use super::depth::{self, Counted};
 use super::grad_buffer::{Call, GradBuffer, Gradient, rounded};
+use super::grad_mode::wants_grad;
 use super::images::{self, ImageBackward};
 use super::sources::{Shortcuts, Source};
 use super::tokens::{Link, Op, Outlet};
-use super::{assumptions, pass};
+use super::{assumptions, pass, profile};
 use crate::check;
 use crate::kernels::channels::{order_first, view_first};
 use crate::kernels::{Output, storage_key};
@@ -42,6 +43,15 @@ pub fn attach<const N: usize, B: Backward>(
     join(sources, reads, outputs.into(), |detached| make_backward(array(detached))).map(array)
 }
 
+/// [`attach`] for any number of outputs, of an op whose backward reads nothing.
+pub fn attach_many(
+    inputs: &[Option<&Tensor>],
+    outputs: Vec<Output>,
+    backward: impl Backward,
+) -> Result<Vec<Tensor>> {
+    join(sources_of(inputs.iter().copied())?, [], outputs, |_| backward)
+}
+
 /// [`attach`] for an op whose one output is on `device`, and whose one input is elsewhere.
 pub fn attach_across(
     input: &Tensor,
@@ -53,10 +63,6 @@ pub fn attach_across(
     Ok(join(vec![source], [], vec![output], |_| backward)?.remove(0))
 }
 
-pub fn wants_grad(tensor: &Tensor) -> bool {
-    tensor.track_op() && tensor.dtype().is_float()
-}
-
 /// `None` for the inputs that want no gradient.
 pub fn sources_of<'a>(inputs: impl IntoIterator<Item = Option<&'a Tensor>>) -> Result<Vec<Option<Source>>> {
     inputs
@@ -65,7 +71,7 @@ pub fn sources_of<'a>(inputs: impl IntoIterator<Item = Option<&'a Tensor>>) -> R
         .collect()
 }
 
-/// [`attach`] for any number of outputs.
+/// What the forms of [`attach`] share.
 pub fn join<'a, B: Backward>(
     sources: Vec<Option<Source>>,
     reads: impl IntoIterator<Item = &'a Tensor>,
@@ -88,6 +94,7 @@ pub fn link<'a>(
     are_permuted: bool,
     make_rule: impl FnOnce(Vec<Tensor>) -> Result<Rule>,
 ) -> Result<Vec<Tensor>> {
+    profile::count(outputs.iter().map(|output| (&output.shape, output.storage.dtype())));
     let mut tokens: Vec<Tensor> = sources.iter().flatten().map(|source| source.token.clone()).collect();
     let Some(device) = tokens.first().map(|token| token.device().clone()) else {
         let tensors = outputs.into_iter().map(Output::into_tensor);
@@ -101,6 +108,7 @@ pub fn link<'a>(
         inputs: sources,
         reads: reads.into_iter().map(storage_key).collect(),
         backward: OnceLock::new(),
+        label: profile::current(),
         _counted: Counted::new(),
     });
     // The joint goes last, so that candle visits it straight after the node, as `GradBuffer` needs.
@@ -125,7 +133,7 @@ pub fn link<'a>(
             dtype: value.storage.dtype(),
             device: device.clone(),
             shortcuts: shortcuts.clone(),
-            _inlet: None,
+            _shared: None,
         };
         visible.push(Outlet::open(source, value, are_permuted)?);
     }
@@ -153,12 +161,15 @@ pub struct Node {
     /// The storage keys of what its backward reads.
     reads: Vec<usize>,
     backward: OnceLock<Rule>,
+    /// If it was made while a profile was taken.
+    label: Option<profile::Label>,
     _counted: Counted,
 }
 
 impl Node {
     /// Runs the op's backward and delivers the results. Returns an empty tensor that it made afterwards.
     pub fn run(&self, token: &Tensor, token_grad: &Tensor) -> Result<Tensor> {
+        let _span = self.label.as_ref().map(|label| profile::backward_span(label.name, &label.shape));
         let grads = match self.backward.get() {
             Some(Rule::Plain(backward)) => self.run_plain(backward, token, token_grad)?,
             Some(Rule::Image(backward)) => self.run_image(backward, token, token_grad)?,
@@ -166,6 +177,7 @@ impl Node {
         };
         let grads = grads.unwrap_or_else(|| vec![None; self.inputs.len()]);
         self.check_grads(&grads)?;
+        profile::count(grads.iter().flatten().map(|grad| (grad.tensor.shape(), grad.tensor.dtype())));
         let stamp = token.detach();
         let call = Call::new(token, token_grad, &stamp, pass::start());
         for (input, grad) in self.inputs.iter().zip(grads) {

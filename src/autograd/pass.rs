@@ -3,7 +3,8 @@
 
 use super::depth::with_stack;
 use super::grad_buffer::{add, rounded};
-use super::nodes::{attach, wants_grad};
+use super::grad_mode::{wants_grad, with_recording};
+use super::nodes::attach;
 use super::scales::{Scales, is_marker};
 use super::sources::inlet_of;
 use super::stale;
@@ -64,6 +65,10 @@ pub struct Pass {
 impl Pass {
     /// Starts a pass from outputs on one device, each with a gradient like it.
     pub fn new(seeds: &[(&Tensor, &Tensor)]) -> Result<Self> {
+        with_recording(true, || Self::from_seeds(seeds))
+    }
+
+    fn from_seeds(seeds: &[(&Tensor, &Tensor)]) -> Result<Self> {
         let Some((output, _)) = seeds.iter().find(|(output, _)| wants_grad(output)) else {
             return Ok(Self::default());
         };

@@ -1,7 +1,8 @@
 //! Activation recomputation.
 
 use super::depth::{variables_of, with_stack};
-use super::nodes::{join, sources_of, wants_grad};
+use super::grad_mode::{is_recording, wants_grad};
+use super::nodes::{join, sources_of};
 use super::pass::{Boundary, Pass};
 use super::recording::Recording;
 use super::sources::Source;
@@ -37,6 +38,9 @@ pub fn recompute(
     inputs: &[Tensor],
     block: impl Fn(&[Tensor]) -> Result<Vec<Tensor>> + Send + Sync + 'static,
 ) -> Result<Vec<Tensor>> {
+    if !is_recording() {
+        return block(inputs);
+    }
     let saved = inputs.iter().map(as_in_both_runs).collect::<Result<Vec<_>>>()?;
     let started = version::now();
     let (outputs, tape) = Tape::record(|| block(&saved));

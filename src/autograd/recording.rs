@@ -1,5 +1,6 @@
 //! Runs some work a second time as it ran the first, and checks that it did.
 
+use super::grad_mode::with_recording;
 use crate::kernels::indices::with_equal;
 use crate::kernels::l2norm::checksums;
 use crate::kernels::{self, dense};
@@ -33,7 +34,7 @@ impl Recording {
         then: impl FnOnce(&[Tensor]) -> Result<R>,
     ) -> Result<R> {
         let snapshot = Snapshot::of(buffers)?;
-        let outputs = self.tape.replay(work);
+        let outputs = with_recording(true, || self.tape.replay(work));
         snapshot.restore()?;
         let outputs = outputs?;
         match (&self.checksums, checksums_of(&outputs)?) {

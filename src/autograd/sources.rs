@@ -2,8 +2,10 @@
 
 use super::grad_buffer::GradBuffer;
 use super::tokens::{Hop, Inlet, Op};
+use super::{profile, views};
 use crate::version::{Version, serial};
 use candle_core::{DType, Device, Result, Shape, Tensor, TensorId};
+use std::any::Any;
 use std::collections::HashSet;
 use std::collections::hash_map::{Entry, HashMap};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError, Weak};
@@ -20,8 +22,8 @@ pub struct Source {
     pub dtype: DType,
     pub device: Device,
     pub shortcuts: Shortcuts,
-    /// Held only to keep it open to further consumers.
-    pub _inlet: Option<Arc<SharedInlet>>,
+    /// A token that consumers share, held only to keep it open to further ones.
+    pub _shared: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 /// The two newest results of stock ops that a tensor depends on, the older first.
@@ -51,6 +53,12 @@ impl Source {
         if let Some(source) = outputs().get(&tensor.id()) {
             return Ok(source.clone());
         }
+        if let Some(source) = views::source_of(tensor)? {
+            return Ok(source);
+        }
+        if !tensor.is_variable() {
+            profile::took_from_candle(tensor);
+        }
         let inlet = SharedInlet::of(tensor)?;
         Ok(Self {
             token: inlet.token.clone(),
@@ -60,7 +68,7 @@ impl Source {
             dtype: tensor.dtype(),
             device: tensor.device().clone(),
             shortcuts: Shortcuts((!tensor.is_variable()).then(|| tensor.clone()).into_iter().collect()),
-            _inlet: Some(inlet),
+            _shared: Some(inlet),
         })
     }
 
@@ -87,7 +95,7 @@ impl Source {
 }
 
 /// The one inlet of a tensor's fused consumers, so that candle adds their gradient once. It lives as long as they do.
-pub struct SharedInlet {
+struct SharedInlet {
     id: TensorId,
     token: Tensor,
     buffer: Arc<GradBuffer>,

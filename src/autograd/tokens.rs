@@ -3,7 +3,7 @@
 use super::grad_buffer::{Call, GradBuffer, rounded};
 use super::nodes::Node;
 use super::sources::{self, Source};
-use super::{depth, pass};
+use super::{depth, pass, profile, views};
 use crate::kernels::Output;
 use crate::kernels::channels::{are_last, to_first, view_first};
 use crate::version::{Version, serial};
@@ -149,7 +149,11 @@ impl Op for Inlet {
             // candle panics on an intermediate that gets no gradient at all.
             grad = Some(input.zeros_like()?);
         }
-        Ok([grad.map(|grad| rounded(grad, input.dtype())).transpose()?, None, None])
+        let grad = grad.map(|grad| rounded(grad, input.dtype())).transpose()?;
+        if grad.is_some() {
+            profile::gave_to_candle(input);
+        }
+        Ok([grad, None, None])
     }
 }
 
@@ -174,7 +178,8 @@ pub struct Outlet {
     output: usize,
     /// Whether the value has its channels last, and the user sees a view of it that has them second.
     is_permuted: bool,
-    visible: Arc<OnceLock<TensorId>>,
+    /// The visible tensor's id, and the key of its storage.
+    visible: Arc<OnceLock<(TensorId, usize)>>,
 }
 
 impl Outlet {
@@ -184,8 +189,9 @@ impl Outlet {
         let outlet =
             Self { value: Precomputed::new(value), buffer, output, is_permuted, visible: id.clone() };
         let own = outlet.apply(&[&source.shortcuts.0[..], std::slice::from_ref(&source.token)].concat())?;
-        let visible = if is_permuted { view_first(&own) } else { Ok(own) }?;
-        sources::outputs().insert(*id.get_or_init(|| visible.id()), source);
+        let visible = if is_permuted { view_first(&own)? } else { own.clone() };
+        id.get_or_init(|| (visible.id(), views::register(&own, visible.id(), is_permuted)));
+        sources::outputs().insert(visible.id(), source);
         Ok(visible)
     }
 }
@@ -197,6 +203,7 @@ impl Op for Outlet {
 
     /// The token is the last argument. The shortcuts before it get their gradients by way of it.
     fn backward(&self, args: &[&Tensor], visible: &Tensor, grad: &Tensor) -> Result<[Grad; 3]> {
+        profile::got_from_candle(visible);
         let last = args.len() - 1;
         let stamp = args[last].detach();
         let call = Call::new(visible, grad, &stamp, pass::start());
@@ -211,7 +218,9 @@ impl Op for Outlet {
 impl Drop for Outlet {
     fn drop(&mut self) {
         // The entry is dropped after the lock is released, since it may take other outlets with it.
-        let entry = self.visible.get().and_then(|id| sources::outputs().remove(id));
+        let Some((id, key)) = self.visible.get() else { return };
+        drop(views::remove(*key));
+        let entry = sources::outputs().remove(id);
         depth::release(entry);
     }
 }

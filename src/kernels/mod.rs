@@ -48,6 +48,7 @@ pub mod novograd;
 pub mod pair_loss;
 pub mod pointwise;
 pub mod random;
+pub mod reduce;
 pub mod remainder;
 pub mod resample;
 pub mod rope;

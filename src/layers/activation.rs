@@ -1,4 +1,5 @@
 use crate::kernels::pointwise::Activation as Fused;
+use crate::ops::fused::{self, Fused as _, Unary};
 use crate::ops::{self, Gelu};
 use candle_core::{Module, Result, Tensor};
 use serde::{Deserialize, Serialize};
@@ -77,6 +78,8 @@ impl Module for Activation {
             Self::Silu | Self::Swish => ops::silu(xs),
             Self::Sigmoid => ops::sigmoid(xs),
             Self::Swiglu => ops::swiglu(xs),
+            Self::Relu2 => ops::relu(xs)?.fused_sqr(),
+            Self::Mish => fused::unary(Unary::MISH, xs),
             other => candle_nn::Activation::from(other).forward(xs),
         }
     }

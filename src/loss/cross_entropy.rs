@@ -1,6 +1,6 @@
 //! Cross-entropy from logits, or straight from the last layer's input.
 
-use crate::autograd::{Sink, attach, only, sink};
+use crate::autograd::{Sink, attach, only, sink, span, wants_grad};
 use crate::check::{self, Pair};
 use crate::kernels::axpby::{Factors, Term, combine, combine_into};
 use crate::kernels::channels::{to_last, view_first};
@@ -57,6 +57,7 @@ impl CrossEntropy {
     /// From logits of shape `[.., classes]`.
     pub fn forward(&self, logits: &Tensor, targets: &Tensor) -> Result<Tensor> {
         kernels::check_supported(logits, "cross_entropy: the input")?;
+        let _span = span("cross_entropy", logits);
         self.of_rows(logits, &dense(logits)?, targets, Ok)
     }
 
@@ -72,6 +73,7 @@ impl CrossEntropy {
                 targets.dims()
             );
         }
+        let _span = span("cross_entropy", logits);
         self.of_rows(logits, &to_last(logits)?, targets, |grad| view_first(&grad))
     }
 
@@ -111,7 +113,8 @@ impl CrossEntropy {
     /// From the logits `xs · weightᵀ + bias`, of which at most 144 million exist at a time.
     ///
     /// Gradients are worked out on the way, while each part of the logits is there. So a call whose
-    /// inputs want gradients costs three products even if no backward follows: detach them to evaluate.
+    /// inputs want gradients costs three products even if no backward follows: evaluate under
+    /// [`no_grad`](crate::autograd::no_grad), where it costs one.
     pub fn forward_linear(
         &self,
         xs: &Tensor,
@@ -119,6 +122,7 @@ impl CrossEntropy {
         bias: Option<&Tensor>,
         targets: &Tensor,
     ) -> Result<Tensor> {
+        let _span = span("linear and cross_entropy", xs);
         let (count, width, classes) = check_linear("cross_entropy", xs, weight, bias)?;
         let (range, dtype, weight_id) = (self.check(xs, classes, targets)?, xs.dtype(), weight.id());
         let inputs = [Some(xs), Some(weight), bias];
@@ -128,7 +132,7 @@ impl CrossEntropy {
             // With no rows, no product writes the sums.
             let new = if count == 0 { Tensor::zeros } else { empty };
             let sum_for = |input: Option<&Tensor>| {
-                input.filter(|x| x.track_op()).map(|x| new(x.shape().clone(), DType::F32, x.device()))
+                input.filter(|x| wants_grad(x)).map(|x| new(x.shape().clone(), DType::F32, x.device()))
             };
             let sums =
                 inputs.into_iter().map(|input| sum_for(input).transpose()).collect::<Result<Vec<_>>>()?;

@@ -1,6 +1,6 @@
 //! Losses whose terms each have one input and its target.
 
-use crate::autograd::{attach, only};
+use crate::autograd::{attach, only, span};
 use crate::check::{self, Pair};
 use crate::kernels::indices::{Range, with_checked};
 use crate::kernels::pair_loss::{Kind, PairLoss};
@@ -47,6 +47,7 @@ fn elementwise(op: &str, kind: Kind, inp: &Tensor, target: &Tensor) -> Result<Te
 }
 
 fn run(kind: Kind, inp: &Tensor, target: &Tensor) -> Result<Tensor> {
+    let _span = span("loss", inp);
     let loss = PairLoss { kind, input: dense(inp)?, target: dense(target)? };
     let (inputs, mean) = ([Some(inp), Some(target)], Output::take(loss.forward()?)?);
     let backward = move |grads: &[Option<Tensor>], wanted: &[bool]| {

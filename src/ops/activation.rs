@@ -1,6 +1,6 @@
 //! Activations. Each keeps the layout of its input, so an image's channels stay last.
 
-use crate::autograd::{attach, attach_image, only};
+use crate::autograd::{attach, attach_image, only, span};
 use crate::check;
 use crate::kernels::channel_norm::Upstream;
 use crate::kernels::channels::{are_last, to_last, view_first};
@@ -42,13 +42,20 @@ pub(crate) fn leaky(negative_slope: f64) -> Result<Activation> {
         .map(|()| Activation::Relu(negative_slope as f32))
 }
 
-fn activate(name: &str, xs: &Tensor, kind: Activation) -> Result<Tensor> {
+fn activate(name: &'static str, xs: &Tensor, kind: Activation) -> Result<Tensor> {
     // The next layer keeps the result anyway, and a ReLU's has the sign of its input.
     let keeps_result = matches!(kind, Activation::Relu(slope) if slope >= 0.0);
     unary(name, xs, Op::Activate(kind), Op::ActivateBackward(kind), keeps_result)
 }
 
-fn unary(name: &str, xs: &Tensor, forward: Op, backward: Op<'static>, keeps_result: bool) -> Result<Tensor> {
+fn unary(
+    name: &'static str,
+    xs: &Tensor,
+    forward: Op,
+    backward: Op<'static>,
+    keeps_result: bool,
+) -> Result<Tensor> {
+    let _span = span(name, xs);
     crate::kernels::check_supported(xs, format_args!("{name}: the input"))?;
     let (inputs, reads) = ([Some(xs)], [(!keeps_result).then_some(xs)]);
     let grad = move |kept: &Tensor, dy: &Tensor| map(backward, &[kept, dy]).map(|[dx]| dx.into_tensor());

@@ -1,6 +1,6 @@
 //! Concatenation along the channels.
 
-use crate::autograd::attach_image;
+use crate::autograd::{attach_image, span};
 use crate::check::Pair;
 use crate::kernels;
 use crate::kernels::channel_norm::Upstream;
@@ -13,6 +13,7 @@ pub fn cat_channels<T: AsRef<Tensor>>(tensors: &[T]) -> Result<Tensor> {
     const OP: &str = "cat_channels";
     let tensors = Vec::from_iter(tensors.iter().map(AsRef::as_ref));
     let Some(&first) = tensors.first() else { bail!("{OP}: the list is empty; give at least one tensor") };
+    let _span = span(OP, first);
     kernels::check_supported(first, format_args!("{OP}: the first tensor"))?;
     for (index, &tensor) in tensors.iter().enumerate() {
         Pair { op: OP, given: (format_args!("tensor {index}"), tensor), like: ("the first", first) }

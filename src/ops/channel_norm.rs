@@ -1,6 +1,6 @@
 //! What BatchNorm and GroupNorm have in common.
 
-use crate::autograd::attach_image;
+use crate::autograd::{attach_image, span};
 use crate::check::{self, Pair};
 use crate::kernels::channel_norm::{
     Extent, Forward, Norm, ParameterGrads, Running, Statistics, Sums, Upstream,
@@ -83,6 +83,7 @@ impl ChannelNorm<'_> {
     }
 
     pub fn run(&self, xs: &Tensor, over: Over) -> Result<Tensor> {
+        let _span = span(self.op, xs);
         self.check(xs)?;
         if let Over::Running(running) | Over::Batch { update: Some((running, _)), .. } = &over {
             self.check_vector("the running mean", running.mean, xs)?;

@@ -1,7 +1,7 @@
 //! Convolutions and their transposes.
 
 use super::sides::{Images, Sides};
-use crate::autograd::attach_image;
+use crate::autograd::{self, attach_image};
 use crate::check::Pair;
 use crate::kernels::channel_norm::{Upstream, add_bias, bias_grad};
 use crate::kernels::channels::{to_last, view_first};
@@ -194,6 +194,7 @@ fn run(
     weight: &Tensor,
     bias: Option<&Tensor>,
 ) -> Result<Tensor> {
+    let _span = autograd::span("conv", weight);
     let (there, back) =
         if is_transposed { (Pass::InputGrad, Pass::Output) } else { (Pass::Output, Pass::InputGrad) };
     let y = geometry.run(there, &to_last(xs)?, &to_last(weight)?)?;

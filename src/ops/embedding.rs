@@ -1,6 +1,6 @@
 //! A table lookup whose gradient is summed in f32.
 
-use crate::autograd::{Sink, attach, only, sink};
+use crate::autograd::{Sink, attach, only, sink, span};
 use crate::check::Pair;
 use crate::kernels::embedding::{gather, scatter_add, table_grad};
 use crate::kernels::indices::{Range, with_checked};
@@ -15,6 +15,7 @@ pub fn embedding(table: &Tensor, ids: &Tensor) -> Result<Tensor> {
 
 /// The same for another op. `what` names an index in errors.
 pub fn look_up(op: &str, what: &'static str, table: &Tensor, ids: &Tensor) -> Result<Tensor> {
+    let _span = span("embedding", ids);
     kernels::check_supported(table, format_args!("{op}: the table"))?;
     Pair { op, given: ("the index tensor", ids), like: ("the table", table) }.same_device()?;
     let ((entries, width), table_id, shape) = (table.dims2()?, table.id(), table.shape().clone());

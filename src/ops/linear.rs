@@ -1,6 +1,6 @@
 //! A linear layer with its bias, and a GELU after it if wanted.
 
-use crate::autograd::{Sink, attach, only, sink};
+use crate::autograd::{Sink, attach, only, sink, span};
 use crate::check::Pair;
 use crate::kernels::matmul::{Product, operand, product, product_with_gelu};
 use crate::kernels::pointwise::{self, Gelu, Op};
@@ -9,6 +9,7 @@ use candle_core::{DType, Result, Tensor, bail};
 
 /// `gelu(xs · weightᵀ + bias)` over the last dimension.
 pub fn linear(xs: &Tensor, weight: &Tensor, bias: Option<&Tensor>, gelu: Option<Gelu>) -> Result<Tensor> {
+    let _span = span("linear", weight);
     let (rows, in_dim, out_dim) = check_linear("linear", xs, weight, bias)?;
     let (dtype, in_shape, weight_id) = (xs.dtype(), xs.shape().clone(), weight.id());
     let (x, w) = (dense(xs)?.reshape((rows, in_dim))?, dense(weight)?);

@@ -1,6 +1,6 @@
 //! LayerNorm and RMSNorm as functions.
 
-use crate::autograd::attach;
+use crate::autograd::{attach, span};
 use crate::check::{self, Pair};
 use crate::kernels::{self, dense, norm};
 use candle_core::{Module, Result, Tensor, bail};
@@ -56,6 +56,7 @@ impl Norm {
     /// Returns `(norm(xs + residual), xs + residual)` from one pass: what a pre-norm block feeds to
     /// its next layer, and the residual stream that it carries on.
     pub fn forward_residual(&self, xs: &Tensor, residual: &Tensor) -> Result<(Tensor, Tensor)> {
+        let _span = span(self.name(), xs);
         let (out, _) = self.run(xs, Some(residual))?;
         let Some(sum) = out.sum else { bail!("{}: the kernel gave no sum", self.name()) };
         let inputs = [Some(xs), Some(residual), self.weight.as_ref(), self.bias.as_ref()];
@@ -114,6 +115,7 @@ impl Norm {
 
 impl Module for Norm {
     fn forward(&self, xs: &Tensor) -> Result<Tensor> {
+        let _span = span(self.name(), xs);
         let (out, x) = self.run(xs, None)?;
         let inputs = [Some(xs), None, self.weight.as_ref(), self.bias.as_ref()];
         let reads = [Some(xs), self.weight.as_ref().filter(|_| xs.track_op())];

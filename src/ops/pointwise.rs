@@ -1,6 +1,6 @@
 //! Ops on tensors of one shape, element by element.
 
-use crate::autograd::{attach, attach_image, only};
+use crate::autograd::{attach, attach_image, only, span};
 use crate::check::{self, Pair};
 use crate::kernels::channel_norm::Upstream;
 use crate::kernels::channels::{are_last, to_last, view_first};
@@ -22,6 +22,7 @@ fn check_alike(op: &str, a: &Tensor, b: &Tensor) -> Result<()> {
 /// `a + b` whose backward costs nothing, for residual connections. Where a norm follows, its
 /// `forward_residual` is faster still.
 pub fn add(a: &Tensor, b: &Tensor) -> Result<Tensor> {
+    let _span = span("add", a);
     check_alike("add", a, b)?;
     if are_last(a) || are_last(b) {
         let [sum] = map(Op::Add, &[&to_last(a)?, &to_last(b)?])?;
@@ -34,6 +35,7 @@ pub fn add(a: &Tensor, b: &Tensor) -> Result<Tensor> {
 
 /// `silu(gate) · up`: SwiGLU, from the results of two projections.
 pub fn silu_mul(gate: &Tensor, up: &Tensor) -> Result<Tensor> {
+    let _span = span("silu_mul", gate);
     check_alike("silu_mul", gate, up)?;
     let [a, b] = [gate.detach(), up.detach()];
     let backward = move |grads: &[Option<Tensor>], _: &[bool]| {
@@ -45,6 +47,7 @@ pub fn silu_mul(gate: &Tensor, up: &Tensor) -> Result<Tensor> {
 
 /// [`silu_mul`] of the two halves of the last dimension, as `candle_nn::ops::swiglu`. It copies the halves.
 pub fn swiglu(xs: &Tensor) -> Result<Tensor> {
+    let _span = span("swiglu", xs);
     kernels::check_supported(xs, "swiglu: the input")?;
     let Some(width) = xs.dims().last().filter(|width| width.is_multiple_of(2)) else {
         bail!("swiglu: the input has shape {:?}; its last dimension must be even", xs.dims());
@@ -63,6 +66,7 @@ pub fn swiglu(xs: &Tensor) -> Result<Tensor> {
 ///
 /// It takes one draw from `generator`, and drops the same elements on every device. No mask is kept.
 pub fn dropout(xs: &Tensor, drop_p: f32, generator: &Generator) -> Result<Tensor> {
+    let _span = span("dropout", xs);
     kernels::check_supported(xs, "dropout: the input")?;
     let Some(dropout) = draw_dropout(drop_p, generator)? else { return Ok(xs.clone()) };
     let y = map(Op::Dropout(&dropout), &[xs])?;

@@ -1,7 +1,7 @@
 //! Pooling and upsampling.
 
 use super::sides::{Images, Sides};
-use crate::autograd::attach_image;
+use crate::autograd::{attach_image, span};
 use crate::kernels::channel_norm::Upstream;
 use crate::kernels::channels::{to_last, view_first};
 use crate::kernels::resample::{Axis, Resampling, Sampling};
@@ -117,6 +117,7 @@ fn resized(op: &str, xs: &Tensor, size: &Sides, sampling: Sampling) -> Result<Re
 }
 
 fn run(resampling: Resampling, is_max: bool, xs: &Tensor) -> Result<Tensor> {
+    let _span = span(if is_max { "max_pool" } else { "avg_pool or upsample" }, xs);
     let x = to_last(xs)?;
     let (y, chosen) = match is_max {
         true => resampling.maximum(&x).map(|(y, chosen)| (y, Some(chosen)))?,

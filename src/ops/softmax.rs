@@ -1,4 +1,4 @@
-use crate::autograd::{attach, only};
+use crate::autograd::{attach, only, span};
 use crate::kernels::device::empty;
 use crate::kernels::softmax::{Softmax, softmax};
 use crate::kernels::{self, Output, dense};
@@ -6,6 +6,7 @@ use candle_core::{Result, Tensor, bail};
 
 /// `candle_nn::ops::softmax_last_dim`, with a backward. A row that is all minus infinity gives zeros.
 pub fn softmax_last_dim(xs: &Tensor) -> Result<Tensor> {
+    let _span = span("softmax", xs);
     kernels::check_supported(xs, "softmax_last_dim: the input")?;
     let Some((&width, leading)) = xs.dims().split_last() else {
         bail!("softmax_last_dim: the input is a scalar; it needs a last dimension");

@@ -47,6 +47,7 @@ pub fn step_together(
     grads: &GradStore,
     scaling: Option<Scaling>,
 ) -> Result<Stepped> {
+    let _span = crate::autograd::step_span();
     let mut cores: Vec<&mut Core> = optimizers.iter_mut().map(|optimizer| optimizer.core_mut()).collect();
     let coordinator = cores.iter().find_map(|core| core.coordinator()).cloned();
     let coordinator = coordinator.unwrap_or_else(|| Arc::new(OneProcess));

@@ -22,6 +22,7 @@ pub fn transfer_via(tensor: &Tensor, device: &Device, route: Route) -> Result<Te
     if same_queue(tensor.device(), device) {
         return Ok(tensor.clone());
     }
+    let _span = autograd::span("transfer", tensor);
     let moved = send(tensor, device, route)?.receive(device)?;
     let source = tensor.device().clone();
     autograd::attach_across(tensor, device, moved, move |grads: &[Option<Tensor>], _: &[bool]| {

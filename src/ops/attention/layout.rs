@@ -1,5 +1,6 @@
 //! The shapes in which attention takes its inputs, each seen as `[batch, head, time, size]`.
 
+use crate::kernels::{dense, device::empty};
 use candle_core::{Result, Tensor, bail};
 
 #[derive(Clone, Copy)]
@@ -70,9 +71,11 @@ impl Layout {
         }
     }
 
-    /// A view of a dense input, output or gradient.
+    /// A view of a [`readable`] input, output or gradient.
     pub fn by_head(&self, tensor: &Tensor) -> Result<Tensor> {
         match *tensor.dims() {
+            // `reshape` would copy a slice.
+            [_, _, _] if !tensor.is_contiguous() => tensor.unfold(2, self.size, self.size)?.transpose(1, 2),
             [batches, time, width] => {
                 tensor.reshape((batches, time, width / self.size, self.size))?.transpose(1, 2)
             }
@@ -90,7 +93,7 @@ impl Layout {
         }
     }
 
-    /// Views of q, k and v in dense inputs, or in their gradients.
+    /// Views of q, k and v in [`readable`] inputs, or in their gradients.
     pub fn split(&self, tensors: &[Tensor]) -> Result<[Tensor; 3]> {
         let (first, Self { heads, kv_heads, .. }) = (self.by_head(&tensors[0])?, *self);
         Ok(match tensors {
@@ -107,5 +110,29 @@ impl Layout {
     pub fn join(&self, parts: &[Tensor; 3]) -> Result<Vec<Tensor>> {
         let parts = parts.iter().map(|part| self.as_given(part)).collect::<Result<Vec<_>>>()?;
         if self.kind == Kind::Packed { Ok(vec![Tensor::cat(&parts, 2)?]) } else { Ok(parts) }
+    }
+}
+
+/// The tensor outside the graph. It is copied unless its rows are contiguous and each starts on 16 bytes.
+pub fn readable(tensor: &Tensor) -> Result<Tensor> {
+    const ALIGNMENT: usize = 8;
+    // candle's `unfold` counts in f32.
+    const MAX_WIDTH: usize = 1 << 24;
+    let (Some((&1, strides)), Some(1..MAX_WIDTH)) = (tensor.stride().split_last(), tensor.dims().last())
+    else {
+        return dense(tensor);
+    };
+    let are_apart = strides.iter().all(|&stride| stride != 0 && stride.is_multiple_of(ALIGNMENT));
+    let is_aligned = are_apart && tensor.layout().start_offset().is_multiple_of(ALIGNMENT);
+    if is_aligned && tensor.elem_count() != 0 { Ok(tensor.detach()) } else { dense(tensor) }
+}
+
+/// Room for an input's gradient. Where the heads were transposed out of a projection, it lies as the projection does.
+pub fn grad_like(input: &candle_core::Layout, like: &Tensor) -> Result<Tensor> {
+    match (input.dims(), input.stride()) {
+        (&[batches, heads, time, size], &[_, next_head, next_time, _]) if next_head < next_time => {
+            empty((batches, time, heads, size), like.dtype(), like.device())?.transpose(1, 2)
+        }
+        _ => empty(input.shape(), like.dtype(), like.device()),
     }
 }

@@ -5,15 +5,15 @@ mod layout;
 mod masks;
 
 use super::pointwise::draw_dropout;
-use crate::autograd::{attach, only};
+use crate::autograd::{attach, only, span, wants_grad};
 use crate::check::{self, Pair};
 use crate::kernels::attention::{Flash, Scoring, supports};
 use crate::kernels::device::empty;
 use crate::kernels::spans::{self, KeyMask, MAX_LENGTH, Visibility};
 use crate::kernels::{self, Output, dense};
 use crate::random::Generator;
-use candle_core::{DType, Result, Shape, Tensor, bail};
-use layout::Layout;
+use candle_core::{DType, Result, Tensor, bail};
+use layout::{Layout, grad_like, readable};
 use masks::MaskGrad;
 
 /// `softmax(q·kᵀ·scale + masks)·v` for each head, without keeping the scores.
@@ -113,7 +113,8 @@ impl Attention {
         Self { dropout: Some((drop_p, generator.clone())), ..self }
     }
 
-    /// Takes `[batch, time, heads·size]`, as projections give, or `[batch, heads, time, size]`. The result is like `q`.
+    /// Takes `[batch, time, heads·size]`, as projections give, or `[batch, heads, time, size]`. The result has
+    /// `q`'s shape, and is contiguous. Transposed and sliced views are read where they lie.
     pub fn forward(&self, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<Tensor> {
         for given in [("k", k), ("v", v)] {
             Pair { op: "attention", given, like: ("q", q) }.same_dtype()?.same_device()?;
@@ -128,9 +129,10 @@ impl Attention {
     }
 
     fn run(&self, inputs: &[&Tensor]) -> Result<Tensor> {
+        let _span = span("attention", inputs[0]);
         kernels::check_supported(inputs[0], "attention: the input")?;
         let layout = Layout::of(inputs, self.heads, self.kv_heads)?;
-        let qkv = layout.split(&inputs.iter().map(|input| dense(input)).collect::<Result<Vec<_>>>()?)?;
+        let qkv = layout.split(&inputs.iter().map(|input| readable(input)).collect::<Result<Vec<_>>>()?)?;
         let scoring = self.scoring(&qkv)?;
         let (out, lse) = if supports(&qkv[0], &scoring)? {
             let out = empty(layout.out_shape(), qkv[0].dtype(), qkv[0].device())?;
@@ -139,14 +141,14 @@ impl Attention {
         } else {
             (layout.as_given(&blocks::forward(&scoring, &qkv)?)?, None)
         };
-        let shapes = inputs.iter().map(|input| input.shape().clone()).collect();
-        let learned_mask = self.mask.as_ref().filter(|mask| mask.dtype().is_float() && mask.track_op());
+        let given = inputs.iter().map(|input| input.layout().clone()).collect();
+        let learned_mask = self.mask.as_ref().filter(|mask| wants_grad(mask));
         let inputs = Vec::from_iter(inputs.iter().copied().chain(learned_mask).map(Some));
         let reads = [&inputs[..], &[self.mask.as_ref(), self.key_mask.as_ref()]].concat();
         let [out] = attach(&inputs, &reads, [Output::take(out)?], |[out]| {
             let flash = lse.filter(|_| learned_mask.is_none()).map(|lse| (lse, out));
             let saved =
-                Saved { layout, scoring, qkv, shapes, flash, learned_mask: learned_mask.map(Tensor::detach) };
+                Saved { layout, scoring, qkv, given, flash, learned_mask: learned_mask.map(Tensor::detach) };
             move |grads: &[Option<Tensor>], _: &[bool]| {
                 Ok(saved.backward(only(grads)?)?.into_iter().map(Some).collect())
             }
@@ -235,7 +237,7 @@ struct Saved {
     scoring: Scoring,
     qkv: [Tensor; 3],
     /// Of the inputs as they were given.
-    shapes: Vec<Shape>,
+    given: Vec<candle_core::Layout>,
     /// The rows' statistics and the result, if backward takes the tensor-core kernels.
     flash: Option<(Tensor, Tensor)>,
     learned_mask: Option<Tensor>,
@@ -245,9 +247,9 @@ impl Saved {
     /// The inputs' gradients, and then a learned mask's.
     fn backward(&self, dout: &Tensor) -> Result<Vec<Tensor>> {
         let Self { layout, scoring, qkv, .. } = self;
-        let dout = layout.by_head(&dense(dout)?)?;
+        let dout = layout.by_head(&readable(dout)?)?;
         if let Some((lse, out)) = &self.flash {
-            let grads = self.shapes.iter().map(|shape| empty(shape, out.dtype(), out.device()));
+            let grads = self.given.iter().map(|given| grad_like(given, out));
             let grads = grads.collect::<Result<Vec<_>>>()?;
             Flash { scoring, qkv, out: &layout.by_head(out)? }.backward(
                 lse,

@@ -16,6 +16,11 @@
 //! An import cannot change the methods of `Tensor`. `xs.relu()` and `+` stay candle's, and are slow; its `max_pool2d`
 //! and `upsample_nearest2d` give wrong gradients. [`crate::ops`] has ours.
 
+mod dropout;
+mod inference;
+pub mod kv_cache;
+pub mod ops;
+
 // A name that is declared here hides the one that a glob brings.
 pub use candle_nn::*;
 
@@ -27,6 +32,7 @@ pub use conv::{
     conv_transpose2d_no_bias, conv_transpose3d, conv_transpose3d_no_bias, conv1d, conv1d_no_bias, conv2d,
     conv2d_no_bias, conv3d, conv3d_no_bias,
 };
+pub use dropout::Dropout;
 pub use embedding::{Embedding, embedding};
 pub use group_norm::{GroupNorm, group_norm};
 pub use layer_norm::{LayerNorm, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm};
@@ -36,6 +42,12 @@ pub use linear::{Linear, linear, linear_b, linear_no_bias};
 pub mod activation {
     pub use crate::layers::activation::Activation;
     pub use candle_nn::activation::*;
+}
+
+/// Attention.
+pub mod attention {
+    pub use super::inference::{flash_attn, flash_attn_varlen_cpu, flash_attn_varlen_unfused};
+    pub use candle_nn::attention::*;
 }
 
 /// Batch normalisation.
@@ -76,10 +88,9 @@ pub mod loss {
     pub use crate::loss::{binary_cross_entropy_with_logit, cross_entropy, huber, mse, nll};
 }
 
-/// Functions of tensors.
-pub mod ops {
-    pub use crate::ops::{layer_norm, leaky_relu, rms_norm, sigmoid, silu, softmax_last_dim, swiglu};
-    pub use candle_nn::ops::*;
+/// Products for mixtures of experts.
+pub mod moe {
+    pub use super::inference::{moe_gemm, moe_gemm_gguf};
 }
 
 /// Rotary position embeddings.

@@ -80,6 +80,7 @@ mod losses;
 mod many_uses;
 mod models;
 mod multi_tensor;
+mod nn;
 mod no_grad;
 mod norms;
 mod optim_cases;

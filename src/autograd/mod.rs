@@ -16,6 +16,7 @@ mod depth;
 mod function;
 mod grad_buffer;
 mod grad_mode;
+mod gradcheck;
 mod images;
 mod nodes;
 mod pass;
@@ -48,6 +49,7 @@ pub(crate) use sums::Sums;
 
 pub use function::{Context, Function};
 pub use grad_mode::no_grad;
+pub use gradcheck::{Finding, GradientCheck, check_gradients};
 pub use profile::{Profile, ProfileRow, profile};
 pub use recompute::{is_recomputing, recompute};
 

@@ -70,7 +70,7 @@ impl Snapshot {
         buffers.iter().map(with_copy).collect::<Result<_>>().map(Self)
     }
 
-    pub fn restore(self) -> Result<()> {
+    pub fn restore(&self) -> Result<()> {
         self.0.iter().try_for_each(|(buffer, value)| overwrite(buffer, value))
     }
 }

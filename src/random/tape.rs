@@ -68,6 +68,13 @@ impl Tape {
         Ok(result)
     }
 
+    /// Puts the generators back where they were before these draws.
+    pub fn rewind(&self) {
+        for (generator, key) in self.draws.iter().rev() {
+            generator.lock().draws = key.draw;
+        }
+    }
+
     fn take(&mut self, generator: &Generator) -> Option<Key> {
         let index = self.draws.iter().position(|(own, _)| own.is(generator))?;
         self.draws.remove(index).map(|(_, key)| key)

@@ -73,6 +73,7 @@ mod examples_endings;
 mod examples_vision;
 mod extensions;
 mod fuzz;
+mod gradcheck;
 mod hub;
 mod image_ops;
 mod layers;

@@ -18,6 +18,7 @@ use candle_apex::{Generator, device};
 use candle_core::{DType, Device, Tensor};
 use candle_nn::{Optimizer, VarBuilder};
 use std::collections::HashMap;
+use support::as_written::{AsWritten, Between};
 use support::{Bench, gib};
 
 type Loss = Box<dyn Fn(&[Tensor]) -> candle_core::Result<Tensor>>;
@@ -35,13 +36,44 @@ fn steps(
     (rows, time): (usize, usize),
     precision: Precision,
 ) -> Result<()> {
+    let loss = |vb: VarBuilder| -> Result<Loss> {
+        let model = build(vb)?;
+        Ok(Box::new(move |batch| model.loss(&batch[0], &batch[1])))
+    };
+    steps_of_loss(bench, name, loss, vocabulary, (rows, time), precision)
+}
+
+fn steps_of_loss(
+    bench: &Bench,
+    name: &str,
+    build: impl FnOnce(VarBuilder) -> Result<Loss>,
+    vocabulary: u32,
+    (rows, time): (usize, usize),
+    precision: Precision,
+) -> Result<()> {
     let name = format!("{name}, {rows}×{time}, {precision}");
     time_steps(bench, &name, precision, |vb| {
-        let (model, generator) = (build(vb)?, Generator::new(0));
+        let (loss, generator) = (build(vb)?, Generator::new(0));
         let tokens = || tokens((rows, time), vocabulary, &generator, &bench.device);
         let batches = (0..4).map(|_| Ok(vec![tokens()?, tokens()?])).collect::<Result<_>>()?;
-        Ok((Box::new(move |batch| model.loss(&batch[0], &batch[1])), batches))
+        Ok((loss, batches))
     })
+}
+
+/// SmolLM2 as the crate has it, and as people write it.
+fn smollm2(bench: &Bench, shape: (usize, usize), precision: Precision) -> Result<()> {
+    let config = LlamaConfig::SMOLLM2_135M;
+    steps(bench, "SmolLM2 135M", &|vb| Ok(Box::new(Llama::new(config, vb)?)), 49152, shape, precision)?;
+    for (name, between) in
+        [("views", Between::Views), ("copies", Between::Copies), ("arithmetic", Between::Arithmetic)]
+    {
+        let build = |vb: VarBuilder| -> Result<Loss> {
+            let model = AsWritten::new(config, between, vb)?;
+            Ok(Box::new(move |batch| model.loss(&batch[0], &batch[1])))
+        };
+        steps_of_loss(bench, &format!("SmolLM2, candle's {name}"), build, 49152, shape, precision)?;
+    }
+    Ok(())
 }
 
 fn tokens(shape: (usize, usize), vocabulary: u32, generator: &Generator, device: &Device) -> Result<Tensor> {
@@ -99,7 +131,7 @@ fn time_steps(
     let mut step = CapturedStep::new(&mut optimizer, &mut scaler, loss)?;
     step.run(&batches[0])?;
     let captured = bench.wall(|run| step.run(&batches[run % 4]).map(drop))?;
-    println!("{name:<32} {plain:>16.3} {direct:>16.3} {captured:>9.3} {peak:>9.2} {activations:>16.3}");
+    println!("{name:<44} {plain:>16.3} {direct:>16.3} {captured:>9.3} {peak:>9.2} {activations:>16.3}");
     Ok(())
 }
 
@@ -138,24 +170,18 @@ fn main() -> Result<()> {
         return curve(&bench.device, std::fs::read(path)?);
     }
     println!(
-        "{:<32} {:>16} {:>16} {:>9} {:>9} {:>16}",
+        "{:<44} {:>16} {:>16} {:>9} {:>9} {:>16}",
         "step", "loss.backward()", "scaler.backward", "captured", "peak GiB", "activations GiB"
     );
     let (large, small) = (gpt2(Gpt2Config::GPT2_124M), gpt2(Gpt2Config::TINY));
     if bench.device.is_cpu() {
-        return steps(&bench, "GPT-2 124M", &large, 50257, (2, 256), Precision::F32);
+        steps(&bench, "GPT-2 124M", &large, 50257, (2, 256), Precision::F32)?;
+        return smollm2(&bench, (2, 256), Precision::F32);
     }
     for precision in [Precision::Bf16, Precision::F16, Precision::F32] {
         steps(&bench, "GPT-2 124M", &large, 50257, (8, 1024), precision)?;
     }
-    steps(
-        &bench,
-        "SmolLM2 135M",
-        &|vb| Ok(Box::new(Llama::new(LlamaConfig::SMOLLM2_135M, vb)?)),
-        49152,
-        (8, 1024),
-        Precision::Bf16,
-    )?;
+    smollm2(&bench, (8, 1024), Precision::Bf16)?;
     steps(&bench, "tiny GPT", &small, 256, (16, 32), Precision::Bf16)?;
     bert(&bench)?;
     let config = LlamaConfig::SMOLLM2_135M.vocabulary(128_256).context(16384).width(2048).mlp_width(8192);

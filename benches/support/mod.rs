@@ -2,6 +2,8 @@
 
 #![allow(dead_code, reason = "each benchmark uses a part")]
 
+pub mod as_written;
+
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
 use std::time::{Duration, Instant};

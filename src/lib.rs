@@ -26,8 +26,9 @@ mod check;
 mod state;
 mod version;
 
-mod param;
 mod random;
+
+mod param;
 
 pub mod autograd;
 mod stateful;
@@ -53,9 +54,12 @@ pub mod graph;
 
 pub mod pipeline;
 
+pub mod lora;
+
+pub mod models;
+
 #[cfg(feature = "hub")]
 pub mod hub;
-pub mod models;
 
 /// Opening and diagnosing devices, and their memory figures.
 pub mod device {

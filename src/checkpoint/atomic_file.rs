@@ -116,3 +116,10 @@ pub fn remove_leftovers(folder: &Path) {
         }
     }
 }
+
+/// Replaces a small file, or leaves it as it was.
+pub fn write_file(path: &Path, bytes: &[u8]) -> Result<()> {
+    let mut file = AtomicFile::create(path)?;
+    std::io::Write::write_all(&mut file.file, bytes).map_err(cannot("write", path))?;
+    file.commit()
+}

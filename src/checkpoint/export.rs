@@ -11,7 +11,8 @@ pub(super) type Rename<'a> = Box<dyn Fn(&str) -> Option<String> + 'a>;
 pub(super) type Test<'a> = Box<dyn Fn(&str) -> bool + 'a>;
 
 /// Writes a model's weights as plain safetensors, which `candle_nn::VarBuilder`, Python's
-/// safetensors and transformers load. Values come from the f32 masters, rounded once.
+/// safetensors and transformers load. Values come from the f32 masters, rounded once. A quantized weight is expanded, and
+/// an adapter is merged into its weight.
 ///
 /// ```no_run
 /// # use candle_apex::checkpoint::Export;
@@ -68,7 +69,8 @@ impl<'a> Export<'a> {
         let _claim = vars.storages().read();
         let renamed =
             |name: String| Some([self.rename.as_ref().map_or(Some(name.clone()), |f| f(&name))?, name]);
-        let entries: Vec<_> = vars.names().into_iter().filter_map(renamed).chain(self.ties.clone()).collect();
+        let names = vars.model_parameters().into_iter().map(|parameter| parameter.name.clone());
+        let entries: Vec<_> = names.filter_map(renamed).chain(self.ties.clone()).collect();
         if entries.is_empty() {
             bail!(
                 "Export: there is no weight to write; build the model first, and see that `rename` keeps some"
@@ -83,7 +85,7 @@ impl<'a> Export<'a> {
                 false => Ok(tensor),
             };
         let layouts = entries.iter().map(|[saved, name]| {
-            let own = Layout::of(&oriented(name, vars.var(name)?.as_detached_tensor())?);
+            let own = Layout::of(&oriented(name, vars.parameter(name)?.like().detach())?);
             Ok((saved.clone(), if own.dtype.is_int() { own } else { Layout { dtype, ..own } }))
         });
         let infos = arrange(layouts.collect::<Result<Vec<_>>>()?.into_iter())?;
@@ -91,11 +93,11 @@ impl<'a> Export<'a> {
         let metadata = BTreeMap::from([("format".into(), "pt".into())]);
         let writer = Writer::create(path.as_ref(), &infos, &metadata)?;
         for [saved, name] in &entries {
-            let var = vars.var(name)?;
-            let values = if var.dtype().is_int() {
-                var.as_detached_tensor().to_device(&Device::Cpu)?
+            let parameter = vars.parameter(name)?;
+            let values = if parameter.like().dtype().is_int() {
+                parameter.var.as_detached_tensor().to_device(&Device::Cpu)?
             } else {
-                let values = vars.master(name)?.to_device(&Device::Cpu)?;
+                let values = parameter.merged_value()?;
                 if check::too_large(&values, dtype)?.is_some() {
                     bail!("Export: {name:?} has values too large for {}; use a wider dtype", dtype.as_str());
                 }

@@ -1,17 +1,18 @@
-use super::error::{Fault, LoadReport};
+use super::error::LoadReport;
 use super::export::{Rename, Test};
-use super::file::TensorFile;
-use super::{format, index};
-use crate::check;
-use crate::kernels::device::copy_to;
+use super::source::Source;
+use super::weight_file::WeightFile;
+use super::{index, workers};
 use crate::param::MixedVarMap;
-use crate::state::Shard;
-use candle_core::{DType, Device, Result, Tensor, bail};
-use safetensors::Dtype;
+use crate::version;
+use candle_core::{DType, Result, bail};
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
+use std::sync::Arc;
 
-/// Loads pretrained weights into a built model, from a safetensors file or a Hugging Face folder.
+type Sources<'f> = BTreeMap<String, Vec<Source<'f>>>;
+
+/// Loads pretrained weights into a model, from a safetensors file, PyTorch's `.bin`, or a Hugging Face folder.
 ///
 /// The file may be f64, f32, f16, bf16 or an 8-bit float. Masters get its values in f32, and weights
 /// those rounded. Everything is checked before anything changes.
@@ -65,37 +66,70 @@ impl<'a> Import<'a> {
         partial: bool,
     }
 
-    /// Loads from a file, a `*.index.json` with its shards, or a folder with one of these.
+    /// Loads from a file, a `*.index.json` with its shards, or a folder with one of these. Adapters stay as they are.
     pub fn load(&self, path: impl AsRef<Path>, vars: &MixedVarMap) -> Result<LoadReport> {
-        let (path, names) = (path.as_ref(), vars.names());
-        if names.is_empty() {
+        if vars.len() == 0 {
             bail!("Import::load: the MixedVarMap is empty; build the model first");
         }
-        let files = index::open(path)?;
+        self.fill(path.as_ref(), &self.sources(&index::open(path.as_ref())?)?, vars)
+    }
+
+    /// Runs `build`, which makes a model from the map's builders, and then [`load`](Self::load). No weight that the
+    /// file has is drawn at random first. After an error the map has no new parameters.
+    pub fn build<M>(
+        &self,
+        path: impl AsRef<Path>,
+        vars: &MixedVarMap,
+        build: impl FnOnce() -> Result<M>,
+    ) -> Result<(M, LoadReport)> {
+        let files = index::open(path.as_ref())?;
         let sources = self.sources(&files)?;
+        let names = sources.keys().chain(self.ties.iter().flatten());
+        let pending: BTreeSet<_> =
+            names.filter(|name| sources.contains_key(self.root(name))).cloned().collect();
+        vars.try_build(
+            |rules| rules.pending = Some(Arc::new(move |name| pending.contains(name))),
+            || Ok((build()?, self.fill(path.as_ref(), &sources, vars)?)),
+        )
+    }
+
+    fn fill(&self, path: &Path, sources: &Sources, vars: &MixedVarMap) -> Result<LoadReport> {
         let (mut report, mut conflicts) = (LoadReport::default(), Vec::new());
         let (mut plan, mut used) = (Vec::new(), BTreeSet::new());
-        for name in &names {
+        for parameter in vars.model_parameters() {
             let Some((root, [source, twins @ ..])) =
-                sources.get_key_value(self.root(name)).map(|(k, v)| (k, &v[..]))
+                sources.get_key_value(self.root(&parameter.name)).map(|(k, v)| (k, &v[..]))
             else {
-                report.missing.push(name.clone());
+                report.missing.push(parameter.name.clone());
                 continue;
             };
             used.insert(root);
-            conflicts.extend(source.conflict(twins, vars.var(name)?.as_tensor())?);
-            plan.push((name, source));
+            conflicts.extend(source.conflict(twins, parameter.like())?);
+            plan.push((parameter, source));
         }
         let unused = sources.iter().filter(|(root, _)| !used.contains(root)).flat_map(|(_, sources)| sources);
         report.unexpected = unused.map(|source| source.name.into()).collect();
         let report = report.check(path, &conflicts, self.partial, "`rename` or `partial`")?;
+
         let _claim = vars.storages().write();
-        for (name, source) in plan {
-            let parameter = vars.parameter(name)?;
-            let dtype = parameter.var.dtype();
-            let values = if dtype.is_int() { source.read_as(dtype) } else { source.read() }?;
-            let values = if values.dtype() == DType::F64 { values.to_dtype(DType::F32)? } else { values };
-            parameter.set(&copy_to(&values, parameter.var.device())?)?;
+        let (direct, converted): (Vec<_>, Vec<_>) =
+            plan.into_iter().partition(|(parameter, source)| source.is_like(&parameter.var));
+        workers::wait_for(direct.iter().map(|(parameter, _)| parameter.var.as_tensor()))?;
+        direct.iter().for_each(|(parameter, _)| parameter.version.mark_written(version::now()));
+        workers::for_each(
+            workers::count(),
+            direct.iter(),
+            |(parameter, _)| &parameter.var,
+            |(parameter, source)| source.file.read_into(source.name, &parameter.var),
+        )?;
+        direct.iter().try_for_each(|(parameter, _)| parameter.master().reset_to(&parameter.var))?;
+        for (parameter, source) in converted {
+            let values = source.read()?;
+            parameter.set_value(&if values.dtype() == DType::F64 {
+                values.to_dtype(DType::F32)?
+            } else {
+                values
+            })?;
         }
         Ok(report)
     }
@@ -112,15 +146,10 @@ impl<'a> Import<'a> {
     }
 
     /// The files' tensors, by the root of their name in the model.
-    fn sources<'f>(&self, files: &'f [TensorFile]) -> Result<BTreeMap<String, Vec<Source<'f>>>> {
+    fn sources<'f>(&self, files: &'f [WeightFile]) -> Result<Sources<'f>> {
         let mut sources = BTreeMap::<_, Vec<_>>::new();
         for file in files {
-            if format::is_checkpoint(file) {
-                let detail =
-                    "it is a training checkpoint; use `checkpoint::load`, or `load_partial` for its weights";
-                return Err(Fault::Mismatch.in_file(&file.path, detail));
-            }
-            for name in file.tensors.keys() {
+            for name in file.tensors().keys() {
                 let Some(renamed) = self.rename.as_ref().map_or(Some(name.clone()), |rename| rename(name))
                 else {
                     continue;
@@ -146,95 +175,23 @@ impl std::fmt::Debug for Import<'_> {
     }
 }
 
-struct Source<'a> {
-    file: &'a TensorFile,
-    name: &'a str,
-    transposed: bool,
-}
-
-impl Source<'_> {
-    /// The dtype in which its bytes are read, and its shape for the model; or why it has none.
-    fn layout(&self) -> std::result::Result<(DType, Vec<usize>), String> {
-        let (name, info) = (self.name, &self.file.tensors[self.name]);
-        let dtype = match info.dtype {
-            Dtype::F64 => DType::F64,
-            Dtype::F32 => DType::F32,
-            Dtype::F16 => DType::F16,
-            Dtype::BF16 => DType::BF16,
-            Dtype::F8_E4M3 => DType::F8E4M3,
-            Dtype::F8_E5M2 => DType::U8,
-            other => {
-                return Err(format!("{name:?} is {other} there, which is not a float of 8 bits or more"));
-            }
-        };
-        match (self.transposed, &info.shape[..]) {
-            (false, shape) => Ok((dtype, shape.into())),
-            (true, &[rows, columns]) => Ok((dtype, vec![columns, rows])),
-            (true, shape) => Err(format!("{name:?} has shape {shape:?}, so it cannot be transposed")),
-        }
-    }
-
-    /// Why it cannot be loaded into `weight`, if it cannot. `twins` map to the same weight.
-    fn conflict(&self, twins: &[Self], weight: &Tensor) -> Result<Option<String>> {
-        let wanted = weight.dims();
-        if weight.dtype().is_int() {
-            let info = &self.file.tensors[self.name];
-            let fits = info.dtype == weight.dtype().into() && info.shape == wanted && !self.transposed;
-            let (name, dtype) = (self.name, weight.dtype().as_str());
-            let there = format!("{} {:?}", info.dtype, info.shape);
-            return Ok((!fits).then(|| format!("{name:?} is {there} there but {dtype} {wanted:?} here")));
-        }
-        for source in std::iter::once(self).chain(twins) {
-            match source.layout() {
-                Err(conflict) => return Ok(Some(conflict)),
-                Ok((_, shape)) if shape != wanted => {
-                    return Ok(Some(format!(
-                        "{:?} has shape {shape:?} there but {wanted:?} here",
-                        source.name
-                    )));
-                }
-                Ok(_) => {}
-            }
-        }
-        let (name, saved) = (self.name, self.file.tensors[self.name].dtype);
-        let bits = |source: &Self| -> Result<Vec<u64>> {
-            let values = source.read()?.to_dtype(DType::F64)?.flatten_all()?.to_vec1::<f64>()?;
-            Ok(values.into_iter().map(f64::to_bits).collect())
-        };
-        for twin in twins {
-            if bits(self)? != bits(twin)? {
-                return Ok(Some(format!(
-                    "{name:?} and {:?} differ there but are one weight here",
-                    twin.name
-                )));
-            }
-        }
-        let may_overflow = saved == Dtype::F64 || (weight.dtype() == DType::F16 && saved != Dtype::F16);
-        let overflows = may_overflow && check::too_large(&self.read()?, weight.dtype())?.is_some();
-        Ok(overflows.then(|| format!("{name:?} has values too large for {}", weight.dtype().as_str())))
-    }
-
-    /// Its bytes as they are, on the host.
-    fn read_as(&self, dtype: DType) -> Result<Tensor> {
-        let shape = &self.file.tensors[self.name].shape[..];
-        let raw = Tensor::zeros(shape, dtype, &Device::Cpu)?;
-        self.file.read_into(self.name, &Shard::whole(shape), &raw).map(|_| raw)
-    }
-
-    /// On the host, in f64, f32, f16 or bf16.
-    fn read(&self) -> Result<Tensor> {
-        let (dtype, _) = self.layout().map_err(candle_core::Error::msg)?;
-        let raw = self.read_as(dtype)?;
-        let values = match dtype {
-            DType::F8E4M3 => raw.to_dtype(DType::F32)?,
-            // E5M2 is the upper byte of an f16.
-            DType::U8 => {
-                let bytes = raw.flatten_all()?.to_vec1::<u8>()?.into_iter();
-                let halves = bytes.map(|byte| half::f16::from_bits(u16::from(byte) << 8));
-                Tensor::from_vec(halves.collect(), raw.shape(), &Device::Cpu)?
-            }
-            _ => raw,
-        };
-        if self.transposed { values.t()?.contiguous() } else { Ok(values) }
-    }
+/// The float dtype that most elements of a pretrained model are stored in. It takes the paths that [`Import`] does.
+/// An 8-bit float counts as f16, which holds its values.
+pub fn stored_dtype(path: impl AsRef<Path>) -> Result<DType> {
+    use safetensors::Dtype::*;
+    let files = index::open(path.as_ref())?;
+    let elements = |kinds: &[_]| -> usize {
+        let tensors = files.iter().flat_map(|file| file.tensors().values());
+        tensors
+            .filter(|info| kinds.contains(&info.dtype))
+            .map(|info| info.shape.iter().product::<usize>())
+            .sum()
+    };
+    let kinds = [
+        (DType::F16, &[F16, F8_E4M3, F8_E5M2][..]),
+        (DType::BF16, &[BF16]),
+        (DType::F64, &[F64]),
+        (DType::F32, &[F32]),
+    ];
+    Ok(kinds.into_iter().max_by_key(|(_, kinds)| elements(kinds)).map_or(DType::F32, |(dtype, _)| dtype))
 }

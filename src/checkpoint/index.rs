@@ -1,19 +1,20 @@
 //! Finds the files of a pretrained model: one, or the shards of a Hugging Face folder.
 
 use super::error::{Fault, cannot};
-use super::file::{MAX_HEADER_BYTES, TensorFile, open_regular};
+use super::file::{MAX_HEADER_BYTES, open_regular};
+use super::weight_file::WeightFile;
 use candle_core::{Result, bail};
 use std::collections::{BTreeMap, HashMap};
 use std::io::Read;
 use std::path::{Component, Path, PathBuf};
 
-/// `path` is a safetensors file, an index, or a folder with one of these.
-pub fn open(path: &Path) -> Result<Vec<TensorFile>> {
+/// `path` is a file of weights, an index, or a folder with one of these.
+pub fn open(path: &Path) -> Result<Vec<WeightFile>> {
     let path = if path.is_dir() { find_in(path)? } else { path.into() };
     if path.extension().is_some_and(|extension| extension == "json") {
         open_shards(&path)
     } else {
-        Ok(vec![TensorFile::open(&path)?])
+        Ok(vec![WeightFile::open(&path)?])
     }
 }
 
@@ -34,27 +35,22 @@ fn find_in(folder: &Path) -> Result<PathBuf> {
             _ => bail!("{} has several *{wanted} files and no index of them; name one", folder.display()),
         }
     }
+    let mut pickled = ["pytorch_model.bin", "pytorch_model.bin.index.json"].into_iter();
+    if let Some(name) = pickled.find(|wanted| names.iter().any(|name| name == wanted)) {
+        return Ok(folder.join(name));
+    }
     bail!(
-        "{} has neither model.safetensors nor model.safetensors.index.json; convert other formats to safetensors first",
+        "{} has neither model.safetensors nor pytorch_model.bin, nor an index of either; convert other formats to \
+         safetensors first",
         folder.display()
     )
 }
 
-fn open_shards(index: &Path) -> Result<Vec<TensorFile>> {
+fn open_shards(index: &Path) -> Result<Vec<WeightFile>> {
     let corrupt = |detail: String| Fault::Corrupt.in_file(index, detail);
-    let (mut file, len) = open_regular(index)?;
-    if len > MAX_HEADER_BYTES {
-        return Err(corrupt(format!("it has {len} bytes, and the limit for an index is {MAX_HEADER_BYTES}")));
-    }
-    let mut bytes = Vec::new();
-    file.read_to_end(&mut bytes).map_err(cannot("read", index))?;
-    let places: HashMap<String, String> = serde_json::from_str::<serde_json::Value>(&decode(&bytes))
-        .and_then(|mut json| {
-            serde_json::from_value(json.get_mut("weight_map").map(std::mem::take).unwrap_or_default())
-        })
-        .map_err(|cause| {
-            corrupt(format!("it is not JSON with a \"weight_map\" from tensors to files: {cause}"))
-        })?;
+    let places = read_json(index)?.get_mut("weight_map").map(std::mem::take).unwrap_or_default();
+    let places: HashMap<String, String> = serde_json::from_value(places)
+        .map_err(|cause| corrupt(format!("it has no \"weight_map\" from tensors to files: {cause}")))?;
 
     let mut shards = BTreeMap::new();
     for (tensor, shard) in &places {
@@ -64,13 +60,28 @@ fn open_shards(index: &Path) -> Result<Vec<TensorFile>> {
         }
         let path = index.with_file_name(shard);
         if !shards.contains_key(&path) {
-            shards.insert(path.clone(), TensorFile::open(&path)?);
+            shards.insert(path.clone(), WeightFile::open(&path)?);
         }
-        if !shards[&path].tensors.contains_key(tensor) {
+        if !shards[&path].tensors().contains_key(tensor) {
             return Err(corrupt(format!("it puts {tensor:?} in {shard:?}, which has no such tensor")));
         }
     }
     Ok(shards.into_values().collect())
+}
+
+pub fn tensor_names(path: &Path) -> Result<Vec<String>> {
+    Ok(open(path)?.iter().flat_map(|file| file.tensors().keys().cloned()).collect())
+}
+
+pub fn read_json(path: &Path) -> Result<serde_json::Value> {
+    let corrupt = |detail: String| Fault::Corrupt.in_file(path, detail);
+    let (mut file, len) = open_regular(path)?;
+    if len > MAX_HEADER_BYTES {
+        return Err(corrupt(format!("it has {len} bytes, and the limit for JSON is {MAX_HEADER_BYTES}")));
+    }
+    let mut bytes = Vec::new();
+    file.read_to_end(&mut bytes).map_err(cannot("read", path))?;
+    serde_json::from_str(&decode(&bytes)).map_err(|cause| corrupt(format!("it is not JSON: {cause}")))
 }
 
 /// Text as editors save it: UTF-8, or UTF-16 with a byte-order mark.

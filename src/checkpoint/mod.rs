@@ -30,15 +30,19 @@ mod index;
 mod load;
 mod manager;
 mod save;
+mod source;
+mod weight_file;
 mod workers;
 mod writer;
 
+pub(crate) use atomic_file::write_file;
 pub(crate) use error::BadFileMessage;
+pub(crate) use index::{read_json, tensor_names};
 
 pub use crate::stateful::{StateDict, Stateful};
 pub use error::{BadFile, Fault, LoadReport};
 pub use export::Export;
-pub use import::Import;
+pub use import::{Import, stored_dtype};
 pub use load::{load, load_partial};
 pub use manager::Manager;
 pub use save::save;

@@ -43,6 +43,7 @@ pub mod l2norm;
 pub mod lamb;
 pub mod matmul;
 pub mod muon;
+pub mod nf4;
 pub mod norm;
 pub mod novograd;
 pub mod pair_loss;

@@ -10,6 +10,7 @@ use crate::kernels::indices::{Checked, Range, with_checked};
 use crate::kernels::matmul::{Product, operand};
 use crate::kernels::{self, Output, dense};
 use crate::ops::linear::check_linear;
+use crate::param::Adapted;
 use candle_core::{DType, Result, Tensor, bail};
 
 /// `candle_nn::loss::cross_entropy`, fused. The result is f32 whatever the logits are. See [`CrossEntropy`].
@@ -123,6 +124,7 @@ impl CrossEntropy {
         targets: &Tensor,
     ) -> Result<Tensor> {
         let _span = span("linear and cross_entropy", xs);
+        Adapted::refuse("cross_entropy", weight)?;
         let (count, width, classes) = check_linear("cross_entropy", xs, weight, bias)?;
         let (range, dtype, weight_id) = (self.check(xs, classes, targets)?, xs.dtype(), weight.id());
         let inputs = [Some(xs), Some(weight), bias];

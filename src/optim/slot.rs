@@ -3,7 +3,7 @@
 use super::group::Hyper;
 use super::rule::Rule;
 use crate::kernels::flat_view;
-use crate::param::{Parameter, Partition, Role};
+use crate::param::{Parameter, Partition};
 use crate::state::Shard;
 use candle_core::{Result, Tensor, bail};
 use std::sync::Arc;
@@ -47,7 +47,7 @@ impl Slot {
 
     /// Whether a step should update it.
     pub fn is_trainable(&self) -> bool {
-        self.parameter.role == Role::Weight && !self.parameter.is_frozen()
+        self.parameter.is_trainable()
     }
 
     pub fn is_whole(&self) -> bool {

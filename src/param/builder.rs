@@ -1,6 +1,8 @@
 //! Makes a map's parameters as a model asks for them.
 
+use super::adapted::{Adapted, Adapter, AdapterRules, Quantized};
 use super::{MixedVarMap, Parameter, Role, init};
+use crate::kernels::nf4::{self, Nf4};
 use crate::kernels::{self, axpby::cast};
 use crate::{check, devices};
 use candle_core::{DType, Device, Result, Shape, Tensor, Var, bail};
@@ -16,47 +18,165 @@ pub struct Rules {
     pub seed: u64,
     pub keep_f32: Vec<NameTest>,
     pub buffers: Vec<NameTest>,
+    pub nf4: Vec<NameTest>,
     /// Each test comes with the state that it sets. The last that matches wins.
     pub freezes: Vec<(NameTest, bool)>,
+    pub adapters: Option<Arc<AdapterRules>>,
+    /// The names whose values are about to be imported, and so are not drawn.
+    pub pending: Option<NameTest>,
 }
 
 pub struct Backend(pub MixedVarMap);
 
+/// What a model asks for.
+#[derive(Clone, Copy)]
+struct Request<'a> {
+    name: &'a str,
+    shape: &'a Shape,
+    init: Init,
+    dtype: DType,
+    device: &'a Device,
+}
+
+impl Rules {
+    fn is_frozen(&self, name: &str) -> bool {
+        self.freezes.iter().rfind(|(test, _)| test(name)).is_some_and(|rule| rule.1)
+    }
+
+    /// On the host, in f32. `None` if they are to be imported.
+    fn initial_values(&self, Request { name, shape, init, dtype, .. }: Request) -> Result<Option<Tensor>> {
+        if self.pending.as_ref().is_some_and(|test| test(name)) {
+            return Ok(None);
+        }
+        let exact = Tensor::from_vec(init::values(self.seed, name, shape, init)?, shape, &Device::Cpu)?;
+        check::fits(format_args!("the initial value of {name:?}, {init:?},"), &exact, dtype)?;
+        Ok(Some(exact))
+    }
+}
+
 impl Backend {
-    /// Adds a parameter to the map, unless another thread has added it meanwhile.
-    fn add(&self, rules: &Rules, name: &str, value: Tensor, exact: Option<Tensor>) -> Result<Arc<Parameter>> {
+    fn adopt(&self, name: &str, var: Var, role: Role) -> Parameter {
+        let buffers = self.0.lock().buffers.clone();
+        Parameter::adopt(name.into(), var, role, buffers)
+    }
+
+    fn plain(
+        &self,
+        rules: &Rules,
+        request @ Request { name, shape, init, dtype, device }: Request,
+    ) -> Result<Parameter> {
+        let is_frozen = rules.is_frozen(name);
+        let (var, exact) = if dtype.is_int() {
+            (Var::from_tensor(&init::integers(name, shape, init, dtype)?.to_device(device)?)?, None)
+        } else if let Some(exact) = rules.initial_values(request)? {
+            let exact = exact.to_device(device)?;
+            let value = if dtype == DType::F32 { exact.clone() } else { cast(&exact, dtype)? };
+            (Var::from_tensor(&value)?, Some(exact))
+        } else {
+            let master =
+                (dtype != DType::F32 && !is_frozen).then(|| Tensor::zeros(shape, DType::F32, device));
+            (Var::zeros(shape, dtype, device)?, master.transpose()?)
+        };
         let role = match rules.buffers.iter().any(|test| test(name)) {
             true => Role::Buffer,
-            false => Role::by_convention(name, value.dtype()),
+            false => Role::by_convention(name, dtype),
         };
-        let buffers = self.0.lock().buffers.clone();
-        let parameter = Parameter::adopt(name.into(), Var::from_tensor(&value)?, role, buffers);
-        parameter.set_frozen(rules.freezes.iter().rfind(|(test, _)| test(name)).is_some_and(|rule| rule.1));
+        let parameter = self.adopt(name, var, role);
+        parameter.set_frozen(is_frozen);
         exact.into_iter().for_each(|exact| parameter.start_master(exact));
-        let parameter = parameter.register(true);
-        Ok(self.0.lock().parameters.entry(name.into()).or_insert(parameter).clone())
+        Ok(parameter)
+    }
+
+    /// The parameter of the codes, and what goes with it.
+    fn quantized(&self, rules: &Rules, request: Request) -> Result<(Parameter, Quantized)> {
+        let (Request { name, device, .. }, blocks) =
+            (request, request.shape.elem_count().div_ceil(nf4::BLOCK));
+        let (codes, absmax) = match rules.initial_values(request)? {
+            Some(values) => {
+                let Nf4 { codes, absmax } = super::adapted::quantize(name, &values)?;
+                (Var::from_tensor(&codes.to_device(device)?)?, Var::from_tensor(&absmax.to_device(device)?)?)
+            }
+            None => (
+                Var::zeros((blocks, nf4::BLOCK / 2), DType::U8, device)?,
+                Var::zeros((blocks, 1), DType::F32, device)?,
+            ),
+        };
+        let weight = Nf4 { codes: codes.as_detached_tensor(), absmax: absmax.as_detached_tensor() };
+        let absmax = self.adopt(&format!("{name}.absmax"), absmax, Role::Constant).register(true);
+        Ok((
+            self.adopt(name, codes, Role::Constant),
+            Quantized { weight, absmax, table: nf4::pairs(device)? },
+        ))
+    }
+
+    /// It starts as PEFT's does, by adding nothing.
+    fn adapter(
+        &self,
+        rules: &Rules,
+        shared: &Arc<AdapterRules>,
+        layer: &str,
+        weight: Request,
+    ) -> Result<Adapter> {
+        let (outs, ins) = weight.shape.dims2()?;
+        let make = |name: &str, shape: (usize, usize), init| {
+            let request =
+                Request { name: &format!("{layer}.{name}.weight"), shape: &shape.into(), init, ..weight };
+            self.plain(rules, request).map(|parameter| parameter.register(true))
+        };
+        let bound = (ins as f64).sqrt().recip();
+        Ok(Adapter {
+            a: make("lora_A", (shared.rank, ins), Init::Uniform { lo: -bound, up: bound })?,
+            b: make("lora_B", (outs, shared.rank), Init::Const(0.0))?,
+            rules: shared.clone(),
+        })
     }
 
     fn make(
         &self,
         rules: &Rules,
-        name: &str,
-        shape: &Shape,
-        init: Init,
-        dtype: DType,
-        device: &Device,
-    ) -> Result<Arc<Parameter>> {
-        if dtype.is_int() {
-            return self.add(rules, name, init::integers(name, shape, init, dtype)?.to_device(device)?, None);
-        }
+        request @ Request { name, shape, dtype, device, .. }: Request,
+    ) -> Result<Parameter> {
         if dtype == DType::BF16 {
             kernels::device::check_bf16(device, &format!("{name:?} is to be"), "use the precision f16")?;
         }
-        let exact = Tensor::from_vec(init::values(rules.seed, name, shape, init)?, shape, &Device::Cpu)?;
-        check::fits(format_args!("the initial value of {name:?}, {init:?},"), &exact, dtype)?;
-        let exact = exact.to_device(device)?;
-        let value = if dtype == DType::F32 { exact.clone() } else { cast(&exact, dtype)? };
-        self.add(rules, name, value, Some(exact))
+        let is_matrix = dtype.is_float() && shape.rank() == 2 && shape.elem_count() != 0;
+        let (mut parameter, quantized) = match is_matrix && rules.nf4.iter().any(|test| test(name)) {
+            true => self.quantized(rules, request).map(|(codes, quantized)| (codes, Some(quantized)))?,
+            false => (self.plain(rules, request)?, None),
+        };
+        let target = rules.adapters.as_ref().zip(name.strip_suffix(".weight"));
+        let target = target.filter(|(shared, layer)| is_matrix && (shared.targets)(layer));
+        let adapter =
+            target.map(|(shared, layer)| self.adapter(rules, shared, layer, request)).transpose()?;
+        let handed = match (&quantized, &adapter) {
+            (None, None) => return Ok(parameter),
+            (None, Some(_)) => parameter.var.as_detached_tensor(),
+            (Some(_), _) => Tensor::new(f32::NAN, device)?.to_dtype(dtype)?.broadcast_as(shape)?,
+        };
+        parameter.adapted = Some(Adapted::new(name, handed, quantized, adapter));
+        Ok(parameter)
+    }
+
+    /// Adds a parameter to the map, unless another thread has added it meanwhile.
+    fn add(&self, parameter: Parameter) -> Result<Arc<Parameter>> {
+        let (parameter, mut shared) = (parameter.register(true), self.0.lock());
+        if let Some(present) = shared.parameters.get(&parameter.name) {
+            return Ok(present.clone());
+        }
+        let companions = Vec::from_iter(parameter.adapted.iter().flat_map(|adapted| adapted.companions()));
+        if let Some(taken) =
+            companions.iter().find(|companion| shared.parameters.contains_key(&companion.name))
+        {
+            bail!(
+                "{:?} needs the name {:?}, which the model has taken; give that another",
+                parameter.name,
+                taken.name
+            );
+        }
+        for new in companions.into_iter().chain([&parameter]) {
+            shared.parameters.insert(new.name.clone(), new.clone());
+        }
+        Ok(parameter)
     }
 }
 
@@ -72,25 +192,30 @@ impl SimpleBackend for Backend {
         let dtype = if keeps_f32 { DType::F32 } else { dtype };
         let parameter = match self.0.find(name) {
             Some(parameter) => parameter,
-            None => self.make(&rules, name, &shape, init, dtype, device)?,
+            None => self.add(self.make(&rules, Request { name, shape: &shape, init, dtype, device })?)?,
         };
-        let var = &parameter.var;
-        if var.shape() != &shape || var.dtype() != dtype || !kernels::device::same_queue(var.device(), device)
+        let has = parameter.like();
+        if has.shape() != &shape || has.dtype() != dtype || !kernels::device::same_queue(has.device(), device)
         {
             let describe = |dtype: DType, shape: &Shape, device| {
                 format!("{} {:?} on {}", dtype.as_str(), shape.dims(), devices::name(device))
             };
             bail!(
                 "{name:?} exists as {} but is asked for as {}; use one builder for it, or another name",
-                describe(var.dtype(), var.shape(), var.device()),
+                describe(has.dtype(), has.shape(), has.device()),
                 describe(dtype, &shape, device)
+            );
+        }
+        if parameter.adapted.is_some() && parameter.is_trainable() {
+            bail!(
+                "{name:?} has an adapter, so it cannot be trained itself; freeze it, or give it no adapter"
             );
         }
         Ok(parameter.hand_out())
     }
 
     fn get_unchecked(&self, name: &str, dtype: DType, device: &Device) -> Result<Tensor> {
-        self.get(self.0.parameter(name)?.var.shape().clone(), name, Init::default(), dtype, device)
+        self.get(self.0.parameter(name)?.like().shape().clone(), name, Init::default(), dtype, device)
     }
 
     fn contains_tensor(&self, name: &str) -> bool {

@@ -1,5 +1,6 @@
 //! Parameters: what each is, its master, the part of it that is held here, and the map that names them.
 
+mod adapted;
 mod buffers;
 mod builder;
 mod coordinator;
@@ -9,8 +10,10 @@ mod parameter;
 mod precision;
 mod registry;
 mod saved;
+mod value;
 mod var_map;
 
+pub use adapted::{Adapted, Adapter, AdapterRules, Mode};
 pub use buffers::{Buffers, Snapshot};
 pub use coordinator::{
     Coordinator, Findings, OneProcess, OptimizerPlan, Owner, ParameterPlan, Partition, StepPlan, or_abort,

@@ -1,7 +1,7 @@
 //! One weight or buffer with its master, shared by a variable map and its optimizers.
 
 use super::master::Master;
-use super::{Buffers, Coordinator};
+use super::{Adapted, Buffers, Coordinator};
 use crate::access::Storages;
 use crate::kernels::axpby::cast;
 use crate::kernels::device::overwrite;
@@ -19,6 +19,8 @@ pub enum Role {
     Weight,
     /// The model updates it by itself. It is saved and loaded, and never optimized.
     Buffer,
+    /// Only a load changes it: a part of a quantized weight.
+    Constant,
 }
 
 impl Role {
@@ -38,10 +40,12 @@ pub struct Parameter {
     pub version: Arc<Version>,
     /// The buffers of its model.
     pub buffers: Buffers,
+    pub adapted: Option<Arc<Adapted>>,
     master: Mutex<Master>,
     /// How often the master has been replaced by one of another format or extent.
     reformed: AtomicUsize,
     frozen: AtomicBool,
+    was_unfrozen: AtomicBool,
     /// Whether the last model to ask for the weight got it detached, and so gives it no gradient.
     detached: AtomicBool,
     /// Set when it joins a job, and then `None` if the job is this process alone.
@@ -57,7 +61,9 @@ impl Parameter {
             version: Version::of(&var, &name),
             master: Mutex::new(Master { format, elements: 0..var.elem_count(), tensor: None }),
             reformed: 0.into(),
+            adapted: None,
             frozen: false.into(),
+            was_unfrozen: false.into(),
             detached: false.into(),
             coordinator: OnceLock::new(),
             name,
@@ -84,6 +90,16 @@ impl Parameter {
 
     pub fn set_frozen(&self, frozen: bool) {
         self.frozen.store(frozen, Relaxed);
+        self.was_unfrozen.fetch_or(!frozen, Relaxed);
+    }
+
+    pub fn is_trainable(&self) -> bool {
+        self.role == Role::Weight && !self.is_frozen()
+    }
+
+    /// Whether no step or forward pass can ever have changed it.
+    pub fn is_untrained(&self) -> bool {
+        self.role == Role::Constant || (self.role == Role::Weight && !self.was_unfrozen.load(Relaxed))
     }
 
     pub fn is_detached(&self) -> bool {
@@ -108,7 +124,7 @@ impl Parameter {
     pub fn hand_out(&self) -> Tensor {
         let detached = self.is_frozen() && self.role == Role::Weight;
         self.detached.store(detached, Relaxed);
-        if detached { self.var.detach() } else { self.var.as_tensor().clone() }
+        if detached && self.adapted.is_none() { self.var.detach() } else { self.like().clone() }
     }
 
     pub fn master(&self) -> Master {
@@ -175,6 +191,9 @@ impl Parameter {
             return overwrite(&self.var, &value.copy()?);
         }
         let master = self.master();
+        if master.tensor.is_none() && master.format != MasterFormat::Remainder {
+            return overwrite(&self.var, &cast(value, self.var.dtype())?);
+        }
         let (weight, kept) = master.split(&cast(value, DType::F32)?, self.var.dtype())?;
         overwrite(&self.var, &weight)?;
         master.tensor.zip(kept).map_or(Ok(()), |(target, kept)| overwrite(&target, &kept))

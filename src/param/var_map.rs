@@ -2,11 +2,11 @@ use super::builder::{Backend, NameTest, Rules};
 use super::{Buffers, Parameter, Precision};
 use crate::access::Storages;
 use crate::check::{self, Pair};
-use crate::kernels::{self, device::copy_to};
+use crate::kernels;
 use crate::state::Lineage;
 use candle_core::{DType, Device, Error, Result, Tensor, Var};
 use candle_nn::VarBuilder;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 /// A model's named weights in one [`Precision`], each half weight with an f32 master that the
@@ -73,6 +73,17 @@ impl MixedVarMap {
         self
     }
 
+    /// Keeps the matrices whose names pass `test` in NF4, from now on: 4.5 bits an element, as in QLoRA. They are never
+    /// trained, and are quantized as they are imported or set.
+    ///
+    /// Only this crate's `Linear` can apply one. The tensor that a model gets has the weight's shape and holds NaN. The
+    /// map's variables are the codes, under the weight's name, and `NAME.absmax`.
+    #[must_use]
+    pub fn quantize_nf4(self, test: impl Fn(&str) -> bool + Send + Sync + 'static) -> Self {
+        self.lock().rules.nf4.push(Arc::new(test));
+        self
+    }
+
     /// The precision that the map was made with.
     pub fn precision(&self) -> Precision {
         self.precision
@@ -129,20 +140,19 @@ impl MixedVarMap {
 
     /// A copy of the full f32 value of `name`.
     pub fn master(&self, name: &str) -> Result<Tensor> {
-        self.parameter(name)?.exact_value()
+        self.parameter(name)?.value()
     }
 
     /// Sets `name` from a float tensor of its shape on any device. The master keeps what the
     /// weight rounds away. A finite value that is too large for the weight's dtype is an error.
     pub fn set(&self, name: &str, value: &Tensor) -> Result<()> {
         let parameter = self.parameter(name)?;
-        let (dtype, device) = (parameter.var.dtype(), parameter.var.device());
-        let like = (format_args!("{name:?}"), parameter.var.as_tensor());
+        let (dtype, like) = (parameter.like().dtype(), (format_args!("{name:?}"), parameter.like()));
         let pair = Pair { op: "MixedVarMap::set", given: ("the value", value), like };
         pair.same_shape()?;
         if dtype.is_int() {
             pair.same_dtype()?;
-            return parameter.set(&copy_to(&kernels::dense(value)?, device)?);
+            return parameter.set_value(&kernels::dense(value)?);
         }
         let what = format_args!("MixedVarMap::set: the value for {name:?}");
         if value.dtype() != DType::F64 {
@@ -150,7 +160,7 @@ impl MixedVarMap {
         }
         check::fits(what, value, dtype)?;
         let value = if value.dtype() == DType::F64 { value.to_dtype(DType::F32)? } else { value.clone() };
-        parameter.set(&copy_to(&value.detach(), device)?)
+        parameter.set_value(&kernels::dense(&value)?)
     }
 
     pub(crate) fn storages(&self) -> Storages {
@@ -166,7 +176,36 @@ impl MixedVarMap {
         self.lock().parameters.values().cloned().collect()
     }
 
-    /// The number of parameters, which only grows.
+    /// Those that the model asked for: without the adapters and scales that belong to one of them.
+    pub(crate) fn model_parameters(&self) -> Vec<Arc<Parameter>> {
+        let mut parameters = self.parameters();
+        let adapted = parameters.iter().filter_map(|parameter| parameter.adapted.as_ref());
+        let companions: HashSet<_> =
+            adapted.flat_map(|adapted| adapted.companions()).map(|companion| companion.var.id()).collect();
+        parameters.retain(|parameter| !companions.contains(&parameter.var.id()));
+        parameters
+    }
+
+    /// Runs `build` under the rules as `change` leaves them. If it fails, the map is as it was.
+    pub(crate) fn try_build<M>(
+        &self,
+        change: impl FnOnce(&mut Rules),
+        build: impl FnOnce() -> Result<M>,
+    ) -> Result<M> {
+        let mut shared = self.lock();
+        let (parameters, rules) = (shared.parameters.clone(), shared.rules.clone());
+        change(&mut shared.rules);
+        drop(shared);
+        let built = build();
+        let mut shared = self.lock();
+        match built {
+            Ok(_) => shared.rules.pending = rules.pending,
+            Err(_) => (shared.parameters, shared.rules) = (parameters, rules),
+        }
+        built
+    }
+
+    /// The number of parameters.
     pub(crate) fn len(&self) -> usize {
         self.lock().parameters.len()
     }

@@ -17,6 +17,7 @@ use std::sync::Arc;
 /// | type | what is saved |
 /// |---|---|
 /// | [`MixedVarMap`](crate::amp::MixedVarMap) | weights, buffers and masters |
+/// | [`Lora`](crate::lora::Lora) | the same without the frozen base model, and a checksum of that |
 /// | this crate's optimizers | moments, step counts, the learning rate, clipping, group settings and the place in a schedule |
 /// | [`LossScaler`](crate::amp::LossScaler) | its scale, counts and config |
 /// | [`Generator`](crate::Generator) | its seed and position |

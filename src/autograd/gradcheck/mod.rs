@@ -38,8 +38,7 @@ pub fn check_gradients(
     mut loss: impl FnMut() -> Result<Tensor>,
 ) -> Result<GradientCheck> {
     let parameters = vars.parameters();
-    let trainable =
-        parameters.iter().filter(|parameter| parameter.role == Role::Weight && !parameter.is_frozen());
+    let trainable = parameters.iter().filter(|parameter| parameter.is_trainable());
     let mut weights = trainable.map(|parameter| Weight::of(parameter)).collect::<Result<Vec<_>>>()?;
     if weights.is_empty() {
         bail!(

@@ -1,6 +1,7 @@
 //! A language model as a chain of parts, and then an output layer.
 
 use super::dropout::Draws;
+use crate::autograd::recompute;
 use crate::loss::CrossEntropy;
 use crate::{Generator, Linear};
 use candle_core::{DType, Module, Result, Tensor, bail};
@@ -31,19 +32,31 @@ pub trait Parts {
 pub struct Chain {
     parts: Arc<[Part]>,
     draws: Draws,
+    recomputes: bool,
 }
 
 impl Chain {
     pub fn new(config: &impl Parts, parts: Range<usize>, vb: &VarBuilder) -> Result<Self> {
-        Ok(Self { parts: config.parts(parts, vb)?.into(), draws: Draws::default() })
+        Ok(Self { parts: config.parts(parts, vb)?.into(), draws: Draws::default(), recomputes: false })
     }
 
     pub fn forward(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        self.parts.iter().try_fold(inputs.to_vec(), |xs, part| part(&xs, &self.draws))
+        let mut xs = inputs.to_vec();
+        for (index, part) in self.parts.iter().enumerate() {
+            // The first part and the last keep next to nothing.
+            xs = if self.recomputes && index > 0 && index + 1 < self.parts.len() {
+                let Self { parts, draws, .. } = self.clone();
+                recompute(&xs, move |xs| parts[index](xs, &draws))?
+            } else {
+                part(&xs, &self.draws)?
+            };
+        }
+        Ok(xs)
     }
 }
 
 /// All parts on one device.
+#[derive(Clone)]
 pub struct Whole {
     chain: Chain,
     head: Tensor,
@@ -57,6 +70,10 @@ impl Whole {
 
     pub fn with_dropout(&self, generator: &Generator) -> Self {
         Self { chain: Chain { draws: Draws::from(generator), ..self.chain.clone() }, head: self.head.clone() }
+    }
+
+    pub fn with_recomputation(&self) -> Self {
+        Self { chain: Chain { recomputes: true, ..self.chain.clone() }, head: self.head.clone() }
     }
 
     fn hidden(&self, tokens: &Tensor) -> Result<Tensor> {

@@ -100,7 +100,7 @@ impl Gpt2Config {
 
 /// GPT-2. Its output layer is its token embeddings, and its linear weights are `[out, in]`, where
 /// transformers keeps them transposed.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Gpt2(Whole);
 
 impl Gpt2 {
@@ -113,6 +113,12 @@ impl Gpt2 {
     #[must_use]
     pub fn with_dropout(&self, generator: &Generator) -> Self {
         Self(self.0.with_dropout(generator))
+    }
+
+    /// The model that keeps only each block's inputs, and [runs the block again](crate::autograd::recompute) in backward.
+    #[must_use]
+    pub fn with_recomputation(&self) -> Self {
+        Self(self.0.with_recomputation())
     }
 }
 

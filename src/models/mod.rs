@@ -17,16 +17,20 @@
 
 mod bert;
 mod chain;
+mod decoder;
 mod dropout;
 mod gpt2;
 mod llama;
+mod packing;
 mod resnet;
 mod split;
 mod unet;
 
 pub use bert::{Bert, BertClassifier, BertConfig, BertInput, BertMaskedLm};
+pub use decoder::{Decoder, DecoderCache, DecoderConfig};
 pub use gpt2::{Gpt2, Gpt2Config};
 pub use llama::{Llama, LlamaConfig};
+pub use packing::{Documents, Packed};
 pub use resnet::{ResNet, ResNetConfig};
 pub use split::Split;
 pub use unet::{UNet, UNetConfig};

@@ -25,6 +25,8 @@ pub struct BertConfig {
     pub dropout: f32,
     /// The same for an attention weight.
     pub attention_dropout: f32,
+    /// The token whose embedding gets no gradient from a lookup.
+    pub pad_token: Option<usize>,
 }
 
 impl BertConfig {
@@ -40,6 +42,7 @@ impl BertConfig {
         norm_eps: 1e-12,
         dropout: 0.1,
         attention_dropout: 0.1,
+        pad_token: Some(0),
     };
 
     setters! {
@@ -63,6 +66,8 @@ impl BertConfig {
         dropout: f32,
         /// The same for an attention weight.
         attention_dropout: f32,
+        /// The token whose embedding gets no gradient from a lookup.
+        pad_token: Option<usize>,
     }
 
     pub(super) fn check(&self) -> Result<()> {

@@ -105,7 +105,7 @@ impl Embeddings {
             normal((rows, width), INIT_STDEV, &vb.pp(name)).map(|table| Embedding::new(table, width))
         };
         Ok(Self {
-            tokens: table(config.vocabulary, "word_embeddings")?,
+            tokens: table(config.vocabulary, "word_embeddings")?.padding_idx(config.pad_token),
             positions: table(config.context, "position_embeddings")?,
             types: table(config.token_types, "token_type_embeddings")?,
             norm: layer_norm(width, config.norm_eps, vb.pp("LayerNorm"))?,

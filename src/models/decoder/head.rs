@@ -1,0 +1,59 @@
+//! A decoder's output layer, with any cap on its logits.
+
+use crate::Linear;
+use crate::autograd::recompute;
+use crate::loss::CrossEntropy;
+use crate::models::Packed;
+use crate::ops::Fused;
+use candle_core::{DType, Module, Result, Tensor, bail};
+
+/// Capped logits exist in several f32 copies, so no more than this many are made at a time.
+const MAX_CAPPED_LOGITS: usize = 1 << 26;
+
+#[derive(Clone)]
+pub struct Head {
+    /// `[vocabulary, width]`.
+    pub weight: Tensor,
+    pub cap: Option<f64>,
+}
+
+impl Head {
+    pub fn logits(&self, hidden: &Tensor) -> Result<Tensor> {
+        let logits = Linear::new(self.weight.clone(), None).forward(hidden)?.fused_to_dtype(DType::F32)?;
+        match self.cap {
+            Some(cap) => logits.fused_affine(cap.recip(), 0.0)?.fused_tanh()?.fused_affine(cap, 0.0),
+            None => Ok(logits),
+        }
+    }
+
+    pub fn loss(&self, hidden: &Tensor, targets: &Tensor) -> Result<Tensor> {
+        let loss = CrossEntropy::new().ignore_index(Packed::IGNORED);
+        let (count, part) = (targets.elem_count(), (MAX_CAPPED_LOGITS / self.weight.dim(0)?).max(1));
+        if self.cap.is_none() {
+            return loss.forward_linear(hidden, &self.weight, None, targets);
+        }
+        if count <= part {
+            return loss.forward(&self.logits(hidden)?, targets);
+        }
+        if hidden.dims()[..2] != *targets.dims() {
+            bail!(
+                "the tokens have shape {:?} and the targets {:?}; they must be equal",
+                &hidden.dims()[..2],
+                targets.dims()
+            );
+        }
+        let (hidden, targets) = (hidden.flatten_to(1)?, targets.flatten_all()?);
+        let counted = targets.to_dtype(DType::I64)?.ne(Packed::IGNORED)?.to_dtype(DType::F32)?;
+        let mut sums = Vec::new();
+        for start in (0..count).step_by(part) {
+            let [hidden, targets, counted] =
+                [&hidden, &targets, &counted].map(|all| all.narrow(0, start, part.min(count - start)));
+            let (head, loss, targets) = (self.clone(), loss.clone(), targets?);
+            let mean = recompute(&[hidden?], move |hidden| {
+                Ok(vec![loss.forward(&head.logits(&hidden[0])?, &targets)?])
+            })?;
+            sums.push(mean[0].fused_mul(&counted?.sum_keepdim(0)?)?);
+        }
+        Tensor::fused_cat(&sums, 0)?.fused_sum_all()?.fused_div(&counted.sum_all()?.maximum(1f32)?)
+    }
+}

@@ -1,4 +1,4 @@
-//! Files from the Hugging Face hub, and tokenizers. It needs the feature `hub`.
+//! Files from the Hugging Face hub, tokenizers and chats. It needs the feature `hub`.
 //!
 //! ```no_run
 //! use candle_apex::hub::{Repository, Tokenizer};
@@ -9,8 +9,12 @@
 //! # Ok::<(), candle_core::Error>(())
 //! ```
 
+mod chat;
 mod repository;
+mod text;
 mod tokenizer;
+mod watch;
 
+pub use chat::{ChatTemplate, Chats};
 pub use repository::Repository;
 pub use tokenizer::Tokenizer;

@@ -1,18 +1,26 @@
 //! Fetches a model's files into the Hugging Face cache.
 
+use super::watch::Watch;
 use candle_core::{Error, Result, bail};
-use hf_hub::api::sync::{ApiBuilder, ApiError, ApiRepo};
-use hf_hub::{Cache, Repo};
-use std::path::PathBuf;
+use hf_hub::{HFClientBuilder, HFError, HFResult};
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::time::Duration;
 
-type Failure = Box<dyn std::error::Error + Send + Sync>;
+/// For a transfer that breaks off or stalls. hf-hub repeats a request that fails at once.
+const ATTEMPTS: usize = 3;
 
-/// A model on the hub. `HF_HOME`, `HF_ENDPOINT` and `HF_TOKEN` apply.
+/// A model on the hub. All files come from the revision that was the latest when the first was fetched.
+///
+/// The cache, the endpoint and the token are found as Hugging Face's own tools find them. Under `HF_HUB_OFFLINE` only
+/// the cache is read. A transfer is given up after `HF_HUB_DOWNLOAD_TIMEOUT` seconds without a byte, by default 30, and
+/// is tried three times. Progress goes to standard error.
 pub struct Repository {
     name: String,
-    api: ApiRepo,
     token: Option<String>,
+    is_offline: bool,
+    timeout: Duration,
+    revision: OnceLock<String>,
 }
 
 impl Repository {
@@ -25,70 +33,132 @@ impl Repository {
         if name.split('/').count() > 2 || !name.split('/').all(is_word) {
             bail!("{name:?} is not a name on the hub; give one such as \"distilbert/distilgpt2\"");
         }
-        let token = token()?;
-        let api = ApiBuilder::from_env().with_token(token.clone()).build().map_err(Error::wrap)?;
-        Ok(Self { name: name.into(), api: api.model(name.into()), token })
+        let is_on = |value: String| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase());
+        Ok(Self {
+            name: name.into(),
+            token: token()?,
+            is_offline: ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"].into_iter().filter_map(setting).any(is_on),
+            timeout: timeout()?,
+            revision: OnceLock::new(),
+        })
     }
 
-    /// The path of one of its top-level files in the cache, after a download if need be. `None` only if the hub says
-    /// that the model has no such file; any other failure is an error.
+    /// The path of one of its files in the cache, after a download if need be. `None` only if the hub says
+    /// that the model has no such file, or offline if the cache has other files of it; any other failure is an error.
     pub fn get(&self, file: &str) -> Result<Option<PathBuf>> {
-        if file.contains(['/', '\\']) || matches!(file, "" | "." | "..") {
-            bail!("{file:?} is not a file in the folder of {}; give a plain file name", self.name);
+        let name = &self.name;
+        if file.contains(['\\', ':']) || file.split('/').any(|part| matches!(part, "" | "." | "..")) {
+            bail!(
+                "{file:?} is not a file in the folder of {name}; give a plain file name, or a path within it"
+            );
         }
-        let fetched = match self.api.get(file) {
-            Err(ApiError::MissingHeader(_)) => self.get_from_mirror(file),
-            Err(ApiError::RequestError(error)) => Err(error as Failure),
-            fetched => fetched.map_err(Into::into),
-        };
-        match fetched {
+        match self.fetch(file, self.is_offline) {
             Ok(path) => Ok(Some(path)),
-            Err(error) if matches!(error.downcast_ref(), Some(ureq::Error::Status(404, _))) => Ok(None),
-            Err(error) => bail!("cannot fetch {file} of {}: {error}", self.name),
+            Err(HFError::EntryNotFound { .. }) => Ok(None),
+            Err(HFError::LocalEntryNotFound { .. }) if self.revision.get().is_some() => Ok(None),
+            Err(HFError::LocalEntryNotFound { .. }) => {
+                bail!(
+                    "HF_HUB_OFFLINE is set, and the cache has no {file} of {name}; fetch it once without that"
+                )
+            }
+            Err(error @ (HFError::AuthRequired { .. } | HFError::Forbidden { .. })) => bail!(
+                "cannot fetch {file} of {name}: {error}. Check the name. For a gated or private model, ask for access \
+                 at https://huggingface.co/{name}, and set HF_TOKEN to a token of that account"
+            ),
+            Err(error) => bail!("cannot fetch {file} of {name}: {error}"),
         }
     }
 
     /// The path of a file that an earlier call has fetched. It does not use the network.
     pub fn cached(&self, file: &str) -> Option<PathBuf> {
-        Cache::from_env().model(self.name.clone()).get(file)
+        on_a_runtime(|| self.with_retries(file, true)).ok()
     }
 
-    /// hf-hub looks for the revision in the reply to a ranged GET. Some mirrors give it only to a HEAD.
-    fn get_from_mirror(&self, file: &str) -> std::result::Result<PathBuf, Failure> {
-        let agent = ureq::builder().try_proxy_from_env(true).timeout_read(Duration::from_secs(300)).build();
-        let call = |method| {
-            let mut request = agent.request(method, &self.api.url(file));
-            if let Some(token) = &self.token {
-                request = request.set("Authorization", &format!("Bearer {token}"));
+    fn fetch(&self, file: &str, is_local: bool) -> HFResult<PathBuf> {
+        let path = on_a_runtime(|| self.with_retries(file, is_local))?;
+        let revision = revision_of(&path, file);
+        // Another thread may have fixed another revision meanwhile.
+        match *self.revision.get_or_init(|| revision.clone()) == revision {
+            true => Ok(path),
+            false => on_a_runtime(|| self.with_retries(file, is_local)),
+        }
+    }
+
+    async fn with_retries(&self, file: &str, is_local: bool) -> HFResult<PathBuf> {
+        let mut attempt = 1;
+        loop {
+            let watch = Watch::new(file);
+            let failure = match watch.run(self.download(file, is_local, &watch), self.timeout).await {
+                Some(Err(HFError::Request { source, url })) if !source.is_connect() => {
+                    HFError::Request { source, url }
+                }
+                Some(Err(error @ (HFError::Xet { .. } | HFError::CacheLockTimeout { .. }))) => error,
+                Some(outcome) => return outcome,
+                None => HFError::Other(format!(
+                    "the hub has sent nothing for {} s; check the network, or raise HF_HUB_DOWNLOAD_TIMEOUT",
+                    self.timeout.as_secs_f64()
+                )),
+            };
+            if attempt == ATTEMPTS {
+                return self.download(file, true, &watch).await.map_err(|_| failure);
             }
-            request.call().map_err(Failure::from)
-        };
-        let head = call("HEAD")?;
-        let commit =
-            head.header("x-repo-commit").filter(|commit| commit.chars().all(|c| c.is_ascii_hexdigit()));
-        let commit = commit.ok_or("the hub's reply names no revision")?;
-        let (cache, repo) = (Cache::from_env(), Repo::model(self.name.clone()));
-        let folder = cache.path().join(repo.folder_name()).join("snapshots").join(commit);
-        std::fs::create_dir_all(&folder)?;
-        let mut download = tempfile::NamedTempFile::new_in(&folder)?;
-        std::io::copy(&mut call("GET")?.into_reader(), &mut download)?;
-        download.persist(folder.join(file))?;
-        cache.repo(repo).create_ref(commit)?;
-        Ok(folder.join(file))
+            attempt += 1;
+        }
+    }
+
+    async fn download(&self, file: &str, is_local: bool, watch: &Watch) -> HFResult<PathBuf> {
+        let client = self.token.iter().fold(HFClientBuilder::new(), HFClientBuilder::token).build()?;
+        let (owner, name) = hf_hub::split_id(&self.name);
+        let model = client.model(owner, name);
+        let request = || model.download_file().filename(file).maybe_revision(self.revision.get());
+        // hf-hub stays with a cached revision for as long as this one file does not change.
+        let mut is_outdated = false;
+        if !is_local
+            && self.revision.get().is_none()
+            && let Ok(cached) = request().local_files_only(true).send().await
+            && let Ok(latest) = model.get_file_metadata().filepath(file).send().await
+        {
+            is_outdated = revision_of(&cached, file) != latest.commit_hash;
+        }
+        request().local_files_only(is_local).force_download(is_outdated).progress(watch.clone()).send().await
     }
 }
 
-/// Checked here, since the HTTP library would print a header that it refuses.
+/// The cache has a folder for each.
+fn revision_of(path: &Path, file: &str) -> String {
+    path.iter().nth_back(file.split('/').count()).unwrap_or_default().to_string_lossy().into()
+}
+
+/// On a thread of its own, since the caller's may be in a runtime already.
+fn on_a_runtime<F: Future<Output = HFResult<PathBuf>>>(work: impl FnOnce() -> F + Send) -> HFResult<PathBuf> {
+    let run = || {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let outcome = runtime.block_on(work());
+        // A lookup of the host's name may still hang.
+        runtime.shutdown_background();
+        outcome
+    };
+    std::thread::scope(|scope| scope.spawn(run).join())
+        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+fn setting(name: &str) -> Option<String> {
+    Some(std::env::var(name).ok()?.trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+fn timeout() -> Result<Duration> {
+    let Some(value) = setting("HF_HUB_DOWNLOAD_TIMEOUT") else { return Ok(Duration::from_secs(30)) };
+    let seconds = value.parse().ok().filter(|&seconds| seconds > 0.0);
+    seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).ok_or_else(|| {
+        Error::Msg(format!("HF_HUB_DOWNLOAD_TIMEOUT is {value:?}; it must be a number of seconds above 0"))
+    })
+}
+
+/// Checked here, since hf-hub would go on without a token that no header can hold.
 fn token() -> Result<Option<String>> {
-    let trimmed = |token: String| Some(token.trim().to_owned()).filter(|token| !token.is_empty());
-    let token = std::env::var("HF_TOKEN")
-        .ok()
-        .and_then(trimmed)
-        .or_else(|| Cache::from_env().token().and_then(trimmed));
+    let token = setting("HF_TOKEN");
     if token.as_ref().is_some_and(|token| !token.bytes().all(|byte| byte.is_ascii_graphic())) {
-        bail!(
-            "HF_TOKEN, or the saved token, has a space, a line break or another character that no token has; set it anew"
-        );
+        bail!("HF_TOKEN has a space, a line break or another character that no token has; set it anew");
     }
     Ok(token)
 }

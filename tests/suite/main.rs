@@ -102,6 +102,7 @@ mod schedules;
 mod sequences;
 mod sync_batch_norm;
 mod threads;
+mod tokenizers;
 mod training;
 mod transfer;
 mod var_map;

@@ -1,0 +1,167 @@
+//! Tokenizers and chats against transformers, on the folders of `tests/fixtures/record_tokenizers.py`.
+
+use crate::support::*;
+use anyhow::Result;
+use candle_apex::hub::{ChatTemplate, Tokenizer};
+use serde::Deserialize;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+#[derive(Deserialize)]
+pub struct Case {
+    copied: Vec<String>,
+    written: BTreeMap<String, String>,
+    /// Each with its tokens, and what they decode to.
+    texts: Vec<(String, Vec<u32>, String)>,
+    chats: Vec<Chat>,
+}
+
+#[derive(Deserialize)]
+struct Chat {
+    line: String,
+    tokens: Vec<u32>,
+    prompt: Vec<u32>,
+}
+
+fn fixture(file: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/tokenizers").join(file)
+}
+
+pub fn recorded() -> Result<BTreeMap<String, Case>> {
+    Ok(serde_json::from_slice(&std::fs::read(fixture("cases.json"))?)?)
+}
+
+impl Case {
+    pub fn folder(&self) -> Result<tempfile::TempDir> {
+        let folder = tempfile::tempdir()?;
+        self.copied
+            .iter()
+            .try_for_each(|file| std::fs::copy(fixture(file), folder.path().join(file)).map(drop))?;
+        self.written.iter().try_for_each(|(file, text)| std::fs::write(folder.path().join(file), text))?;
+        Ok(folder)
+    }
+}
+
+/// As it is, with a byte-order mark and Windows' line ends, and that in UTF-16.
+fn as_editors_save(text: &str) -> [Vec<u8>; 3] {
+    let marked = format!("\u{feff}{}", text.replace('\n', "\r\n"));
+    [text.into(), marked.clone().into(), marked.encode_utf16().flat_map(u16::to_le_bytes).collect()]
+}
+
+#[test]
+fn each_kind_of_folder_gives_the_tokens_of_transformers() -> Result<()> {
+    for (name, case) in recorded()? {
+        let folder = case.folder()?;
+        let tokenizer = Tokenizer::from_folder(&folder)?;
+        for (text, tokens, decoded) in &case.texts {
+            assert_eq!(
+                (&tokenizer.encode(text)?, &tokenizer.decode(tokens)?),
+                (tokens, decoded),
+                "{name}: {text:?}"
+            );
+        }
+        for Chat { line, tokens, prompt } in &case.chats {
+            let template = ChatTemplate::from_folder(&folder)?;
+            let own = template.encode(line)?.0;
+            assert_eq!(tokenizer.decode(&own)?, tokenizer.decode(tokens)?, "{name}");
+            assert_eq!((&own, &template.prompt(line)?), (tokens, prompt), "{name}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn the_assistants_tokens_are_learned_up_to_its_end_token() -> Result<()> {
+    let cases = recorded()?;
+    let unweighed = cases["turns"].chats[0].line.replace(r#""hm|yes""#, r#""hm|yes", "weight": 0"#);
+    for (name, line, expected) in [
+        ("turns", &cases["turns"].chats[0].line, &["hm|yes<end>", "no <end>"][..]),
+        ("turns", &unweighed, &["no <end>"]),
+        ("turns", &cases["turns"].chats[1].line, &[r#"{"z": "\u00e9\ud83d\ude00", "a": 1}<end>"#, "3<end>"]),
+        ("brackets", &cases["brackets"].chats[0].line, &["hm|yes</s>", "no</s>"]),
+        ("thoughts", &cases["thoughts"].chats[0].line, &["yes<end>", "()no <end>"]),
+        ("thoughts", &cases["thoughts"].chats[2].line, &["yes<end>", "no <end>"]),
+    ] {
+        let folder = cases[name].folder()?;
+        let (tokenizer, (tokens, learned)) =
+            (Tokenizer::from_folder(&folder)?, ChatTemplate::from_folder(&folder)?.encode(line)?);
+        let flagged = Vec::from_iter(tokens.into_iter().zip(learned));
+        let runs = flagged.split(|(_, learned)| !learned).filter(|run| !run.is_empty());
+        let texts = runs.map(|run| tokenizer.decode(&Vec::from_iter(run.iter().map(|(token, _)| *token))));
+        assert_eq!(texts.collect::<Result<Vec<_>, _>>()?, expected, "{name}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_file_of_chats_is_read_as_it_is_saved_and_a_bad_line_is_named() -> Result<()> {
+    let case = &recorded()?["brackets"];
+    let folder = case.folder()?;
+    let (template, file, long) =
+        (ChatTemplate::from_folder(&folder)?, folder.path().join("chats.jsonl"), &case.chats[0]);
+    let chat = |role: &str, content: &str| {
+        format!(
+            r#"{{"id": 1, "messages": [{{"role": "user", "content": "é"}}, {{"role": "{role}", "content": {content}}}]}}"#
+        )
+    };
+    let short = chat("assistant", "\"b\"");
+    for bytes in as_editors_save(&format!("{short}\n\n{}\n{short}", long.line)) {
+        std::fs::write(&file, bytes)?;
+        let chats = template.read(&file, long.tokens.len() - 1)?;
+        assert_eq!((chats.documents.len(), chats.too_long), (2, vec![3]));
+        assert_eq!(chats.documents.longest(), template.encode(&short)?.0.len());
+        assert_eq!(template.read(&file, long.tokens.len())?.documents.len(), 3);
+    }
+    for (line, words) in [
+        (short[..30].into(), "EOF"),
+        (format!("[{short}]"), "no JSON object"),
+        (r#"{"conversations": []}"#.into(), "missing field `messages`"),
+        (r#"{"messages": [3]}"#.into(), "message 1 has the role"),
+        (chat("gpt", "\"b\""), "message 2 has the role 'gpt'"),
+        (chat("assistant", "null"), "must be a string"),
+        (chat("assistant", "\"b\", \"weight\": 0.5"), "weight 0.5"),
+        (chat("user", "\"b\""), "nothing to learn"),
+        (chat("tool", "\"b\""), "no tools here"),
+        ("x".repeat(17 << 20), "over 16 MiB"),
+    ] {
+        std::fs::write(&file, format!("{short}\n\n{line}\n{short}\n"))?;
+        assert_error(template.read(&file, 99), &["line 3 of", "chats.jsonl", words]);
+    }
+    std::fs::write(&file, b"{\"messages\": \"\xe9\"}")?;
+    assert_error(template.read(&file, 99), &["line 1", "UTF-8"]);
+    Ok(())
+}
+
+#[test]
+fn a_folder_that_would_give_other_tokens_is_refused() -> Result<()> {
+    let cases = recorded()?;
+    for (name, file, text, words) in [
+        ("gpt2", "config.json", r#"{"model_type": "roberta"}"#, "not enough for the class \"roberta\""),
+        ("gpt2", "added_tokens.json", r#"{"<mark>": 7}"#, "\"<mark>\" is token 7"),
+        ("gpt2", "merges.txt", "#version: 0.2\nab", "merges.txt"),
+        ("gpt2", "tokenizer_config.json", "[]", "tokenizer_config.json"),
+        ("llama", "tokenizer.model", "IQ== 0\n", "no BPE model"),
+        ("llama", "unrelated", "", "chat template"),
+        ("llama", "chat_template.jinja", "{% for %}", "syntax error"),
+    ] {
+        let folder = cases[name].folder()?;
+        std::fs::write(folder.path().join(file), text)?;
+        assert_error(ChatTemplate::from_folder(&folder), &[words]);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_tokenizer_is_read_as_editors_save_it_and_never_truncates() -> Result<()> {
+    let json = r#"{"truncation": {"max_length": 1, "strategy": "LongestFirst", "stride": 0},
+        "pre_tokenizer": {"type": "Whitespace"},
+        "model": {"type": "WordLevel", "vocab": {"é": 0, "b": 1, "?": 2}, "unk_token": "?"}}"#;
+    let folder = tempfile::tempdir()?;
+    assert_error(Tokenizer::from_folder(&folder), &["tokenizer.json"]);
+    for bytes in as_editors_save(json) {
+        std::fs::write(folder.path().join("tokenizer.json"), bytes)?;
+        let tokenizer = Tokenizer::from_folder(&folder)?;
+        assert_eq!((tokenizer.encode("b é b")?, tokenizer.decode(&[0, 1])?), (vec![1, 0, 1], "é b".into()));
+    }
+    Ok(())
+}

@@ -57,6 +57,7 @@ impl ByteArgs {
             default_steps: 1500,
             default_lr: lr,
             shard_optimizer: self.shard_optimizer,
+            lora: None,
         };
         Ok((config, run))
     }

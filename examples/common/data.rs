@@ -10,6 +10,38 @@ use std::ops::Range;
 pub struct Batch {
     pub inputs: Tensor,
     pub targets: Tensor,
+    pub packing: Option<Packing>,
+}
+
+/// What goes with rows that hold several documents.
+pub struct Packing {
+    pub positions: Tensor,
+    pub documents: Tensor,
+    /// The number of targets that are not ignored.
+    pub targets_by_row: Vec<usize>,
+}
+
+impl Batch {
+    /// The number of terms that its loss is the mean of.
+    pub fn counted(&self) -> usize {
+        self.packing.as_ref().map_or(self.targets.elem_count(), |packing| packing.targets_by_row.iter().sum())
+    }
+
+    /// One of `parts` runs of its rows.
+    pub fn part(&self, index: usize, parts: usize) -> candle_core::Result<Self> {
+        let count = self.inputs.dim(0)?;
+        let rows = index * count / parts..(index + 1) * count / parts;
+        let cut = |all: &Tensor| all.narrow(0, rows.start, rows.len());
+        let packing = self.packing.as_ref().map(|Packing { positions, documents, targets_by_row }| {
+            let targets_by_row = targets_by_row[rows.clone()].into();
+            Ok::<_, candle_core::Error>(Packing {
+                positions: cut(positions)?,
+                documents: cut(documents)?,
+                targets_by_row,
+            })
+        });
+        Ok(Self { inputs: cut(&self.inputs)?, targets: cut(&self.targets)?, packing: packing.transpose()? })
+    }
 }
 
 pub trait Data {
@@ -74,7 +106,7 @@ impl Corpus {
             let tokens = starts.iter().flat_map(|start| &self.tokens[start + shift..][..self.context]);
             Tensor::from_vec(tokens.copied().collect(), (starts.len(), self.context), &self.device)
         };
-        Ok(Batch { inputs: windows(0)?, targets: windows(1)? })
+        Ok(Batch { inputs: windows(0)?, targets: windows(1)?, packing: None })
     }
 }
 

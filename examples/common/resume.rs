@@ -5,6 +5,7 @@ use anyhow::{Context, Result, ensure};
 use candle_apex::amp::{LossScaler, MixedVarMap};
 use candle_apex::checkpoint::{self, Manager, Stateful};
 use candle_apex::distributed::World;
+use candle_apex::lora::Lora;
 use candle_apex::optim::FusedOptimizer;
 use std::time::{Duration, Instant};
 
@@ -16,6 +17,8 @@ const CANNOT_RESUME: &str = "cannot resume; give the flags of the saved run, or 
 /// Everything that a step changes. Batches depend only on the seed and the step, so the step is the data position.
 pub struct State {
     pub vars: MixedVarMap,
+    /// If there are any, they are saved in the place of `vars`.
+    pub lora: Option<Lora>,
     pub optimizers: Vec<Box<dyn FusedOptimizer>>,
     pub scaler: LossScaler,
     /// The choices that a resumed run must share.
@@ -73,10 +76,10 @@ impl Checkpoints {
 
     /// Returns the number of steps done.
     pub fn resume(&mut self, state: &mut State) -> Result<usize> {
-        let State { vars, optimizers, scaler, recipe, .. } = state;
+        let State { vars, lora, optimizers, scaler, recipe, .. } = state;
         let (mut saved, mut planned) = (recipe.clone(), Plan::default());
         let mut parts: Vec<(&str, &mut dyn Stateful)> = vec![
-            ("model", vars),
+            ("model", lora.as_mut().map_or(vars, |lora| lora as &mut dyn Stateful)),
             ("scaler", scaler),
             ("recipe", &mut saved),
             ("steps", &mut planned.steps),
@@ -115,9 +118,9 @@ impl Checkpoints {
 
     /// The last save of a run is waited for.
     pub fn save(&mut self, step: usize, state: &State, last: bool) -> Result<()> {
-        let State { vars, optimizers, scaler, recipe, plan } = state;
+        let State { vars, lora, optimizers, scaler, recipe, plan } = state;
         let mut parts: Vec<(&str, &dyn Stateful)> = vec![
-            ("model", vars),
+            ("model", lora.as_ref().map_or(vars, |lora| lora as &dyn Stateful)),
             ("scaler", scaler),
             ("recipe", recipe),
             ("steps", &plan.steps),

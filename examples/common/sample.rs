@@ -2,6 +2,7 @@
 
 use super::data::Corpus;
 use anyhow::{Context, Result};
+use candle_apex::autograd::no_grad;
 use candle_apex::models::LanguageModel;
 use candle_core::{IndexOp, Tensor};
 use rand::SeedableRng;
@@ -22,7 +23,7 @@ pub fn generate(
         (Vec::from_iter(corpus.tokens.iter().copied().take(8)), StdRng::seed_from_u64(seed));
     for _ in 0..count {
         let window = &tokens[tokens.len().saturating_sub(corpus.context)..];
-        let logits = model.logits(&Tensor::new(window, &corpus.device)?.unsqueeze(0)?)?;
+        let logits = no_grad(|| model.logits(&Tensor::new(window, &corpus.device)?.unsqueeze(0)?))?;
         let logits = logits.i((0, window.len() - 1, ..vocabulary))?;
         let weights = candle_nn::ops::softmax(&(logits / TEMPERATURE)?, 0)?.to_vec1::<f32>()?;
         let choices = WeightedIndex::new(weights).context("the model's logits are not finite; lower --lr")?;

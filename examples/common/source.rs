@@ -2,9 +2,10 @@
 
 use super::launch::warn;
 use super::outputs::Named;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use candle_apex::distributed::World;
 use candle_apex::hub::Repository;
+use candle_core::DType;
 use serde_json::Value;
 use std::collections::BTreeSet;
 use std::fs;
@@ -12,11 +13,29 @@ use std::path::{Path, PathBuf};
 
 const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
+/// A model's one file, and the index of its shards, in each format.
+const FORMATS: [[&str; 2]; 2] = [[WEIGHTS, INDEX], ["pytorch_model.bin", "pytorch_model.bin.index.json"]];
+
+/// What an export holds beside the companions.
+#[derive(Clone, Copy)]
+pub enum Contents {
+    Model,
+    Adapters,
+}
+
+impl Contents {
+    fn files(self) -> [&'static str; 2] {
+        match self {
+            Self::Model => ["config.json", WEIGHTS],
+            Self::Adapters => ["adapter_config.json", "adapter_model.safetensors"],
+        }
+    }
+}
 
 /// What an example expects of its model.
 pub struct Kind {
     /// Files that an export takes along, if the model has them.
-    pub companions: &'static [&'static str],
+    pub companions: &'static [&'static [&'static str]],
     /// Without a network, the cache must have one of these beside the weights.
     pub needs_one_of: &'static [&'static str],
     /// Refuses a config.json before the large download.
@@ -25,7 +44,7 @@ pub struct Kind {
 
 pub struct Source {
     pub folder: PathBuf,
-    companions: &'static [&'static str],
+    companions: Vec<&'static str>,
 }
 
 impl Source {
@@ -39,7 +58,7 @@ impl Source {
     fn locate(name_or_dir: &str, kind: &Kind) -> Result<Self> {
         let path = Path::new(name_or_dir);
         if path.is_dir() {
-            return Ok(Self { folder: path.into(), companions: kind.companions });
+            return Ok(Self { folder: path.into(), companions: kind.companions.concat() });
         }
         let repository = Repository::new(name_or_dir);
         ensure!(
@@ -52,26 +71,31 @@ impl Source {
     }
 
     fn fetch(repository: &Repository, kind: &Kind) -> Result<Self> {
-        let required =
-            |file: &str| repository.get(file)?.with_context(|| format!("the hub has no {file} for it"));
+        let required = |file: &str| {
+            repository
+                .get(file)?
+                .with_context(|| format!("the hub, or offline the cache, has no {file} for it"))
+        };
         let folder = required("config.json")?.parent().context("the hub's cache has no folder")?.into();
-        let source = Self { folder, companions: kind.companions };
+        let source = Self { folder, companions: kind.companions.concat() };
         (kind.check_config)(&source.config()?)?;
         let is_cached = |files: &[&str]| files.iter().any(|file| repository.cached(file).is_some());
-        let works_offline = is_cached(&[WEIGHTS, INDEX]) && is_cached(kind.needs_one_of);
-        match kind.companions.iter().try_for_each(|file| repository.get(file).map(drop)) {
+        let works_offline = is_cached(FORMATS.as_flattened()) && is_cached(kind.needs_one_of);
+        match source.companions.iter().try_for_each(|file| repository.get(file).map(drop)) {
             Err(error) if works_offline => warn(&format!("{error}; going on with the files in the cache")),
             fetched => fetched?,
         }
-        if repository.cached(INDEX).is_none() && repository.get(WEIGHTS)?.is_some() {
-            return Ok(source);
+        for [whole, index] in FORMATS.into_iter().filter(|files| !works_offline || is_cached(files)) {
+            if !is_cached(&[index]) && repository.get(whole)?.is_some() {
+                return Ok(source);
+            }
+            let Some(index) = repository.get(index)? else { continue };
+            let index = read_json(&index)?;
+            let shards = index["weight_map"].as_object().into_iter().flat_map(|places| places.values());
+            let shards: BTreeSet<_> = shards.filter_map(Value::as_str).collect();
+            return shards.into_iter().try_for_each(|shard| required(shard).map(drop)).map(|()| source);
         }
-        let index =
-            read_json(&repository.get(INDEX)?.with_context(|| format!("the hub has no {WEIGHTS} for it"))?)?;
-        let shards = index["weight_map"].as_object().into_iter().flat_map(|places| places.values());
-        let shards: BTreeSet<_> = shards.filter_map(Value::as_str).collect();
-        shards.into_iter().try_for_each(|shard| required(shard).map(drop))?;
-        Ok(source)
+        bail!("the hub, or offline the cache, has neither {WEIGHTS} nor pytorch_model.bin for it")
     }
 
     /// The model's own files, which no output may replace.
@@ -82,6 +106,7 @@ impl Source {
             self.companions.contains(&&*name)
                 || ["config.json", INDEX].contains(&&*name)
                 || name.starts_with("model") && name.ends_with(".safetensors")
+                || name.starts_with("pytorch_model")
         };
         Ok(paths
             .collect::<Result<Vec<_>, _>>()?
@@ -91,54 +116,61 @@ impl Source {
             .collect())
     }
 
-    /// The files that an export to `out` writes.
-    pub fn outputs(&self, out: &Path) -> Vec<Named> {
-        let companions = self.companions.iter().copied().filter(|file| self.folder.join(file).exists());
-        companions.chain(["config.json", WEIGHTS]).map(|file| ("--out", out.join(file))).collect()
-    }
-
     pub fn config(&self) -> Result<Value> {
         read_json(&self.folder.join("config.json"))
     }
 
-    /// Finds out before training whether the export can go to `out`.
-    pub fn prepare_export(&self, out: &Path) -> Result<()> {
+    fn present_companions(&self) -> impl Iterator<Item = &'static str> {
+        self.companions.iter().copied().filter(|file| self.folder.join(file).exists())
+    }
+
+    /// Finds out before training whether an export can go to `out`, and gives the files that it writes.
+    pub fn prepare_export(&self, out: &Path, contents: Contents) -> Result<Vec<Named>> {
         fs::create_dir_all(out).with_context(|| format!("cannot make the --out folder {}", out.display()))?;
         ensure!(
             out.canonicalize()? != self.folder.canonicalize()?,
             "--out would overwrite the --model; name another folder"
         );
-        for file in self.companions.iter().copied().chain(["config.json", WEIGHTS, INDEX]) {
+        let written = Vec::from_iter(self.present_companions().chain(contents.files()));
+        let loaded =
+            [Contents::Model.files(), Contents::Adapters.files()].into_iter().flatten().chain([INDEX]);
+        for file in self.companions.iter().copied().chain(loaded) {
             // Writing through a link could overwrite the pretrained model, and a leftover would be loaded with this one.
-            let is_written = file == WEIGHTS || (file != INDEX && self.folder.join(file).exists());
             let path = out.join(file);
             ensure!(
-                !path.is_symlink() && (is_written || !path.exists()),
+                !path.is_symlink() && (written.contains(&file) || !path.exists()),
                 "{} is a link, or of another model; use an empty --out folder",
                 path.display()
             );
         }
-        tempfile::tempfile_in(out)
-            .map(drop)
-            .with_context(|| format!("cannot write to --out {}", out.display()))
+        tempfile::tempfile_in(out).with_context(|| format!("cannot write to --out {}", out.display()))?;
+        Ok(written.into_iter().map(|file| ("--out", out.join(file))).collect())
     }
 
-    /// Writes all but the weights, with `config` as config.json.
-    pub fn export_companions(&self, out: &Path, mut config: Value) -> Result<()> {
-        let write = |file: &str, text: String| {
-            fs::write(out.join(file), text)
-                .with_context(|| format!("cannot write {file} to --out {}", out.display()))
-        };
-        // transformers would otherwise round the f32 weights to the original's dtype.
-        for key in ["dtype", "torch_dtype"] {
-            if let Some(dtype) = config.get_mut(key) {
-                *dtype = "float32".into();
-            }
+    pub fn export_companions(&self, out: &Path) -> Result<()> {
+        for file in self.present_companions() {
+            // Python reads text only as plain UTF-8.
+            let (path, is_text) = (self.folder.join(file), !file.starts_with("tokenizer.model"));
+            write(out, file, &if is_text { read_text(&path)?.into_bytes() } else { fs::read(&path)? })?;
         }
-        write("config.json", format!("{config:#}\n"))?;
-        let mut present = self.companions.iter().copied().filter(|file| self.folder.join(file).exists());
-        present.try_for_each(|file| write(file, read_text(&self.folder.join(file))?))
+        Ok(())
     }
+}
+
+/// Writes the config.json of weights that are in `dtype`. transformers would otherwise round them to the original's.
+pub fn export_config(out: &Path, mut config: Value, dtype: DType) -> Result<()> {
+    for key in ["dtype", "torch_dtype"] {
+        if let Some(name) = config.get_mut(key) {
+            *name = dtype.as_str().replace('f', "float").into();
+        }
+    }
+    write(out, "config.json", format!("{config:#}\n").as_bytes())
+}
+
+fn write(out: &Path, file: &str, bytes: &[u8]) -> Result<()> {
+    let path = out.join(file);
+    let written = fs::create_dir_all(path.parent().unwrap_or(out)).and_then(|()| fs::write(&path, bytes));
+    written.with_context(|| format!("cannot write {file} to --out {}", out.display()))
 }
 
 fn read_text(path: &Path) -> Result<String> {

@@ -8,10 +8,12 @@ use super::resume::{Checkpoints, Plan, State};
 use super::training::Training;
 use super::{interrupt, launch};
 use crate::say;
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use candle_apex::amp::{LossScaler, MixedVarMap};
+use candle_apex::autograd::no_grad;
 use candle_apex::device;
 use candle_apex::distributed::{DataParallel, DataParallelConfig, World};
+use candle_apex::lora::Lora;
 use candle_apex::models::LanguageModel;
 use candle_core::Tensor;
 use candle_core::backprop::GradStore;
@@ -40,6 +42,8 @@ pub struct Run<'a, D = Corpus> {
     /// For Adam.
     pub default_lr: f64,
     pub shard_optimizer: bool,
+    /// If there are any, nothing else is trained or saved.
+    pub lora: Option<Lora>,
 }
 
 impl<D: Data> Run<'_, D> {
@@ -81,8 +85,67 @@ impl<D: Data> Run<'_, D> {
         Ok(ControlFlow::Continue(()))
     }
 
+    pub fn trained(&self) -> MixedVarMap {
+        self.vars.subset(|name| self.lora.is_none() || name.contains(".lora_"))
+    }
+
+    /// The pass of a model that each rank has whole. `loss` takes a step's number, and the index and the rows of one of
+    /// its `parts`.
+    pub fn pass_of(
+        &self,
+        parts: usize,
+        loss: impl Fn(usize, usize, &Batch) -> candle_core::Result<Tensor>,
+    ) -> Result<impl Pass> {
+        let rows = self.data.batch_size().div_ceil(self.world.replicas());
+        ensure!(
+            parts <= rows,
+            "--micro-batches is {parts}, but a replica has {rows} rows of a batch; raise --batch-size"
+        );
+        let mut parallel = DataParallel::new(&self.world, &self.vars, DataParallelConfig::default())?;
+        Ok(move |step: usize, batch: &Batch, scaler: &LossScaler| {
+            // Every target counts alike, whichever part and replica has it.
+            let weighed = |index: usize| {
+                let part = batch.part(index, parts)?;
+                let (mean, share) =
+                    (loss(step, index, &part)?, part.counted() as f64 / batch.counted() as f64);
+                self.world.weigh_loss(&if parts == 1 { mean } else { (mean * share)? }, batch.counted())
+            };
+            let mut earlier = Vec::new();
+            parallel.discard();
+            for index in 0..parts - 1 {
+                let loss = weighed(index)?;
+                parallel.accumulate(&loss, scaler)?;
+                earlier.push(loss.detach());
+            }
+            let last = weighed(parts - 1)?;
+            let grads = parallel.backward(&last, scaler)?;
+            Ok((
+                self.world.mean(&earlier.into_iter().try_fold(last.detach(), |sum, loss| sum + loss)?)?,
+                grads,
+            ))
+        })
+    }
+
+    /// Over the targets of some held-out `batches`, if there are any. That takes a limit on their number, and their rows.
+    pub fn mean_loss(
+        &self,
+        batches: impl FnOnce(usize, usize) -> Result<Vec<Batch>>,
+        parts: usize,
+        loss: impl Fn(&Batch) -> candle_core::Result<Tensor>,
+    ) -> Result<Option<f64>> {
+        const MAX_BATCHES: usize = 8;
+        let (mut total, mut targets) = (0.0, 0.0);
+        // In parts no larger than those of training.
+        for batch in batches(MAX_BATCHES, self.data.batch_size().div_ceil(self.world.replicas() * parts))? {
+            let count = batch.counted() as f64;
+            total += count * f64::from(no_grad(|| loss(&batch))?.to_scalar::<f32>()?);
+            targets += count;
+        }
+        Ok((targets > 0.0).then(|| total / targets))
+    }
+
     fn announce(&self) {
-        let (world, weights) = (&self.world, self.vars.all_vars());
+        let (world, weights) = (&self.world, self.trained().all_vars());
         let parameters: usize = weights.iter().map(|var| var.elem_count()).sum();
         let devices: std::collections::BTreeSet<_> =
             weights.iter().map(|var| device::name(var.device())).collect();
@@ -121,6 +184,7 @@ impl<D: Data> Run<'_, D> {
         };
         let mut state = State {
             vars: self.vars.clone(),
+            lora: self.lora.clone(),
             optimizers: choice.build(&self.vars)?,
             scaler: LossScaler::for_vars(&self.vars)?,
             recipe,
@@ -142,31 +206,13 @@ impl<D: Data> Run<'_, D> {
 }
 
 impl Run<'_> {
-    /// The pass of a model that each rank has whole.
     pub fn plain_pass(&self, model: &dyn LanguageModel) -> Result<impl Pass> {
-        self.pass_of(|_, batch| model.loss(&batch.inputs, &batch.targets))
-    }
-
-    /// The same from a step's number and batch to its loss.
-    pub fn pass_of(&self, loss: impl Fn(usize, &Batch) -> candle_core::Result<Tensor>) -> Result<impl Pass> {
-        let mut parallel = DataParallel::new(&self.world, &self.vars, DataParallelConfig::default())?;
-        Ok(move |step: usize, batch: &Batch, scaler: &LossScaler| {
-            let loss = self.world.weigh_loss(&loss(step, batch)?, batch.targets.elem_count())?;
-            let grads = parallel.backward(&loss, scaler)?;
-            Ok((self.world.mean(&loss)?, grads))
-        })
+        self.pass_of(1, |_, _, batch| model.loss(&batch.inputs, &batch.targets))
     }
 
     pub fn validation_loss(&self, model: &dyn LanguageModel) -> Result<f64> {
-        const MAX_BATCHES: usize = 8;
-        let (mut total, mut tokens) = (0.0, 0.0);
-        // In parts no larger than a replica's in training.
-        let rows = self.data.batch_size.div_ceil(self.world.replicas());
-        for batch in self.data.validation_batches(MAX_BATCHES, rows)? {
-            let count = batch.inputs.elem_count() as f64;
-            total += count * f64::from(model.loss(&batch.inputs, &batch.targets)?.to_scalar::<f32>()?);
-            tokens += count;
-        }
-        Ok(total / tokens)
+        let batches = |limit, rows| self.data.validation_batches(limit, rows);
+        self.mean_loss(batches, 1, |batch| model.loss(&batch.inputs, &batch.targets))?
+            .context("no text is held out")
     }
 }

@@ -1,42 +1,74 @@
 //! From a Hugging Face config to one of the crate's models, and between their tensor names.
 
-use anyhow::{Context, Result, bail, ensure};
+use crate::common::data::Batch;
+use anyhow::{Context, Result, ensure};
+use candle_apex::Generator;
 use candle_apex::checkpoint::{Export, Import};
-use candle_apex::models::{Gpt2, Gpt2Config, LanguageModel, Llama, LlamaConfig};
-use candle_core::DType;
+use candle_apex::lora::LoraConfig;
+use candle_apex::models::{Decoder, DecoderConfig, Gpt2, Gpt2Config, LanguageModel, Packed};
+use candle_core::{DType, Tensor};
 use candle_nn::VarBuilder;
 use serde_json::{Value, json};
 
+/// The most that `--context` takes. Longer rotary tables would go unused.
+const MAX_CONTEXT: usize = 1 << 14;
+const GPT2_PREFIX: &str = "transformer.";
+
 pub enum Family {
     Gpt2(Gpt2Config),
-    Llama(LlamaConfig),
+    Decoder(Box<DecoderConfig>),
 }
 
+#[derive(Clone)]
 pub enum Model {
     Gpt2(Gpt2),
-    Llama(Llama),
+    Decoder(Decoder),
 }
 
 impl Model {
-    pub fn without_dropout(&self) -> &dyn LanguageModel {
+    pub fn plain(&self) -> &dyn LanguageModel {
         match self {
             Self::Gpt2(model) => model,
-            Self::Llama(model) => model,
+            Self::Decoder(model) => model,
+        }
+    }
+
+    pub fn with_dropout(&self, generator: &Generator) -> Self {
+        match self {
+            Self::Gpt2(model) => Self::Gpt2(model.with_dropout(generator)),
+            Self::Decoder(model) => Self::Decoder(model.with_dropout(generator)),
+        }
+    }
+
+    pub fn with_recomputation(&self) -> Self {
+        match self {
+            Self::Gpt2(model) => Self::Gpt2(model.with_recomputation()),
+            Self::Decoder(model) => Self::Decoder(model.with_recomputation()),
+        }
+    }
+
+    pub fn loss(&self, Batch { inputs, targets, packing }: &Batch) -> candle_core::Result<Tensor> {
+        match (self, packing) {
+            (_, None) => self.plain().loss(inputs, targets),
+            (Self::Decoder(model), Some(packing)) => model.packed_loss(&Packed {
+                tokens: inputs.clone(),
+                positions: packing.positions.clone(),
+                documents: packing.documents.clone(),
+                targets: targets.clone(),
+            }),
+            (Self::Gpt2(_), Some(_)) => candle_core::bail!("a GPT-2 takes no packed rows"),
         }
     }
 }
 
 impl Family {
     pub fn from_config(json: &Value) -> Result<Self> {
-        let config = Settings(json);
-        match json["model_type"].as_str() {
-            Some("gpt2") => gpt2_config(&config).map(Self::Gpt2),
-            Some("llama") => llama_config(&config).map(Self::Llama),
-            _ => bail!(
-                "config.json has model_type {}; this example takes \"gpt2\" and \"llama\"",
-                json["model_type"]
-            ),
+        if json["model_type"] == "gpt2" {
+            return gpt2_config(&Settings(json)).map(Self::Gpt2);
         }
+        let config = DecoderConfig::from_json(&json.to_string())?;
+        let context = config.sizes().context.min(MAX_CONTEXT);
+        Ok(Self::Decoder(config.context(context).into()))
     }
 
     /// The config's dropouts that are above 0.
@@ -56,43 +88,49 @@ impl Family {
     pub fn limits(&self) -> (usize, usize) {
         match self {
             Self::Gpt2(config) => (config.vocabulary, config.context),
-            Self::Llama(config) => (config.vocabulary, config.context),
+            Self::Decoder(config) => (config.sizes().vocabulary, config.sizes().context),
         }
     }
 
-    pub fn build(&self, vb: VarBuilder) -> Result<Model> {
+    /// Those in the blocks.
+    pub fn linear_layers(&self) -> &'static [&'static str] {
+        match self {
+            Self::Gpt2(_) => &["c_attn", "c_proj", "c_fc"],
+            Self::Decoder(_) => &DecoderConfig::PROJECTIONS,
+        }
+    }
+
+    pub fn adapters(&self, rank: usize) -> LoraConfig {
+        let config = LoraConfig::new(rank, self.linear_layers().iter().copied()).task_type("CAUSAL_LM");
+        if let Self::Gpt2(_) = self { config.prefix(GPT2_PREFIX) } else { config }
+    }
+
+    pub fn build(&self, vb: VarBuilder) -> candle_core::Result<Model> {
         Ok(match self {
             Self::Gpt2(config) => Model::Gpt2(Gpt2::new(*config, vb)?),
-            Self::Llama(config) => Model::Llama(Llama::new(*config, vb)?),
+            Self::Decoder(config) => Model::Decoder(Decoder::new(config, vb)?),
         })
     }
 
     pub fn import(&self) -> Import<'static> {
-        if let Self::Llama(config) = self {
-            // Older files hold the rotary frequencies as if they were a weight.
-            let import =
-                Import::new().rename(|name| (!name.ends_with("rotary_emb.inv_freq")).then(|| name.into()));
-            return if config.tied {
-                import.tie("lm_head.weight", "model.embed_tokens.weight")
-            } else {
-                import
-            };
+        if let Self::Decoder(config) = self {
+            return config.import();
         }
         // Older files hold the causal mask as if it were a weight.
         let is_mask = |name: &str| name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias");
         Import::new()
             .rename(move |name| {
-                (!is_mask(name)).then(|| name.strip_prefix("transformer.").unwrap_or(name).into())
+                (!is_mask(name)).then(|| name.strip_prefix(GPT2_PREFIX).unwrap_or(name).into())
             })
             .transpose(is_conv1d)
             .tie("lm_head.weight", "wte.weight")
     }
 
     pub fn export(&self, dtype: DType) -> Export<'static> {
-        if let Self::Llama(_) = self {
+        if let Self::Decoder(_) = self {
             return Export::new(dtype);
         }
-        Export::new(dtype).rename(|name| Some(format!("transformer.{name}"))).transpose(is_conv1d)
+        Export::new(dtype).rename(|name| Some(format!("{GPT2_PREFIX}{name}"))).transpose(is_conv1d)
     }
 }
 
@@ -126,32 +164,6 @@ fn gpt2_config(config: &Settings) -> Result<Gpt2Config> {
         .embedding_dropout(config.number("embd_pdrop", 0.1)? as f32)
         .attention_dropout(config.number("attn_pdrop", 0.1)? as f32)
         .residual_dropout(config.number("resid_pdrop", 0.1)? as f32))
-}
-
-fn llama_config(config: &Settings) -> Result<LlamaConfig> {
-    let (width, heads) = (config.size("hidden_size", 1 << 16)?, config.size("num_attention_heads", 1 << 10)?);
-    let size_or = |key: &str, default: usize| {
-        if config.0[key].is_null() { Ok(default) } else { config.size(key, 1 << 10) }
-    };
-    config.require("hidden_act", &[json!("silu")])?;
-    config.require("attention_bias", &[json!(false)])?;
-    config.require("mlp_bias", &[json!(false)])?;
-    config.require("rope_scaling", &[Value::Null])?;
-    // Where transformers keeps these from version 5 on.
-    let rope = Settings(&config.0["rope_parameters"]);
-    rope.require("rope_type", &[json!("default")])?;
-    Ok(LlamaConfig::SMOLLM2_135M
-        .vocabulary(config.size("vocab_size", 1 << 22)?)
-        .context(config.size("max_position_embeddings", 1 << 24)?.min(1 << 14))
-        .width(width)
-        .mlp_width(config.size("intermediate_size", 1 << 18)?)
-        .heads(heads)
-        .kv_heads(size_or("num_key_value_heads", heads)?)
-        .head_size(size_or("head_dim", width / heads)?)
-        .layers(config.size("num_hidden_layers", 1 << 10)?)
-        .norm_eps(config.number("rms_norm_eps", 1e-6)?)
-        .rope_theta(rope.number("rope_theta", config.number("rope_theta", 10_000.0)?)?)
-        .tied(config.0["tie_word_embeddings"] == true))
 }
 
 struct Settings<'a>(&'a Value);

@@ -1,55 +1,75 @@
-//! Fine-tunes a pretrained language model on a text, and exports it as a Hugging Face folder.
+//! Fine-tunes a pretrained language model on a text or on chats, and exports it or its adapters.
 
+mod chats;
 #[path = "../common/mod.rs"]
 mod common;
 mod family;
+mod material;
+mod probe;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use candle_apex::Generator;
 use candle_apex::amp::{MixedVarMap, Precision};
+use candle_apex::checkpoint::stored_dtype;
 use candle_apex::distributed::World;
 use candle_apex::hub::Tokenizer;
-use candle_apex::models::LanguageModel;
-use candle_core::{DType, Device, Tensor};
-use clap::Parser;
-use common::args::{RunArgs, TextArgs};
-use common::data::{Batch, Corpus, Data, seeded};
+use candle_apex::lora::Lora;
+use candle_core::{DType, Device};
+use clap::{Parser, ValueEnum};
+use common::args::{RunArgs, TextArgs, count};
+use common::data::{Batch, seeded};
 use common::launch::as_rank;
-use common::sample;
-use common::source::{Kind, Source, decode};
+use common::sample::printable;
+use common::source::{Contents, Kind, Source};
 use common::trainer::Run;
 use family::{Family, Model};
+use material::Material;
+use probe::Probe;
 use rand::Rng;
-use std::collections::HashMap;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 const LANGUAGE_MODEL: Kind = Kind {
-    companions: &[
-        "tokenizer.json",
-        "tokenizer_config.json",
-        "special_tokens_map.json",
-        "vocab.json",
-        "merges.txt",
-        "generation_config.json",
-        "added_tokens.json",
-        "chat_template.jinja",
-    ],
-    needs_one_of: &["tokenizer.json", "merges.txt"],
+    companions: &[Tokenizer::FILES, &["generation_config.json", "tekken.json", "tokenizer.model.v3"]],
+    needs_one_of: &["tokenizer.json", "merges.txt", "tokenizer.model"],
     check_config: |config| Family::from_config(config).map(drop),
 };
 
-/// Fine-tunes a pretrained language model on a text, and exports it as a Hugging Face folder.
+/// Where the adapters go in a folder of a merged model. Beside it, transformers would apply them again.
+const ADAPTER_FOLDER: &str = "adapter";
+
+/// Fine-tunes a pretrained language model on a text or on chats, and exports it or its adapters.
 #[derive(Parser)]
 struct Args {
     /// A model on the Hugging Face hub, or a folder that holds one
     #[arg(long, value_name = "NAME_OR_DIR", default_value = "distilbert/distilgpt2")]
     model: String,
-    /// Export the result to this folder, in f32
+    /// Learn the assistant's answers in this file of JSON lines, each with `messages`
+    #[arg(long, value_name = "FILE", conflicts_with = "text")]
+    chat: Option<PathBuf>,
+    /// Train only adapters of this rank, on all linear layers of the blocks
+    #[arg(long, value_name = "RANK", value_parser = count(1 << 12))]
+    lora: Option<usize>,
+    /// Keep the frozen linear layers in 4 bits
+    #[arg(long, value_enum, requires = "lora")]
+    quantize: Option<Quantization>,
+    /// Export to this folder: the model for transformers, or with --lora the adapters for PEFT
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
-    /// Train with the dropout in a GPT-2's config
+    /// Export the model with its adapters merged, and the adapters alone to DIR/adapter
+    #[arg(long, requires_all = ["lora", "out"])]
+    merge: bool,
+    /// f32, bf16 or f16, for an exported model [default: that of the --model's files]
+    #[arg(long, value_name = "DTYPE", requires = "out")]
+    out_dtype: Option<Precision>,
+    /// Save memory by running each block again in backward
+    #[arg(long)]
+    recompute: bool,
+    /// Save memory by taking a batch in this many parts
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = count(1 << 16))]
+    micro_batches: usize,
+    /// Train with the dropout in the model's config
     #[arg(long)]
     dropout: bool,
     #[command(flatten)]
@@ -64,112 +84,147 @@ struct Args {
     probe: Option<PathBuf>,
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+enum Quantization {
+    Nf4,
+}
+
+impl Args {
+    /// Those that a resumed run must share.
+    fn model_flags(&self) -> String {
+        let flags = [
+            Some(format!("--model {}", self.model)),
+            self.dropout.then(|| "--dropout".into()),
+            self.lora.map(|rank| format!("--lora {rank}")),
+            self.quantize.map(|Quantization::Nf4| "--quantize nf4".into()),
+        ];
+        Vec::from_iter(flags.into_iter().flatten()).join(" ")
+    }
+
+    /// The folders that an export to `out` fills.
+    fn exports(&self, out: &Path) -> Vec<(PathBuf, Contents)> {
+        match (self.lora, self.merge) {
+            (None, _) => vec![(out.into(), Contents::Model)],
+            (Some(_), false) => vec![(out.into(), Contents::Adapters)],
+            (Some(_), true) => {
+                vec![(out.join(ADAPTER_FOLDER), Contents::Adapters), (out.into(), Contents::Model)]
+            }
+        }
+    }
+}
+
 fn main() -> Result<ExitCode> {
     let args = Args::parse();
     as_rank(&args.run, args.device.as_deref(), |world| finetune(&args, world))
 }
 
-fn finetune(
-    Args { model, out, dropout, text: text_args, run: args, probe, .. }: &Args,
-    world: &World,
-) -> Result<ExitCode> {
-    let device = world.device();
-    let [out, probe] = [out, probe].map(|path| path.as_deref().filter(|_| world.rank() == 0));
-    let text = decode(&text_args.read()?).context("cannot read --text")?;
-    let source = Source::find(model, &LANGUAGE_MODEL, world)?;
+fn finetune(args: &Args, world: &World) -> Result<ExitCode> {
+    let (device, seed) = (world.device(), args.run.seed);
+    let [out, probe] = [&args.out, &args.probe].map(|path| path.as_deref().filter(|_| world.rank() == 0));
+    let exports = out.map(|out| args.exports(out)).unwrap_or_default();
+    let mut inputs = args.text.inputs();
+    inputs.extend(args.chat.clone().map(|path| ("--chat", path)));
+    for (flag, path) in &inputs {
+        path.metadata().with_context(|| format!("cannot read {flag} {}", path.display()))?;
+    }
+    let source = Source::find(&args.model, &LANGUAGE_MODEL, world)?;
     let config = source.config()?;
     let (family, tokenizer) = (Family::from_config(&config)?, Tokenizer::from_folder(&source.folder)?);
-    let (dropouts, is_gpt2) = (Family::dropouts(&config).join(", "), matches!(family, Family::Gpt2(_)));
-    ensure!(
-        !dropout || is_gpt2,
-        "--dropout is for GPT-2, and {model} is a Llama, which has none here; leave the flag out"
-    );
-    if !dropout && !dropouts.is_empty() {
-        let fix = if is_gpt2 { "; --dropout turns it on" } else { "" };
-        say!(world, "training without dropout, though config.json has {dropouts}{fix}");
+    let dropouts = Family::dropouts(&config).join(", ");
+    if !args.dropout && !dropouts.is_empty() {
+        say!(world, "training without dropout, though config.json has {dropouts}; --dropout turns it on");
     }
-    out.iter().try_for_each(|out| source.prepare_export(out))?;
-    let mut outputs = out.map(|out| source.outputs(out)).unwrap_or_default();
-    outputs.extend(probe.map(|path| ("--probe", path.into())));
-    common::outputs::check(args, outputs, [source.inputs()?, text_args.inputs()].concat())?;
+    let mut outputs = Vec::from_iter(probe.map(|path| ("--probe", path.into())));
+    for (folder, contents) in exports.iter().rev() {
+        outputs.extend(source.prepare_export(folder, *contents)?);
+    }
+    common::outputs::check(&args.run, outputs, [source.inputs()?, inputs].concat())?;
 
-    let (tokens, (vocabulary, max_context)) = (tokenizer.encode(&text)?, family.limits());
-    ensure!(
-        tokens.iter().all(|&token| (token as usize) < vocabulary),
-        "the tokenizer gives tokens past the model's vocabulary of {vocabulary}; use the model's own tokenizer.json"
-    );
-    let (precision, batch_size, context) =
-        if device.is_cpu() { (Precision::F32, 2, 64) } else { (Precision::Bf16, 8, 256) };
-    let context = text_args.context.unwrap_or(context.min(max_context).min(tokens.len() / 4).max(1));
-    ensure!(context <= max_context, "--context is {context}; this model takes at most {max_context}");
+    let data = Material::read(args, &family, &source.folder, &tokenizer, device)?;
+    if let Material::Chats(chats) = &data {
+        say!(world, "{}", chats.summary);
+    }
+    let precision =
+        args.run.precision.unwrap_or(if device.is_cpu() { Precision::F32 } else { Precision::Bf16 });
+    let vars = MixedVarMap::new(precision).seed(seed);
+    let (model, lora) = load(args, &family, &source, &vars, device)?;
     let run = Run {
-        args,
+        args: &args.run,
         world: world.clone(),
-        vars: MixedVarMap::new(args.precision.unwrap_or(precision)).seed(args.seed),
-        data: Corpus::new(tokens, args.batch_size.unwrap_or(batch_size), context, device)?,
-        model_flag: format!("--model {model}{}", if *dropout { " --dropout" } else { "" }),
-        classes: vocabulary,
+        vars,
+        data,
+        model_flag: args.model_flags(),
+        classes: family.limits().0,
         default_steps: 40,
-        default_lr: 5e-5,
+        default_lr: if lora.is_some() { 5e-4 } else { 5e-5 },
         shard_optimizer: false,
+        lora,
     };
-    let built = family.build(run.vars.var_builder(device))?;
-    let model = built.without_dropout();
-    family.import().load(&source.folder, &run.vars)?;
-    say!(world, "validation loss of the pretrained model {:.4}", run.validation_loss(model)?);
-    let probe = probe.map(|path| Probe::start(&run, model).map(|probe| (probe, path))).transpose()?;
+    let validation_loss = || {
+        let mean = run.mean_loss(
+            |limit, rows| run.data.validation_batches(limit, rows),
+            args.micro_batches,
+            |batch| model.loss(batch),
+        )?;
+        anyhow::Ok(mean.map_or("unknown: nothing is held out".into(), |loss| format!("{loss:.4}")))
+    };
+    say!(world, "validation loss of the pretrained model {}", validation_loss()?);
+    let trained = if args.recompute { model.with_recomputation() } else { model.clone() };
+    let probe = probe.map(|path| Probe::start(&run, &trained).map(|probe| (probe, path))).transpose()?;
 
-    let loss = |step: usize, batch: &Batch| match &built {
-        // The draws depend only on the seed and the step, so a resumed run is exact.
-        Model::Gpt2(gpt2) if *dropout => {
-            let generator =
-                Generator::for_replica(seeded(&[args.seed, step as u64, 1]).random(), world.replica());
-            gpt2.with_dropout(&generator).loss(&batch.inputs, &batch.targets)
-        }
-        _ => model.loss(&batch.inputs, &batch.targets),
+    let loss = |step: usize, part: usize, batch: &Batch| {
+        // The draws depend only on the seed, the step and its part, so a resumed run is exact.
+        let generator =
+            Generator::for_replica(seeded(&[seed, step as u64, 1, part as u64]).random(), world.replica());
+        if args.dropout { trained.with_dropout(&generator).loss(batch) } else { trained.loss(batch) }
     };
-    if let ControlFlow::Break(status) = run.train(run.pass_of(loss)?)? {
+    if let ControlFlow::Break(status) = run.train(run.pass_of(args.micro_batches, loss)?)? {
         return Ok(status);
     }
-    if let Some(out) = &out {
-        std::fs::create_dir_all(out).with_context(|| format!("cannot make --out {} again", out.display()))?;
-        family.export(DType::F32).save(out.join("model.safetensors"), &run.vars)?;
-        source.export_companions(out, config)?;
-        say!(world, "exported to {}", out.display());
+    for (folder, contents) in &exports {
+        std::fs::create_dir_all(folder)
+            .with_context(|| format!("cannot make --out {} again", folder.display()))?;
+        if let (Contents::Adapters, Some(lora)) = (contents, &run.lora) {
+            lora.save_peft(folder)?;
+        } else {
+            let dtype: DType =
+                args.out_dtype.map_or_else(|| stored_dtype(&source.folder), |own| Ok(own.dtype()))?;
+            family.export(dtype).save(folder.join("model.safetensors"), &run.vars)?;
+            common::source::export_config(folder, config.clone(), dtype)?;
+        }
+        source.export_companions(folder)?;
+        say!(world, "exported to {}", folder.display());
     }
     if let Some((probe, path)) = probe {
-        probe.finish(model, path)?;
+        probe.finish(&model, path)?;
     }
-    say!(world, "validation loss {:.4}", run.validation_loss(model)?);
-    let tokens = sample::generate(model, &run.data, 32, vocabulary, args.seed)?;
-    say!(world, "sample:\n{}", sample::printable(&tokenizer.decode(&tokens)?));
+    say!(world, "validation loss {}", validation_loss()?);
+    say!(
+        world,
+        "sample:\n{}",
+        printable(&tokenizer.decode(&run.data.sample(&model, &family, seed, device)?)?)
+    );
     Ok(ExitCode::SUCCESS)
 }
 
-/// What `tests/against_transformers.py` compares.
-struct Probe(HashMap<String, Tensor>);
-
-impl Probe {
-    fn start(run: &Run, model: &dyn LanguageModel) -> Result<Self> {
-        let batch = run.data.training_rows(run.args.seed, 1, 0..run.data.batch_size)?;
-        let loss = model.loss(&batch.inputs, &batch.targets)?;
-        let (grads, mut tensors) = (loss.backward()?, HashMap::new());
-        for name in run.vars.names() {
-            let grad = grads
-                .get(run.vars.var(&name)?.as_tensor())
-                .with_context(|| format!("{name} has no gradient"))?;
-            tensors.insert(format!("grad.{name}"), grad.to_device(&Device::Cpu)?);
-        }
-        tensors.extend(
-            [("inputs", batch.inputs), ("targets", batch.targets), ("loss", loss.detach())]
-                .map(|(name, t)| (name.into(), t)),
-        );
-        Ok(Self(tensors))
-    }
-
-    fn finish(mut self, model: &dyn LanguageModel, path: &Path) -> Result<()> {
-        self.0.insert("logits".into(), model.logits(&self.0["inputs"])?);
-        candle_core::safetensors::save(&self.0, path)
-            .with_context(|| format!("cannot write --probe {}", path.display()))
-    }
+fn load(
+    args: &Args,
+    family: &Family,
+    source: &Source,
+    vars: &MixedVarMap,
+    device: &Device,
+) -> Result<(Model, Option<Lora>)> {
+    let layers = family.linear_layers();
+    let is_linear = |name: &str| layers.iter().any(|layer| name.ends_with(&format!(".{layer}.weight")));
+    let vars =
+        args.quantize.iter().fold(vars.clone(), |vars, Quantization::Nf4| vars.quantize_nf4(is_linear));
+    let build =
+        || Ok(family.import().build(&source.folder, &vars, || family.build(vars.var_builder(device)))?.0);
+    let Some(rank) = args.lora else { return Ok((build()?, None)) };
+    // PEFT may be run from another folder.
+    let base =
+        Path::new(&args.model).canonicalize().map_or(args.model.clone(), |path| path.display().to_string());
+    let (model, lora) =
+        Lora::build(family.adapters(rank).alpha(2.0 * rank as f64).base_model(&base), &vars, build)?;
+    Ok((model, Some(lora)))
 }

@@ -131,7 +131,11 @@ impl Loader {
         let images = Tensor::from_vec(pixels, (classes.len(), size, size, 3), factors.device())?
             .to_dtype(DType::F32)?;
         let images = images.broadcast_mul(factors)?.broadcast_add(offsets)?.to_dtype(self.dtype)?;
-        Ok(Batch { inputs: images.permute((0, 3, 1, 2))?, targets: Tensor::new(classes, factors.device())? })
+        Ok(Batch {
+            inputs: images.permute((0, 3, 1, 2))?,
+            targets: Tensor::new(classes, factors.device())?,
+            packing: None,
+        })
     }
 }
 

@@ -147,6 +147,7 @@ fn train(args: &Args, world: &World) -> Result<ExitCode> {
         default_steps: steps_for(if is_pretrained || args.data.is_none() { 3 } else { 20 }),
         default_lr: if is_pretrained { 3e-4 } else { 2e-3 },
         shard_optimizer: args.shard_optimizer,
+        lora: None,
     };
     let model = ResNet::new(network.sizes.classes(classes), run.vars.var_builder(device))?;
     let keeps_head = network.sizes.classes == classes;
@@ -190,8 +191,8 @@ fn fit(run: &Run<Loader>, model: &ResNet) -> Result<ControlFlow<ExitCode>> {
 fn validate(Run { world, data, .. }: &Run<Loader>, model: &ResNet, epoch: f64) -> Result<Validation> {
     let (mut loss, mut right) = (0.0, 0);
     for batch in data.validation_batches(world.replica(), world.replicas()) {
-        let Batch { inputs, targets } = batch?;
-        let logits = model.forward_t(&inputs, false)?.detach();
+        let Batch { inputs, targets, .. } = batch?;
+        let logits = candle_apex::autograd::no_grad(|| model.forward_t(&inputs, false))?;
         loss += cross_entropy(&logits, &targets)?.to_scalar::<f32>()? * targets.elem_count() as f32;
         right += logits.argmax(1)?.eq(&targets)?.to_vec1::<u8>()?.into_iter().map(u32::from).sum::<u32>();
     }

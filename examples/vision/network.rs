@@ -1,7 +1,7 @@
 //! The ResNet to train: a preset, or a model of timm or transformers. It is exported in the form that it came in.
 
 use crate::common::outputs::Named;
-use crate::common::source::{Kind, Source, read_json};
+use crate::common::source::{Contents, Kind, Source, export_config, read_json};
 use crate::loader::Normalisation;
 use anyhow::{Context, Result, bail, ensure};
 use candle_apex::amp::MixedVarMap;
@@ -18,7 +18,7 @@ use std::path::Path;
 const PREPROCESSOR: &str = "preprocessor_config.json";
 const IMAGENET: Normalisation = [[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]];
 const RESNET: Kind = Kind {
-    companions: &[PREPROCESSOR],
+    companions: &[&[PREPROCESSOR]],
     needs_one_of: &["config.json"],
     check_config: |config| sizes(config).map(drop),
 };
@@ -174,7 +174,7 @@ impl Network {
     /// Finds out before training whether the export can go to `out`, and gives the files that it writes.
     pub fn prepare_export(&self, out: &Path) -> Result<Vec<Named>> {
         if let Some(source) = &self.source {
-            return source.prepare_export(out).map(|()| source.outputs(out));
+            return source.prepare_export(out, Contents::Model);
         }
         let made = fs::create_dir_all(out).and_then(|()| tempfile::tempfile_in(out));
         made.with_context(|| format!("cannot write to --out {}", out.display()))?;
@@ -201,10 +201,7 @@ impl Network {
             ]);
             config["pretrained_cfg"] = inputs.into();
         }
-        match &self.source {
-            Some(source) => source.export_companions(out, config),
-            None => fs::write(out.join("config.json"), format!("{config:#}\n"))
-                .with_context(|| format!("cannot write config.json to --out {}", out.display())),
-        }
+        export_config(out, config, DType::F32)?;
+        self.source.iter().try_for_each(|source| source.export_companions(out))
     }
 }

@@ -22,7 +22,7 @@ impl<'a> Probe<'a> {
     pub fn start(run: &Run<Loader>, network: &Network, model: &ResNet, path: &'a Path) -> Result<Self> {
         check_writable(path, "--probe")?;
         let rows = run.data.batch_size().div_ceil(run.world.replicas());
-        let Batch { inputs, targets } = run.data.training_rows(run.args.seed, 1, 0..rows)?;
+        let Batch { inputs, targets, .. } = run.data.training_rows(run.args.seed, 1, 0..rows)?;
         let (logits, statistics) = (model.forward_t(&inputs, false)?.detach(), Statistics::of(&run.vars)?);
         let loss = cross_entropy(&model.forward_t(&inputs, true)?, &targets)?;
         let (grads, mut tensors) = (loss.backward()?, HashMap::new());

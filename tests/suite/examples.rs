@@ -51,7 +51,7 @@ fn column(metrics: &Path, key: &str) -> Result<Vec<f64>> {
     std::fs::read_to_string(metrics)?.lines().map(number).collect()
 }
 
-fn losses(metrics: &Path) -> Result<Vec<f64>> {
+pub fn losses(metrics: &Path) -> Result<Vec<f64>> {
     column(metrics, "loss")
 }
 

@@ -71,6 +71,8 @@ mod examples;
 #[cfg(all(unix, not(feature = "cuda")))]
 mod examples_endings;
 #[cfg(not(feature = "cuda"))]
+mod examples_finetune;
+#[cfg(not(feature = "cuda"))]
 mod examples_vision;
 mod extensions;
 mod fuzz;

@@ -1,0 +1,99 @@
+//! The `finetune` example, on a tiny random model.
+
+use crate::decoders::{assert_near, fixture};
+use crate::examples::{losses, run};
+use crate::support::*;
+use anyhow::Result;
+use candle_apex::amp::{MixedVarMap, Precision};
+use candle_apex::checkpoint::{Export, stored_dtype};
+use candle_apex::lora::{Lora, LoraConfig};
+use candle_apex::models::{Decoder, DecoderConfig, LanguageModel};
+use candle_core::{DType, Device};
+use serde_json::{Value, json};
+use std::path::Path;
+
+const FLAGS: &str = "--chat chats.jsonl --batch-size 4 --context 64 --steps 6 --lr 0.01";
+
+/// A model's folder with SentencePiece's file, in which a file of chats lies too.
+fn model_folder() -> Result<(tempfile::TempDir, DecoderConfig)> {
+    let folder = crate::tokenizers::recorded()?["brackets"].folder()?;
+    let mut json: Value = serde_json::from_slice(&std::fs::read(fixture("gemma3/config.json"))?)?;
+    json["vocab_size"] = 400.into();
+    std::fs::write(folder.path().join("config.json"), json.to_string())?;
+    let (config, vars) = (DecoderConfig::from_json(&json.to_string())?, MixedVarMap::new(Precision::F32));
+    Decoder::new(&config, vars.var_builder(&Device::Cpu))?;
+    Export::new(DType::BF16).save(folder.path().join("model.safetensors"), &vars)?;
+    let chat = |words: usize| {
+        let messages =
+            json!([{"role": "user", "content": "a"}, {"role": "assistant", "content": "the ".repeat(words)}]);
+        format!("{}\n", json!({"messages": messages}))
+    };
+    std::fs::write(
+        folder.path().join("chats.jsonl"),
+        String::from_iter([1, 30, 99, 2, 9, 17, 3, 40, 5, 1, 22].map(chat)),
+    )?;
+    Ok((folder, config))
+}
+
+#[test]
+fn a_run_on_chats_is_the_same_however_it_is_spread_and_resumed() -> Result<()> {
+    let (folder, _) = model_folder()?;
+    let go = |ranks, flags: &str| {
+        let said = run(
+            folder.path(),
+            ranks,
+            &format!("finetune --model . {FLAGS} --lora 2 --quantize nf4 --metrics run.jsonl {flags}"),
+        )?;
+        anyhow::Ok((losses(&folder.path().join("run.jsonl"))?, said))
+    };
+    let (expected, said) = go(1, "")?;
+    for words in ["1 left out as too long", "line 3", "loss of the pretrained model", "sample:\n<s>"] {
+        assert!(said.contains(words), "{said}");
+    }
+    assert!(expected.len() == 6 && expected[5] < expected[0], "{expected:?}");
+    assert_within(&go(2, "--micro-batches 2 --recompute")?.0, &expected, (1e-4, 0.0), "the losses");
+    go(1, "--checkpoint saved --stop-after 3")?;
+    assert_eq!(go(1, "--checkpoint saved")?.0, expected);
+    Ok(())
+}
+
+#[test]
+fn exports_hold_the_tuned_model_and_its_tokenizer() -> Result<()> {
+    let ((folder, config), device) = (model_folder()?, &Device::Cpu);
+    let go = |flags: &str| run(folder.path(), 1, &format!("finetune --model . {FLAGS} {flags}"));
+    let path = |name: &str| folder.path().join(name);
+    go("--lora 2 --merge --out merged --out-dtype f32 --probe probe")?;
+    let probe = candle_core::safetensors::load(path("probe"), device)?;
+    let load = |folder: &Path, vars: &MixedVarMap| {
+        Ok(config.import().build(folder, vars, || Decoder::new(&config, vars.var_builder(device)))?.0)
+    };
+    let (vars, adapter) = (MixedVarMap::new(Precision::F32), path("merged/adapter"));
+    let (adapted, lora) =
+        Lora::build(LoraConfig::from_peft(&adapter)?, &vars, || load(folder.path(), &vars))?;
+    lora.load_peft(&adapter)?;
+    for model in [adapted, load(&path("merged"), &MixedVarMap::new(Precision::F32))?] {
+        assert_near(&model.logits(&probe["inputs"])?, &probe["logits"], 1e-5, "the logits");
+    }
+
+    go("--out whole")?;
+    for (out, dtype, name) in [("whole", DType::BF16, "\"bfloat16\""), ("merged", DType::F32, "\"float32\"")]
+    {
+        assert_eq!(stored_dtype(path(out))?, dtype);
+        assert!(std::fs::read_to_string(path(out).join("config.json"))?.contains(name));
+        assert_eq!(
+            std::fs::read(path(out).join("tokenizer.model"))?,
+            std::fs::read(path("tokenizer.model"))?
+        );
+    }
+    for (flags, words) in [
+        ("--lora 2 --out whole", "of another model"),
+        ("--out merged/adapter", "of another model"),
+        ("--metrics chats.jsonl", "would overwrite the --chat"),
+        ("--quantize nf4", "--lora"),
+        ("--micro-batches 5", "--micro-batches is 5"),
+    ] {
+        let message = go(flags).expect_err(flags).to_string();
+        assert!(message.contains(words), "{message}");
+    }
+    Ok(())
+}

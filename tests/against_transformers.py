@@ -1,7 +1,7 @@
 """Checks the `finetune` example against transformers, on a real pretrained model in f32.
 
 The loss and gradients of one batch must agree, and the exported folder must give the example's logits.
-It needs torch, transformers and the model; see docs/checkpoints.md.
+It needs torch, transformers and the model; see docs/finetuning.md.
 """
 
 import argparse
@@ -65,6 +65,8 @@ def main() -> None:
             "--steps",
             "3",
             "--precision",
+            "f32",
+            "--out-dtype",
             "f32",
             "--batch-size",
             "2",

@@ -120,6 +120,7 @@ fn a_file_of_chats_is_read_as_it_is_saved_and_a_bad_line_is_named() -> Result<()
         (chat("gpt", "\"b\""), "message 2 has the role 'gpt'"),
         (chat("assistant", "null"), "must be a string"),
         (chat("assistant", "\"b\", \"weight\": 0.5"), "weight 0.5"),
+        (chat("assistant", r#""", "tool_calls": [{"name": "f"}]"#), "template leaves out"),
         (chat("user", "\"b\""), "nothing to learn"),
         (chat("tool", "\"b\""), "no tools here"),
         ("x".repeat(17 << 20), "over 16 MiB"),

@@ -5,7 +5,7 @@
 
 use super::ChatTemplate;
 use super::conversation::{Conversation, calls_tools};
-use candle_core::{Error, Result};
+use candle_core::{Error, Result, bail};
 use std::ops::Range;
 
 /// Characters for private use, which no filter changes.
@@ -19,39 +19,69 @@ impl ChatTemplate {
         index: usize,
         text: &str,
     ) -> Result<Range<usize>> {
-        let lost = || {
-            Error::Msg(format!("cannot find message {} in what the model's chat template writes", index + 1))
-        };
-        let earlier = &chat.messages[..index];
         // A template may refuse a chat that stops here.
-        let prompt = self.render(chat, earlier, true).ok().filter(|prompt| text.starts_with(prompt));
-        if calls_tools(&chat.messages[index]) {
-            let (start, so_far) =
-                (prompt.ok_or_else(lost)?.len(), self.render(chat, &chat.messages[..=index], false)?);
-            let closing =
-                self.tokenizer.special_spans(&so_far)?.pop().filter(|closing| closing.start >= start);
-            let end = match closing {
-                Some(closing) => {
-                    text[start..].find(&so_far[closing.clone()]).map(|at| start + at + closing.len())
-                }
-                None => text.starts_with(&so_far).then_some(so_far.len()),
+        let [earlier, prompt] =
+            [false, true].map(|prompts| self.render(chat, &chat.messages[..index], prompts).ok());
+        let span = if calls_tools(&chat.messages[index]) {
+            let fits = |prompt: &String| {
+                text.starts_with(prompt) || earlier.as_ref().is_some_and(|own| text.starts_with(own))
             };
-            return Ok(start..end.ok_or_else(lost)?);
-        }
-        let marked = chat.with_content(index, MARKER);
+            let start = prompt.filter(fits).map(|prompt| shared(text.chars(), prompt.chars()));
+            start.map(|start| self.span_of_calls(chat, index, text, start)).transpose()?.flatten()
+        } else {
+            // The model also writes whatever the template puts between its prompt and the content.
+            let prompt =
+                prompt.filter(|prompt| text.starts_with(prompt) && earlier.is_some_and(|own| own != *prompt));
+            let content = self.span_of_content(chat, index, text)?;
+            content.map(|span| prompt.map_or(span.start, |prompt| prompt.len().min(span.start))..span.end)
+        };
+        span.ok_or_else(|| {
+            Error::Msg(format!("cannot find message {} in what the model's chat template writes", index + 1))
+        })
+    }
+
+    /// With what closes it, as far as the end token.
+    fn span_of_content(&self, chat: &Conversation, index: usize, text: &str) -> Result<Option<Range<usize>>> {
+        let marked = chat.with_field(index, "content", Some(MARKER));
         let (whole, so_far) =
             (self.render(chat, &marked, false)?, self.render(chat, &marked[..=index], false)?);
-        let ((before, after), (_, tail)) =
-            whole.split_once(MARKER).zip(so_far.rsplit_once(MARKER)).ok_or_else(lost)?;
+        let Some(((before, after), (_, tail))) = whole.split_once(MARKER).zip(so_far.rsplit_once(MARKER))
+        else {
+            return Ok(None);
+        };
         let start = shared(text.chars(), before.chars());
         let end = text.len() - shared(text[start..].chars().rev(), after.chars().rev());
-        // What closes an answer, as far as its end token.
         let closing = self.tokenizer.special_spans(tail)?.first().map_or(tail, |token| &tail[..token.end]);
-        // The model also writes whatever the template puts between its prompt and the content.
-        let opened =
-            prompt.filter(|prompt| self.render(chat, earlier, false).is_ok_and(|plain| plain != *prompt));
-        Ok(opened.map_or(start, |prompt| prompt.len().min(start))
-            ..end + shared(text[end..].chars(), closing.chars()))
+        Ok(Some(start..end + shared(text[end..].chars(), closing.chars())))
+    }
+
+    /// Calls of tools have special tokens inside, and may stand in the content's place. They end with the token that a
+    /// chat which stops there ends with.
+    fn span_of_calls(
+        &self,
+        chat: &Conversation,
+        index: usize,
+        text: &str,
+        start: usize,
+    ) -> Result<Option<Range<usize>>> {
+        if self
+            .render(chat, &chat.with_field(index, "tool_calls", None), false)
+            .is_ok_and(|without| without == text)
+        {
+            bail!(
+                "message {} has tool_calls, which the model's chat template leaves out; use a model that has tools",
+                index + 1
+            );
+        }
+        let so_far = self.render(chat, &chat.messages[..=index], false)?;
+        let end = match self.tokenizer.special_spans(&so_far)?.pop().filter(|closing| closing.start >= start)
+        {
+            Some(closing) => {
+                text[start..].find(&so_far[closing.clone()]).map(|at| start + at + closing.len())
+            }
+            None => text.starts_with(&so_far).then_some(so_far.len()),
+        };
+        Ok(end.map(|end| start..end))
     }
 }
 

@@ -59,17 +59,14 @@ impl Conversation {
         (0..self.messages.len()).filter(|&index| is_learned(&self.messages[index])).collect()
     }
 
-    /// The messages, with another `content` in one.
-    pub fn with_content(&self, index: usize, content: &str) -> Vec<Value> {
+    /// The messages, with another `text` for the field `name` of one, or without that field.
+    pub fn with_field(&self, index: usize, name: &str, text: Option<&str>) -> Vec<Value> {
         let mut messages = self.messages.clone();
         let fields =
             messages[index].as_object().and_then(|message| message.try_iter_pairs()).into_iter().flatten();
-        let replaced =
-            fields.map(
-                |(key, value)| {
-                    if key.as_str() == Some("content") { (key, content.into()) } else { (key, value) }
-                },
-            );
+        let replaced = fields.filter_map(|(key, value)| {
+            if key.as_str() == Some(name) { Some((key, text?.into())) } else { Some((key, value)) }
+        });
         messages[index] = Value::from_pairs(replaced);
         messages
     }

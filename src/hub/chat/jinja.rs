@@ -24,6 +24,8 @@ pub fn environment(templates: Vec<(String, String)>) -> Result<Environment<'stat
             .map_err(|_| refusal(format!("{format:?} is no format of a time")))
     });
     environment.add_filter("tojson", to_json);
+    // minijinja's own is true of none, which `tools` is where there are none.
+    environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     for (name, source) in templates {
         environment.add_template_owned(name, without_generation_tags(&source.replace("\r\n", "\n")))?;
     }

@@ -6,22 +6,21 @@
 mod support;
 
 use anyhow::Result;
-use candle_apex::amp::{LossScaler, MixedVarMap, Precision};
+use candle_apex::Generator;
+use candle_apex::amp::{MixedVarMap, Precision};
 use candle_apex::checkpoint::Export;
-use candle_apex::graph::CapturedStep;
 use candle_apex::loss::cross_entropy;
 use candle_apex::models::{
     BertClassifier, BertConfig, BertInput, Gpt2, Gpt2Config, LanguageModel, Llama, LlamaConfig,
 };
 use candle_apex::optim::{AdamConfig, FusedAdam};
-use candle_apex::{Generator, device};
 use candle_core::{DType, Device, Tensor};
 use candle_nn::{Optimizer, VarBuilder};
 use std::collections::HashMap;
+use support::Bench;
 use support::as_written::{AsWritten, Between};
-use support::{Bench, gib};
+use support::steps::{Loss, llama_1b, start_table, time_steps, tokens};
 
-type Loss = Box<dyn Fn(&[Tensor]) -> candle_core::Result<Tensor>>;
 type Build<'a> = &'a dyn Fn(VarBuilder) -> candle_core::Result<Box<dyn LanguageModel>>;
 
 fn gpt2(config: Gpt2Config) -> impl Fn(VarBuilder) -> candle_core::Result<Box<dyn LanguageModel>> {
@@ -52,7 +51,7 @@ fn steps_of_loss(
     precision: Precision,
 ) -> Result<()> {
     let name = format!("{name}, {rows}×{time}, {precision}");
-    time_steps(bench, &name, precision, |vb| {
+    time_steps(bench, &name, &MixedVarMap::new(precision), |vb| {
         let (loss, generator) = (build(vb)?, Generator::new(0));
         let tokens = || tokens((rows, time), vocabulary, &generator, &bench.device);
         let batches = (0..4).map(|_| Ok(vec![tokens()?, tokens()?])).collect::<Result<_>>()?;
@@ -76,14 +75,9 @@ fn smollm2(bench: &Bench, shape: (usize, usize), precision: Precision) -> Result
     Ok(())
 }
 
-fn tokens(shape: (usize, usize), vocabulary: u32, generator: &Generator, device: &Device) -> Result<Tensor> {
-    let tokens = (0..shape.0 * shape.1).map(|_| generator.next_u64() as u32 % vocabulary);
-    Ok(Tensor::from_iter(tokens, device)?.reshape(shape)?)
-}
-
 /// Each row has from 256 to 512 tokens.
 fn bert(bench: &Bench) -> Result<()> {
-    time_steps(bench, "BERT-base, 32×512, bf16", Precision::Bf16, |vb| {
+    time_steps(bench, "BERT-base, 32×512, bf16", &MixedVarMap::new(Precision::Bf16), |vb| {
         let (generator, device) = (Generator::new(0), &bench.device);
         let model = BertClassifier::new(BertConfig::BASE, 2, vb)?.with_dropout(&generator);
         let batch = |_| {
@@ -97,42 +91,6 @@ fn bert(bench: &Bench) -> Result<()> {
         };
         Ok((Box::new(loss), (0..4).map(batch).collect::<Result<_>>()?))
     })
-}
-
-/// `build` gives a model's loss, and four batches.
-fn time_steps(
-    bench: &Bench,
-    name: &str,
-    precision: Precision,
-    build: impl FnOnce(VarBuilder) -> Result<(Loss, Vec<Vec<Tensor>>)>,
-) -> Result<()> {
-    if !bench.wants(name) {
-        return Ok(());
-    }
-    let device = &bench.device;
-    let (vars, benchmark_own) = (MixedVarMap::new(precision), gib(device, |memory| memory.in_use)?);
-    let (loss, batches) = build(vars.var_builder(device))?;
-    let mut optimizer = FusedAdam::for_vars(&vars, AdamConfig::new(1e-4).clip_norm(1.0))?;
-    let mut scaler = LossScaler::for_vars(&vars)?;
-
-    let (at_rest, held) = (gib(device, |memory| memory.in_use)?, loss(&batches[0])?);
-    let activations = gib(device, |memory| memory.in_use)? - at_rest;
-    drop(held);
-    device::reset_peak_memory(device)?;
-    let plain = bench.wall(|run| {
-        let grads = scaler.scale(&loss(&batches[run % 4])?)?.backward()?;
-        scaler.step(&mut optimizer, &grads)
-    })?;
-    let peak = gib(device, |memory| memory.peak)? - benchmark_own;
-    let direct = bench.wall(|run| {
-        let grads = scaler.backward(&loss(&batches[run % 4])?)?;
-        scaler.step(&mut optimizer, &grads)
-    })?;
-    let mut step = CapturedStep::new(&mut optimizer, &mut scaler, loss)?;
-    step.run(&batches[0])?;
-    let captured = bench.wall(|run| step.run(&batches[run % 4]).map(drop))?;
-    println!("{name:<44} {plain:>16.3} {direct:>16.3} {captured:>9.3} {peak:>9.2} {activations:>16.3}");
-    Ok(())
 }
 
 fn curve(device: &Device, text: Vec<u8>) -> Result<()> {
@@ -169,10 +127,7 @@ fn main() -> Result<()> {
     if let Some(path) = std::env::var_os("CURVE") {
         return curve(&bench.device, std::fs::read(path)?);
     }
-    println!(
-        "{:<44} {:>16} {:>16} {:>9} {:>9} {:>16}",
-        "step", "loss.backward()", "scaler.backward", "captured", "peak GiB", "activations GiB"
-    );
+    start_table();
     let (large, small) = (gpt2(Gpt2Config::GPT2_124M), gpt2(Gpt2Config::TINY));
     if bench.device.is_cpu() {
         steps(&bench, "GPT-2 124M", &large, 50257, (2, 256), Precision::F32)?;
@@ -184,12 +139,10 @@ fn main() -> Result<()> {
     smollm2(&bench, (8, 1024), Precision::Bf16)?;
     steps(&bench, "tiny GPT", &small, 256, (16, 32), Precision::Bf16)?;
     bert(&bench)?;
-    let config = LlamaConfig::SMOLLM2_135M.vocabulary(128_256).context(16384).width(2048).mlp_width(8192);
-    let config = config.heads(32).kv_heads(8).head_size(64).layers(16);
     steps(
         &bench,
         "Llama 1B",
-        &|vb| Ok(Box::new(Llama::new(config, vb)?)),
+        &|vb| Ok(Box::new(Llama::new(llama_1b(), vb)?)),
         128_256,
         (1, 16384),
         Precision::Bf16,

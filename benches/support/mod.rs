@@ -3,6 +3,7 @@
 #![allow(dead_code, reason = "each benchmark uses a part")]
 
 pub mod as_written;
+pub mod steps;
 
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};

@@ -25,6 +25,7 @@ use crate::param::{AdapterRules, MixedVarMap, Mode, Parameter};
 use crate::random::Generator;
 use candle_core::{Result, bail};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// The adapters of one model. Clones share them.
 ///
@@ -37,6 +38,7 @@ pub struct Lora {
     vars: MixedVarMap,
     rules: Arc<AdapterRules>,
     saved: saved::Saved,
+    is_merged: Arc<AtomicBool>,
 }
 
 impl Lora {
@@ -60,7 +62,13 @@ impl Lora {
         let targets =
             Arc::new(move |layer: &str| names.targets.iter().any(|target| names.fits(target, layer)));
         let rules = Arc::new(AdapterRules::new(targets, config.rank, config.scale(), config.dropout));
-        let lora = Self { config, vars: vars.clone(), rules, saved: saved::Saved::new(vars) };
+        let lora = Self {
+            config,
+            vars: vars.clone(),
+            rules,
+            saved: saved::Saved::new(vars),
+            is_merged: Arc::default(),
+        };
         let model = vars.try_build(
             |rules| {
                 rules.adapters = Some(lora.rules.clone());
@@ -85,6 +93,8 @@ impl Lora {
     }
 
     /// Adds each adapter to its weight, which is rounded, and sets `lora_B` to zero. Quantized weights are refused.
+    ///
+    /// The base is then another, so the adapters can no longer be saved or loaded apart from it.
     pub fn merge(&self) -> Result<()> {
         let weights = self.adapted();
         if let Some(weight) = weights.iter().find(|weight| weight.quantized().is_some()) {
@@ -101,9 +111,19 @@ impl Lora {
             )?;
         }
         let _claim = self.vars.storages().write();
+        self.is_merged.store(true, Relaxed);
         for (weight, adapter) in weights.iter().filter_map(|weight| Some((weight, weight.adapter()?))) {
             weight.set_value(&weight.merged_value()?)?;
             adapter.b.set(&adapter.b.var.zeros_like()?)?;
+        }
+        Ok(())
+    }
+
+    fn check_unmerged(&self, call: &str) -> Result<()> {
+        if self.is_merged.load(Relaxed) {
+            bail!(
+                "{call}: the adapters have been merged into the base; save or export the whole MixedVarMap instead"
+            );
         }
         Ok(())
     }

@@ -17,6 +17,7 @@ const PREFIX: &str = "base_model.model.";
 const UNDERSTOOD: &[&str] = &[
     "auto_mapping",
     "base_model_name_or_path",
+    "eva_config",
     "exclude_modules",
     "fan_in_fan_out",
     "inference_mode",
@@ -99,6 +100,7 @@ impl Lora {
     ///
     /// It is an error if another weight has been trainable, since the folder would lack it.
     pub fn save_peft(&self, folder: impl AsRef<Path>) -> Result<()> {
+        self.check_unmerged("Lora::save_peft")?;
         let (folder, config) = (folder.as_ref(), &self.config);
         let parameters = self.vars.model_parameters();
         let trained =
@@ -132,6 +134,7 @@ impl Lora {
     /// Loads the adapters in a folder of PEFT's. They must have this config's layers, rank and scale, which
     /// [`LoraConfig::from_peft`] sees to.
     pub fn load_peft(&self, folder: impl AsRef<Path>) -> Result<()> {
+        self.check_unmerged("Lora::load_peft")?;
         let (folder, own) = (folder.as_ref(), &self.config);
         let saved = LoraConfig::from_peft(folder)?;
         if (saved.rank, saved.scale()) != (own.rank, own.scale()) {

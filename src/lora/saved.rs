@@ -29,6 +29,7 @@ impl Lora {
     }
 
     fn base_checksum(&self) -> Result<String> {
+        self.check_unmerged("a checkpoint of a Lora")?;
         let mut known = self.saved.checksums.lock().unwrap_or_else(PoisonError::into_inner);
         let mut all = crc32fast::Hasher::new();
         for weight in self.vars.parameters().iter().filter(|parameter| parameter.is_untrained()) {

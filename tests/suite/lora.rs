@@ -155,6 +155,9 @@ fn an_export_has_the_adapters_merged(device: &Device) -> Result<()> {
             assert_error(lora.merge(), &["NF4", "Export"]);
         } else {
             lora.merge()?;
+            assert_error(lora.save_peft(&folder), &["merged"]);
+            assert_error(lora.load_peft(&folder), &["merged"]);
+            assert_error(checkpoint::save(&file, &[("model", &lora)]), &["merged"]);
             let name = "model.layers.1.mlp.up_proj.weight";
             assert_eq!(values(&vars.master(name)?), values(&plain.master(name)?));
         }

@@ -9,7 +9,8 @@ use std::path::{Path, PathBuf};
 
 #[derive(Deserialize)]
 pub struct Case {
-    copied: Vec<String>,
+    /// The fixture that each of these files is.
+    copied: BTreeMap<String, String>,
     written: BTreeMap<String, String>,
     /// Each with its tokens, and what they decode to.
     texts: Vec<(String, Vec<u32>, String)>,
@@ -34,9 +35,9 @@ pub fn recorded() -> Result<BTreeMap<String, Case>> {
 impl Case {
     pub fn folder(&self) -> Result<tempfile::TempDir> {
         let folder = tempfile::tempdir()?;
-        self.copied
-            .iter()
-            .try_for_each(|file| std::fs::copy(fixture(file), folder.path().join(file)).map(drop))?;
+        self.copied.iter().try_for_each(|(file, source)| {
+            std::fs::copy(fixture(source), folder.path().join(file)).map(drop)
+        })?;
         self.written.iter().try_for_each(|(file, text)| std::fs::write(folder.path().join(file), text))?;
         Ok(folder)
     }
@@ -97,6 +98,8 @@ fn the_assistants_tokens_are_learned_up_to_its_end_token() -> Result<()> {
 fn a_file_of_chats_is_read_as_it_is_saved_and_a_bad_line_is_named() -> Result<()> {
     let case = &recorded()?["brackets"];
     let folder = case.folder()?;
+    std::fs::write(folder.path().join("config.json"), r#"{"vocab_size": 400}"#)?;
+    std::fs::write(folder.path().join("added_tokens.json"), r#"{"<mark>": 400}"#)?;
     let (template, file, long) =
         (ChatTemplate::from_folder(&folder)?, folder.path().join("chats.jsonl"), &case.chats[0]);
     let chat = |role: &str, content: &str| {
@@ -121,6 +124,8 @@ fn a_file_of_chats_is_read_as_it_is_saved_and_a_bad_line_is_named() -> Result<()
         (chat("assistant", "null"), "must be a string"),
         (chat("assistant", "\"b\", \"weight\": 0.5"), "weight 0.5"),
         (chat("assistant", r#""", "tool_calls": [{"name": "f"}]"#), "template leaves out"),
+        (chat("system", "\"b\""), "message 2 has the role system, which"),
+        (chat("assistant", "\"<mark>\""), "\"<mark>\" is token 400"),
         (chat("user", "\"b\""), "nothing to learn"),
         (chat("tool", "\"b\""), "no tools here"),
         ("x".repeat(17 << 20), "over 16 MiB"),

@@ -40,6 +40,22 @@ impl ChatTemplate {
         })
     }
 
+    /// Many templates pass over a role that they do not know, and the answers would be learned without their reason.
+    pub(super) fn check_nothing_is_dropped(&self, chat: &Conversation, text: &str) -> Result<()> {
+        for (index, role) in chat.rarer_roles() {
+            if self
+                .render(chat, &chat.with_field(index, "content", Some(MARKER)), false)
+                .is_ok_and(|marked| marked == text)
+            {
+                bail!(
+                    "message {} has the role {role}, which the model's chat template leaves out; use another",
+                    index + 1
+                );
+            }
+        }
+        Ok(())
+    }
+
     /// With what closes it, as far as the end token.
     fn span_of_content(&self, chat: &Conversation, index: usize, text: &str) -> Result<Option<Range<usize>>> {
         let marked = chat.with_field(index, "content", Some(MARKER));

@@ -59,6 +59,12 @@ impl Conversation {
         (0..self.messages.len()).filter(|&index| is_learned(&self.messages[index])).collect()
     }
 
+    /// The index and role of each message that is neither the user's nor the assistant's.
+    pub fn rarer_roles(&self) -> impl Iterator<Item = (usize, Value)> {
+        let roles = self.messages.iter().map(|message| field(message, "role")).enumerate();
+        roles.filter(|(_, role)| !matches!(role.as_str(), Some("user" | "assistant")))
+    }
+
     /// The messages, with another `text` for the field `name` of one, or without that field.
     pub fn with_field(&self, index: usize, name: &str, text: Option<&str>) -> Vec<Value> {
         let mut messages = self.messages.clone();

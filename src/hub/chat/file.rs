@@ -39,7 +39,8 @@ impl ChatTemplate {
             if lines.is_empty() {
                 return Ok(chats);
             }
-            for encoded in lines.par_iter().map(|line| self.encode_line(line)).collect::<Vec<_>>() {
+            for encoded in lines.par_iter().map(|line| self.encode_line(line, max_tokens)).collect::<Vec<_>>()
+            {
                 lines_done += 1;
                 match encoded.map_err(|cause| {
                     Error::Msg(format!("line {lines_done} of {}: {cause}", path.display()))
@@ -52,14 +53,14 @@ impl ChatTemplate {
         }
     }
 
-    fn encode_line(&self, line: &[u8]) -> Result<Option<(Vec<u32>, Vec<bool>)>> {
+    fn encode_line(&self, line: &[u8], max_tokens: usize) -> Result<Option<(Vec<u32>, Vec<bool>)>> {
         if line.len() > MAX_LINE_BYTES {
             bail!("it has over {} MiB; put each chat on a line of its own", MAX_LINE_BYTES >> 20);
         }
         let Ok(line) = std::str::from_utf8(line) else { bail!("it is not UTF-8; save the file as UTF-8") };
         // Files that were joined have a byte-order mark at each seam.
         let line = line.trim_start_matches('\u{feff}').trim();
-        (!line.is_empty()).then(|| self.encode(line)).transpose()
+        (!line.is_empty()).then(|| self.encode_up_to(line, max_tokens)).transpose()
     }
 }
 

@@ -27,6 +27,7 @@ use std::path::Path;
 pub struct ChatTemplate {
     tokenizer: Tokenizer,
     environment: Environment<'static>,
+    vocabulary: u64,
 }
 
 impl ChatTemplate {
@@ -36,18 +37,38 @@ impl ChatTemplate {
         let tokenizer = Tokenizer::from_folder(folder)?;
         let unusable =
             |cause| Error::Msg(format!("the chat template in {} is not usable: {cause}", folder.display()));
-        Ok(Self { tokenizer, environment: environment(folder).map_err(unusable)? })
+        let settings = Settings::read(folder).map_err(unusable)?;
+        let environment = environment(folder, &settings).map_err(unusable)?;
+        Ok(Self { tokenizer, environment, vocabulary: settings.vocabulary.unwrap_or(u64::MAX) })
     }
 
     /// The tokens of a chat, and for each whether it is the assistant's. Those are its answers, each with the token that
-    /// ends it, but for a message with a `weight` of 0. A chat with no such token is an error.
+    /// ends it, but for a message with a `weight` of 0. It is an error if there is none, or if the template leaves a message
+    /// out.
     pub fn encode(&self, chat: &str) -> Result<(Vec<u32>, Vec<bool>)> {
+        self.encode_up_to(chat, usize::MAX)
+    }
+
+    /// A chat of more than `max_tokens` gets no flags, which would take long to find.
+    fn encode_up_to(&self, chat: &str, max_tokens: usize) -> Result<(Vec<u32>, Vec<bool>)> {
         let chat = Conversation::parse(chat)?;
         let text = self.render(&chat, &chat.messages, false)?;
+        let tokens = self.tokenizer.encode_with_spans(&text)?;
+        if tokens.len() > max_tokens {
+            return Ok((tokens.into_iter().map(|(token, _)| token).collect(), Vec::new()));
+        }
+        if let Some((token, span)) = tokens.iter().find(|(token, _)| u64::from(*token) >= self.vocabulary) {
+            bail!(
+                "{:?} is token {token}, past the model's vocabulary of {}; leave it out, or use the model's own tokenizer",
+                text.get(span.clone()).unwrap_or_default(),
+                self.vocabulary
+            );
+        }
+        self.check_nothing_is_dropped(&chat, &text)?;
         let answers = chat.answers().into_iter().map(|index| self.span_of_answer(&chat, index, &text));
         let answers = answers.collect::<Result<Vec<_>>>()?;
-        let tokens = self.tokenizer.encode_with_spans(&text)?.into_iter();
         let (tokens, learned): (Vec<_>, Vec<_>) = tokens
+            .into_iter()
             .map(|(token, own)| {
                 (token, answers.iter().any(|answer| own.start < answer.end && answer.start < own.end))
             })
@@ -81,8 +102,7 @@ impl ChatTemplate {
     }
 }
 
-fn environment(folder: &Path) -> tokenizers::Result<Environment<'static>> {
-    let settings = Settings::read(folder)?;
+fn environment(folder: &Path, settings: &Settings) -> tokenizers::Result<Environment<'static>> {
     let mut templates = Vec::new();
     for (name, file) in
         [("default", "chat_template.jinja"), ("tool_use", "additional_chat_templates/tool_use.jinja")]

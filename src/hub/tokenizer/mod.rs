@@ -7,13 +7,14 @@ pub(super) use settings::Settings;
 
 use super::text::read_text;
 use candle_core::{Error, Result};
+use sentencepiece::SPACE;
 use serde_json::json;
 use settings::Class;
 use std::ops::Range;
 use std::path::Path;
 use tokenizers::models::bpe::{BPE, Vocab};
-use tokenizers::pre_tokenizers::byte_level::ByteLevel;
-use tokenizers::{PostProcessorWrapper, PreTokenizerWrapper};
+use tokenizers::pre_tokenizers::metaspace::Metaspace;
+use tokenizers::{NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper};
 
 /// Where Qwen's tokenizer cuts a text before it merges bytes.
 const QWEN_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
@@ -38,6 +39,7 @@ impl Tokenizer {
 
     /// From the first that the folder has of `tokenizer.json`; `vocab.json` with `merges.txt`, for GPT-2's and Qwen's
     /// tokenizers; and SentencePiece's `tokenizer.model`, for Llama's and Gemma's. The other files add special tokens.
+    /// The tokens are those of transformers 5.
     pub fn from_folder(folder: impl AsRef<Path>) -> Result<Self> {
         let folder = folder.as_ref();
         read(folder).map(Self).map_err(|cause| {
@@ -80,7 +82,7 @@ fn cannot_tokenize(cause: tokenizers::Error) -> Error {
 fn read(folder: &Path) -> tokenizers::Result<tokenizers::Tokenizer> {
     let settings = Settings::read(folder)?;
     let mut tokenizer = if let Some(text) = read_text(folder, "tokenizer.json")? {
-        tokenizers::Tokenizer::from_bytes(text).map_err(|cause| format!("tokenizer.json: {cause}"))?
+        whole(&text, &settings)?
     } else if let Some(vocabulary) = read_text(folder, "vocab.json")? {
         byte_level(
             &vocabulary,
@@ -95,6 +97,22 @@ fn read(folder: &Path) -> tokenizers::Result<tokenizers::Tokenizer> {
     // No special token is ever added to a text, and a post-processor would trim the tokens' spans.
     tokenizer.with_post_processor(None::<PostProcessorWrapper>).with_padding(None).with_truncation(None)?;
     settings.add_tokens(&mut tokenizer)?;
+    Ok(tokenizer)
+}
+
+fn whole(json: &str, settings: &Settings) -> tokenizers::Result<tokenizers::Tokenizer> {
+    let mut tokenizer =
+        tokenizers::Tokenizer::from_bytes(json).map_err(|cause| format!("tokenizer.json: {cause}"))?;
+    let has = |token: &str| settings.follows_class && tokenizer.token_to_id(token).is_some();
+    // Some folders name a class that does not suit their vocabulary, which its sign for a space shows.
+    let splitter: PreTokenizerWrapper = match settings.class {
+        Ok(Class::Gpt2) if has("Ġ") => settings.byte_level().into(),
+        Ok(Class::Llama) if has("▁") && has("<0x0A>") => {
+            Metaspace::new(SPACE, settings.prepend_scheme(), false).into()
+        }
+        _ => return Ok(tokenizer),
+    };
+    tokenizer.with_normalizer(None::<NormalizerWrapper>)?.with_pre_tokenizer(Some(splitter));
     Ok(tokenizer)
 }
 
@@ -115,7 +133,7 @@ fn byte_level(
     }
     let mut tokenizer =
         tokenizers::Tokenizer::new(BPE::builder().vocab_and_merges(vocabulary, pairs).build()?);
-    let bytes = ByteLevel::new(settings.flag("add_prefix_space").unwrap_or(false), true, true);
+    let bytes = settings.byte_level();
     tokenizer.with_decoder(Some(bytes));
     match settings.class {
         Ok(Class::Gpt2) => tokenizer.with_pre_tokenizer(Some(bytes)),

@@ -8,7 +8,7 @@ use tokenizers::normalizers::Replace;
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 use tokenizers::{AddedToken, DecoderWrapper, Result, Tokenizer};
 
-const SPACE: char = '▁';
+pub const SPACE: char = '▁';
 
 /// The fields of its `ModelProto` that are needed here.
 #[derive(Message)]
@@ -56,11 +56,7 @@ pub fn read(bytes: &[u8], settings: &Settings) -> Result<Tokenizer> {
     match settings.class {
         Ok(Class::Gemma) => tokenizer.with_normalizer(Some(Replace::new(" ", SPACE)?))?,
         Ok(Class::Llama) => {
-            let scheme = match (settings.flag("add_prefix_space"), settings.flag("legacy")) {
-                (Some(false), _) => PrependScheme::Never,
-                (_, Some(true)) => PrependScheme::Always,
-                _ => PrependScheme::First,
-            };
+            let scheme = settings.prepend_scheme();
             if scheme != PrependScheme::Never {
                 decoders.push(json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));
             }

@@ -4,6 +4,8 @@ use crate::hub::text::read_object;
 use serde_json::Value;
 use std::collections::BTreeMap;
 use std::path::Path;
+use tokenizers::pre_tokenizers::byte_level::ByteLevel;
+use tokenizers::pre_tokenizers::metaspace::PrependScheme;
 use tokenizers::{AddedToken, Result, Tokenizer};
 
 /// The classes of transformers that can do without a `tokenizer.json`.
@@ -48,30 +50,24 @@ pub struct Settings {
     pub config: Value,
     /// Or the name of another.
     pub class: std::result::Result<Class, String>,
+    /// Whether transformers 5 splits a text as the class does, and not as `tokenizer.json` says.
+    pub follows_class: bool,
+    /// The model's number of tokens, if its config is there.
+    pub vocabulary: Option<u64>,
     added: BTreeMap<u32, AddedToken>,
 }
 
 impl Settings {
     pub fn read(folder: &Path) -> Result<Self> {
         let mut config = read_object(folder, "tokenizer_config.json")?;
-        let name = match config["tokenizer_class"].as_str() {
-            Some(name) => name.into(),
-            None => {
-                let model = read_object(folder, "config.json")?;
-                let by_files = if folder.join("tokenizer.json").exists() {
-                    ""
-                } else if folder.join("vocab.json").exists() {
-                    "gpt2"
-                } else {
-                    "llama"
-                };
-                model["tokenizer_class"]
-                    .as_str()
-                    .or(model["model_type"].as_str())
-                    .unwrap_or(by_files)
-                    .to_owned()
-            }
-        };
+        let model = read_object(folder, "config.json")?;
+        let named = config["tokenizer_class"].as_str().or(model["tokenizer_class"].as_str());
+        let by_files = [("tokenizer.json", ""), ("vocab.json", "gpt2"), ("tokenizer.model", "llama")];
+        let by_files =
+            by_files.into_iter().find(|(file, _)| folder.join(file).exists()).map(|(_, name)| name);
+        let name = named.or(model["model_type"].as_str()).or(by_files).unwrap_or_default().to_owned();
+        let follows_class =
+            named.is_some() && matches!(model["model_type"].as_str(), None | Some("llama" | "gpt2"));
         let class = Class::of(&name).ok_or(name);
         // transformers reads the two older files only where the config has no such list.
         let listed = config.get("added_tokens_decoder").and_then(Value::as_object).cloned();
@@ -87,7 +83,13 @@ impl Settings {
                 config[key] = (*token).into();
             }
         }
-        let mut settings = Self { config, class, added: BTreeMap::new() };
+        let mut settings = Self {
+            config,
+            class,
+            follows_class,
+            vocabulary: model["vocab_size"].as_u64(),
+            added: BTreeMap::new(),
+        };
         match listed {
             Some(listed) => {
                 for (id, token) in listed {
@@ -114,6 +116,19 @@ impl Settings {
 
     pub fn flag(&self, key: &str) -> Option<bool> {
         self.config[key].as_bool()
+    }
+
+    pub fn byte_level(&self) -> ByteLevel {
+        ByteLevel::new(self.flag("add_prefix_space").unwrap_or(false), true, true)
+    }
+
+    /// Where Llama's tokenizer puts a space before a text.
+    pub fn prepend_scheme(&self) -> PrependScheme {
+        match (self.flag("add_prefix_space"), self.flag("legacy")) {
+            (Some(false), _) => PrependScheme::Never,
+            (_, Some(true)) => PrependScheme::Always,
+            _ => PrependScheme::First,
+        }
     }
 
     /// The tokens that have a role, by its key such as `eos_token`, in the order in which transformers adds them.

@@ -116,6 +116,12 @@ impl Source {
             .collect())
     }
 
+    /// The file that transformers would load, or else the folder.
+    pub fn weights(&self) -> PathBuf {
+        let mut usual = FORMATS.as_flattened().iter().map(|file| self.folder.join(file));
+        usual.find(|path| path.exists()).unwrap_or_else(|| self.folder.clone())
+    }
+
     pub fn config(&self) -> Result<Value> {
         read_json(&self.folder.join("config.json"))
     }

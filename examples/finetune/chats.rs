@@ -27,7 +27,6 @@ pub struct ChatRows {
     held_out: Vec<Vec<usize>>,
     batch_size: usize,
     context: usize,
-    /// Of the file and not of its tokens, since a template may write today's date.
     crc: u32,
     device: Device,
     /// What became of the file's chats, in words.
@@ -61,10 +60,10 @@ impl ChatRows {
             ),
             held_out: documents.pack(split..documents.len(), context)?,
             training,
+            crc: crc_of(path, &documents, context)?,
             documents,
             batch_size: shape.batch_size,
             context,
-            crc: crc_of(path)?,
             device: device.clone(),
         })
     }
@@ -134,11 +133,15 @@ impl Data for ChatRows {
     }
 }
 
-/// 0 for a pipe, which cannot be read again.
-fn crc_of(path: &Path) -> Result<u32> {
+/// Of the file, since a template may write today's date. A pipe cannot be read again, so there it is of the tokens.
+fn crc_of(path: &Path, documents: &Documents, context: usize) -> Result<u32> {
     let mut summed = flate2::CrcWriter::new(std::io::sink());
     if path.is_file() {
         std::io::copy(&mut std::fs::File::open(path)?, &mut summed)?;
+    } else {
+        for row in documents.pack(0..documents.len(), context)? {
+            documents.batch(&[row], context, &Device::Cpu)?.0.tokens.write_bytes(&mut summed)?;
+        }
     }
     Ok(summed.crc().sum())
 }

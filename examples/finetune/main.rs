@@ -7,7 +7,7 @@ mod family;
 mod material;
 mod probe;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use candle_apex::Generator;
 use candle_apex::amp::{MixedVarMap, Precision};
 use candle_apex::checkpoint::stored_dtype;
@@ -93,7 +93,8 @@ impl Args {
     /// Those that a resumed run must share.
     fn model_flags(&self) -> String {
         let flags = [
-            Some(format!("--model {}", self.model)),
+            // Adapters know their base by its checksum, wherever it lies.
+            self.lora.is_none().then(|| format!("--model {}", self.model)),
             self.dropout.then(|| "--dropout".into()),
             self.lora.map(|rank| format!("--lora {rank}")),
             self.quantize.map(|Quantization::Nf4| "--quantize nf4".into()),
@@ -121,6 +122,10 @@ fn main() -> Result<ExitCode> {
 fn finetune(args: &Args, world: &World) -> Result<ExitCode> {
     let (device, seed) = (world.device(), args.run.seed);
     let [out, probe] = [&args.out, &args.probe].map(|path| path.as_deref().filter(|_| world.rank() == 0));
+    ensure!(
+        args.out_dtype.is_none() || args.lora.is_none() || args.merge,
+        "--out-dtype is for a whole model, and adapters are exported in f32; add --merge, or leave it out"
+    );
     let exports = out.map(|out| args.exports(out)).unwrap_or_default();
     let mut inputs = args.text.inputs();
     inputs.extend(args.chat.clone().map(|path| ("--chat", path)));
@@ -140,6 +145,7 @@ fn finetune(args: &Args, world: &World) -> Result<ExitCode> {
     }
     common::outputs::check(&args.run, outputs, [source.inputs()?, inputs].concat())?;
 
+    probe.iter().try_for_each(|path| common::outputs::check_writable(path, "--probe"))?;
     let data = Material::read(args, &family, &source.folder, &tokenizer, device)?;
     if let Material::Chats(chats) = &data {
         say!(world, "{}", chats.summary);
@@ -188,7 +194,7 @@ fn finetune(args: &Args, world: &World) -> Result<ExitCode> {
             lora.save_peft(folder)?;
         } else {
             let dtype: DType =
-                args.out_dtype.map_or_else(|| stored_dtype(&source.folder), |own| Ok(own.dtype()))?;
+                args.out_dtype.map_or_else(|| stored_dtype(source.weights()), |own| Ok(own.dtype()))?;
             family.export(dtype).save(folder.join("model.safetensors"), &run.vars)?;
             common::source::export_config(folder, config.clone(), dtype)?;
         }
@@ -219,7 +225,7 @@ fn load(
     let vars =
         args.quantize.iter().fold(vars.clone(), |vars, Quantization::Nf4| vars.quantize_nf4(is_linear));
     let build =
-        || Ok(family.import().build(&source.folder, &vars, || family.build(vars.var_builder(device)))?.0);
+        || Ok(family.import().build(source.weights(), &vars, || family.build(vars.var_builder(device)))?.0);
     let Some(rank) = args.lora else { return Ok((build()?, None)) };
     // PEFT may be run from another folder.
     let base =

@@ -163,7 +163,7 @@ impl Network {
             let name = ours.get(name).map_or(name, String::as_str);
             (is_loaded(name) && !name.ends_with(".num_batches_tracked")).then(|| name.into())
         };
-        Ok(Import::new().rename(rename).load(&source.folder, &vars.subset(is_loaded)).map(drop)?)
+        Ok(Import::new().rename(rename).load(source.weights(), &vars.subset(is_loaded)).map(drop)?)
     }
 
     /// The model's own files, which no output may replace.

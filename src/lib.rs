@@ -80,10 +80,12 @@ pub use random::Generator;
 #[doc = include_str!("../docs/checkpoints.md")]
 #[doc = include_str!("../docs/distributed.md")]
 #[doc = include_str!("../docs/extending.md")]
+#[doc = include_str!("../docs/finetuning.md")]
 #[doc = include_str!("../docs/migrating.md")]
 #[doc = include_str!("../docs/optimizers.md")]
 #[doc = include_str!("../docs/pipelines.md")]
 #[doc = include_str!("../docs/precision.md")]
 #[doc = include_str!("../docs/transformers.md")]
 #[doc = include_str!("../docs/vision.md")]
+#[doc = include_str!("../docs/your-model.md")]
 mod manual {}

@@ -14,7 +14,8 @@
 //! ```
 //!
 //! An import cannot change the methods of `Tensor`. `xs.relu()` and `+` stay candle's, and are slow; its `max_pool2d`
-//! and `upsample_nearest2d` give wrong gradients. [`crate::ops`] has ours.
+//! and `upsample_nearest2d` give wrong gradients. [`crate::ops`] and its trait [`Fused`](crate::ops::Fused) have ours, and
+//! [`check_gradients`](crate::autograd::check_gradients) finds a gradient that is cut or wrong.
 
 mod dropout;
 mod inference;

@@ -66,6 +66,8 @@ fn downloads_follow_the_hubs_conventions() -> Result<()> {
             ),
             ("update", vec![("HF_TOKEN", "secret")]),
             ("gated", vec![]),
+            // The only one with a short limit, since hf-hub's pauses between its tries add up to six seconds.
+            ("stalls", vec![("HF_TOKEN", "secret"), ("HF_HUB_DOWNLOAD_TIMEOUT", "0.5")]),
             ("bad token", vec![("HF_TOKEN", "secret\nsecret")]),
         ] {
             let mut command = child(task, "")?;
@@ -75,10 +77,7 @@ fn downloads_follow_the_hubs_conventions() -> Result<()> {
             }) {
                 command.env_remove(name.to_lowercase()).env_remove(name);
             }
-            command
-                .env("HF_ENDPOINT", &endpoint)
-                .env("XDG_CACHE_HOME", home.path())
-                .env("HF_HUB_DOWNLOAD_TIMEOUT", "2");
+            command.env("HF_ENDPOINT", &endpoint).env("XDG_CACHE_HOME", home.path());
             command.envs(settings);
             run_to_success(command)?;
         }
@@ -96,6 +95,10 @@ fn downloads_follow_the_hubs_conventions() -> Result<()> {
         assert_error(repository.get("weights"), &["some/model", "gated", "HF_TOKEN"]);
         return Ok(());
     }
+    if task == "stalls" {
+        assert_error(repository.get("stalls"), &["nothing for 0.5 s"]);
+        return Ok(());
+    }
     assert_eq!(read("config.json")?.as_deref(), Some("xx"));
     assert_eq!(read("folder/weights")?.as_deref(), Some(if task == "update" { "bb" } else { "aa" }));
     assert_eq!((repository.cached("config.json"), read("absent")?), (repository.get("config.json")?, None));
@@ -104,7 +107,6 @@ fn downloads_follow_the_hubs_conventions() -> Result<()> {
     } else if task == "fetch" {
         assert_eq!(read("breaks")?.as_deref(), Some("aa"));
         assert_error(repository.get("fails"), &["fails", "500"]);
-        assert_error(repository.get("stalls"), &["nothing for 2 s"]);
         assert_error(repository.get("../config.json"), &["plain file name"]);
         assert_error(Repository::new("../model"), &["not a name on the hub"]);
     }

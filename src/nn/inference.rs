@@ -4,7 +4,7 @@ use crate::autograd::wants_grad;
 use crate::ops::{Attention, Fused};
 use candle_core::quantized::QTensor;
 use candle_core::{DType, Result, Tensor, WithDType, bail};
-use candle_nn::attention::AttnMask;
+use candle_nn::attention::{AttnMask, cpu_flash};
 
 pub fn refuse_gradients(op: &str, instead: &str, inputs: &[&Tensor]) -> Result<()> {
     if inputs.iter().any(|input| wants_grad(input)) {
@@ -55,6 +55,50 @@ pub fn flash_attn<T: WithDType + num_traits::Float>(
         .fused_to_dtype(DType::F32)
 }
 
+/// [`flash_attn`] with a mask that is a tensor.
+pub fn flash_attn_with_mask<T: WithDType + num_traits::Float>(
+    q: &Tensor,
+    k: &Tensor,
+    v: &Tensor,
+    mask: Option<&Tensor>,
+    softmax_scale: f32,
+    max_bias: Option<f32>,
+    softcap: Option<f32>,
+) -> Result<Tensor> {
+    let mask = mask.cloned().map_or(AttnMask::None, AttnMask::Mask);
+    flash_attn::<T>(q, k, v, softmax_scale, mask, max_bias, softcap)
+}
+
+const FLASH_ATTN: &str = "`attention::flash_attn`";
+
+/// candle's, which refuses tensors that want a gradient.
+pub fn run_flash_attn_cpu<T: WithDType>(
+    q: &Tensor,
+    k: &Tensor,
+    v: &Tensor,
+    mask: Option<&Tensor>,
+    softmax_scale: f32,
+    max_bias: Option<f32>,
+    softcap: Option<f32>,
+) -> Result<Tensor> {
+    refuse_gradients("run_flash_attn_cpu", FLASH_ATTN, &Vec::from_iter([q, k, v].into_iter().chain(mask)))?;
+    cpu_flash::standard::run_flash_attn_cpu::<T>(q, k, v, mask, softmax_scale, max_bias, softcap)
+}
+
+/// candle's, which refuses tensors that want a gradient.
+pub fn run_causal_attn_cpu<T: WithDType + num_traits::Float>(
+    q: &Tensor,
+    k: &Tensor,
+    v: &Tensor,
+    softmax_scale: f32,
+    kv_offset: usize,
+    max_bias: Option<f32>,
+    softcap: Option<f32>,
+) -> Result<Tensor> {
+    refuse_gradients("run_causal_attn_cpu", FLASH_ATTN, &[q, k, v])?;
+    cpu_flash::causal::run_causal_attn_cpu::<T>(q, k, v, softmax_scale, kv_offset, max_bias, softcap)
+}
+
 macro_rules! packed_attention {
     ($($name:ident),*) => {$(
         /// candle's, which refuses tensors that want a gradient.
@@ -73,7 +117,8 @@ macro_rules! packed_attention {
             window_left: Option<usize>,
             window_right: Option<usize>,
         ) -> Result<Tensor> {
-            refuse_gradients(stringify!($name), "`Attention::documents`", &[q, k, v])?;
+            let inputs = Vec::from_iter([q, k, v].into_iter().chain(alibi_slopes));
+            refuse_gradients(stringify!($name), "`Attention::documents`", &inputs)?;
             candle_nn::attention::$name(
                 q, k, v, alibi_slopes, seqlens_q, seqlens_k, max_seqlen_q, max_seqlen_k, softmax_scale, causal,
                 window_left, window_right,

@@ -9,7 +9,7 @@ pub use candle_nn::kv_cache::*;
 use super::inference::refuse_gradients;
 use crate::autograd::wants_grad;
 use crate::ops::Fused;
-use candle_core::{Result, Tensor, bail};
+use candle_core::{DType, Device, Result, Tensor, bail};
 use std::ops::{Deref, DerefMut};
 
 /// The tensors, if any wants a gradient.
@@ -182,9 +182,32 @@ impl ConcatKvCache {
     }
 }
 
-/// `candle_nn::kv_cache::InterleavedKvCache`, which refuses tensors that want a gradient.
-#[derive(Clone, Debug)]
-pub struct InterleavedKvCache(candle_nn::kv_cache::InterleavedKvCache);
+/// A wrapper that adds nothing to candle's type but its own methods.
+macro_rules! newtype {
+    ($name:ident, $difference:literal) => {
+        #[doc = concat!("`candle_nn::kv_cache::", stringify!($name), "`, ", $difference, ".")]
+        #[derive(Clone, Debug)]
+        pub struct $name(candle_nn::kv_cache::$name);
+
+        impl Deref for $name {
+            type Target = candle_nn::kv_cache::$name;
+
+            fn deref(&self) -> &Self::Target {
+                &self.0
+            }
+        }
+
+        impl DerefMut for $name {
+            fn deref_mut(&mut self) -> &mut Self::Target {
+                &mut self.0
+            }
+        }
+    };
+}
+
+newtype!(InterleavedKvCache, "which refuses tensors that want a gradient");
+newtype!(ScatteredKvCache, "which refuses tensors that want a gradient");
+newtype!(ScatteredCacheBuilder, "which makes this module's cache");
 
 impl InterleavedKvCache {
     /// An empty cache.
@@ -199,16 +222,22 @@ impl InterleavedKvCache {
     }
 }
 
-impl Deref for InterleavedKvCache {
-    type Target = candle_nn::kv_cache::InterleavedKvCache;
-
-    fn deref(&self) -> &Self::Target {
-        &self.0
+impl ScatteredKvCache {
+    /// Adds keys and values, and returns all that it holds.
+    pub fn append(&mut self, k: &Tensor, v: &Tensor, iam: &IndicesAndMask) -> Result<(Tensor, Tensor)> {
+        refuse_gradients("ScatteredKvCache", "a RotatingKvCache", &[k, v])?;
+        self.0.append(k, v, iam)
     }
 }
 
-impl DerefMut for InterleavedKvCache {
-    fn deref_mut(&mut self) -> &mut Self::Target {
-        &mut self.0
+impl ScatteredCacheBuilder {
+    /// For caches of `context` positions.
+    pub fn new(batch_size: usize, context: usize, dtype: DType, device: &Device) -> Result<Self> {
+        candle_nn::kv_cache::ScatteredCacheBuilder::new(batch_size, context, dtype, device).map(Self)
+    }
+
+    /// An empty cache.
+    pub fn make_cache(&self, num_heads: usize, head_dim: usize) -> Result<ScatteredKvCache> {
+        self.0.make_cache(num_heads, head_dim).map(ScatteredKvCache)
     }
 }

@@ -49,7 +49,40 @@ pub mod activation {
 pub mod attention {
     pub use super::inference::{flash_attn, flash_attn_varlen_cpu, flash_attn_varlen_unfused};
     pub use candle_nn::attention::*;
+
+    /// Attention over sequences that lie end to end.
+    pub mod varlen {
+        pub use super::flash_attn_varlen_unfused;
+    }
+
+    /// candle's kernels for the CPU.
+    pub mod cpu_flash {
+        pub use super::flash_attn;
+
+        /// With a causal mask.
+        pub mod causal {
+            pub use crate::nn::inference::run_causal_attn_cpu;
+            pub use candle_nn::attention::cpu_flash::causal::*;
+        }
+
+        /// With any mask.
+        pub mod standard {
+            pub use crate::nn::inference::run_flash_attn_cpu;
+        }
+
+        /// Over sequences that lie end to end.
+        pub mod varlen {
+            pub use crate::nn::inference::flash_attn_varlen_cpu;
+        }
+    }
 }
+
+/// An older path of [`attention::flash_attn`].
+pub mod cpu_flash_attention {
+    pub use super::inference::flash_attn_with_mask as run_flash_attn_cpu;
+}
+
+pub use attention::varlen as varlen_attention;
 
 /// Batch normalisation.
 pub mod batch_norm {

@@ -57,6 +57,42 @@ fn caches_train_once_and_generate_as_candles(device: &Device) -> Result<()> {
         assert_eq!(values(grad(&held.expect("data").backward()?, &k)), expected);
     }
     assert_error(kv_cache::InterleavedKvCache::new(3).append(&k, &v), &["no backward", "no_grad"]);
+    let mut builder = kv_cache::ScatteredCacheBuilder::new(1, 4, F32, device)?;
+    let (mut scattered, places) = (builder.make_cache(1, 3)?, builder.indices_and_mask(2, &[true])?);
+    let k = k.reshape((1, 1, 2, 3))?;
+    assert_error(scattered.append(&k, &k, &places), &["no backward"]);
+    assert_eq!(values(&no_grad(|| scattered.append(&k, &k, &places))?.0)[..6], values(&k));
+    Ok(())
+}
+
+#[test]
+fn every_path_to_a_kernel_of_the_cpu_trains_or_refuses() -> Result<()> {
+    use nn::attention::cpu_flash;
+    let (x, lengths) =
+        (random_var(&[1, 5, 1, 4], 1, F32, &Device::Cpu)?, Tensor::new(&[5u32], &Device::Cpu)?);
+    assert!(cpu_flash::flash_attn::<f32>(&x, &x, &x, 1.0, AttnMask::None, None, None)?.track_op());
+    assert!(
+        nn::cpu_flash_attention::run_flash_attn_cpu::<f32>(&x, &x, &x, None, 1.0, None, None)?.track_op()
+    );
+    assert_error(
+        cpu_flash::standard::run_flash_attn_cpu::<f32>(&x, &x, &x, None, 1.0, None, None),
+        &["no backward"],
+    );
+    assert_error(
+        cpu_flash::causal::run_causal_attn_cpu::<f32>(&x, &x, &x, 1.0, 0, None, None),
+        &["no backward"],
+    );
+    let x = x.squeeze(0)?;
+    for packed in [
+        cpu_flash::varlen::flash_attn_varlen_cpu,
+        nn::attention::varlen::flash_attn_varlen_unfused,
+        nn::varlen_attention::flash_attn_varlen_unfused,
+    ] {
+        assert_error(
+            packed(&x, &x, &x, None, &lengths, &lengths, 5, 5, 1.0, true, None, None),
+            &["no backward"],
+        );
+    }
     Ok(())
 }
 

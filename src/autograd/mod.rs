@@ -48,7 +48,7 @@ pub(crate) use sources::has_fused_consumer;
 pub(crate) use sums::Sums;
 
 pub use function::{Context, Function};
-pub use grad_mode::no_grad;
+pub use grad_mode::{no_grad, no_retain_graph};
 pub use gradcheck::{Finding, GradientCheck, check_gradients};
 pub use profile::{Profile, ProfileRow, profile};
 pub use recompute::{is_recomputing, recompute};

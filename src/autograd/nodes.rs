@@ -2,7 +2,7 @@
 
 use super::depth::{self, Counted};
 use super::grad_buffer::{Call, GradBuffer, Gradient, rounded};
-use super::grad_mode::wants_grad;
+use super::grad_mode::{retains_graph, wants_grad};
 use super::images::{self, ImageBackward};
 use super::sources::{Shortcuts, Source};
 use super::tokens::{Link, Op, Outlet};
@@ -12,7 +12,7 @@ use crate::kernels::channels::{order_first, view_first};
 use crate::kernels::{Output, storage_key};
 use crate::version::{Version, serial};
 use candle_core::{DType, Device, Result, Tensor, bail};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 /// Takes the gradient of each output, where one came, and which inputs want a gradient. Gives a
 /// gradient for each input; those not wanted may be `None`.
@@ -107,7 +107,8 @@ pub fn link<'a>(
         buffer: Arc::default(),
         inputs: sources,
         reads: reads.into_iter().map(storage_key).collect(),
-        backward: OnceLock::new(),
+        backward: Mutex::default(),
+        is_retained: retains_graph(),
         label: profile::current(),
         _counted: Counted::new(),
     });
@@ -138,7 +139,7 @@ pub fn link<'a>(
         visible.push(Outlet::open(source, value, are_permuted)?);
     }
     let rule = make_rule(visible.iter().map(Tensor::detach).collect())?;
-    node.backward.get_or_init(|| rule);
+    *node.rule() = Some(Arc::new(rule));
     Ok(visible)
 }
 
@@ -160,7 +161,10 @@ pub struct Node {
     inputs: Vec<Option<Source>>,
     /// The storage keys of what its backward reads.
     reads: Vec<usize>,
-    backward: OnceLock<Rule>,
+    /// It holds the activations. `None` once they have been freed.
+    backward: Mutex<Option<Arc<Rule>>>,
+    /// Whether they outlast a pass.
+    is_retained: bool,
     /// If it was made while a profile was taken.
     label: Option<profile::Label>,
     _counted: Counted,
@@ -170,11 +174,21 @@ impl Node {
     /// Runs the op's backward and delivers the results. Returns an empty tensor that it made afterwards.
     pub fn run(&self, token: &Tensor, token_grad: &Tensor) -> Result<Tensor> {
         let _span = self.label.as_ref().map(|label| profile::backward_span(label.name, &label.shape));
-        let grads = match self.backward.get() {
+        let rule = self.rule().clone();
+        let grads = match rule.as_deref() {
             Some(Rule::Plain(backward)) => self.run_plain(backward, token, token_grad)?,
             Some(Rule::Image(backward)) => self.run_image(backward, token, token_grad)?,
-            None => None,
+            None if self.receive(token, token_grad)?.iter().all(Option::is_none) => None,
+            None => bail!(
+                "backward has reached an op a second time, and `no_retain_graph` has freed its activations; sum the \
+                 losses for one pass, detach what an earlier step computed, or run that op outside the closure"
+            ),
         };
+        // A pass that brings no gradient, such as a recomputed block's, leaves the op for the one that will.
+        if grads.is_some() && !self.is_retained {
+            self.rule().take();
+        }
+        drop(rule);
         let grads = grads.unwrap_or_else(|| vec![None; self.inputs.len()]);
         self.check_grads(&grads)?;
         profile::count(grads.iter().flatten().map(|grad| (grad.tensor.shape(), grad.tensor.dtype())));
@@ -186,6 +200,10 @@ impl Node {
             }
         }
         Ok(stamp)
+    }
+
+    fn rule(&self) -> MutexGuard<'_, Option<Arc<Rule>>> {
+        self.backward.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// The gradient of each output, but for those at which the pass stops.
@@ -270,6 +288,6 @@ impl Node {
 
 impl Drop for Node {
     fn drop(&mut self) {
-        depth::release((std::mem::take(&mut self.inputs), self.backward.take()));
+        depth::release((std::mem::take(&mut self.inputs), std::mem::take(&mut self.backward)));
     }
 }

@@ -87,6 +87,7 @@ mod models;
 mod multi_tensor;
 mod nn;
 mod no_grad;
+mod no_retain_graph;
 mod norms;
 mod optim_cases;
 mod optim_family;

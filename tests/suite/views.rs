@@ -3,7 +3,7 @@
 use crate::oracle::*;
 use crate::support::*;
 use anyhow::Result;
-use candle_apex::autograd::{backward, profile, recompute};
+use candle_apex::autograd::{backward, no_retain_graph, profile, recompute};
 use candle_apex::ops::{self, Attention, Conv, Fused};
 use candle_apex::rotary_emb::{Rope, rope};
 use candle_core::DType::F32;
@@ -83,7 +83,9 @@ fn tangle(inputs: &[Tensor], seed: u64, may_fuse: bool) -> Outcome {
 fn random_graphs_give_the_gradients_of_stock_ops(device: &Device) -> Result<()> {
     for seed in seeds(150) {
         let leaves = inputs(&[&[2, 3, 4], &[4, 6]], 1.0, DTYPES[seed as usize % 3], device)?;
-        let (ours, stock) = (|t: &[Tensor]| tangle(t, seed, true), |t: &[Tensor]| tangle(t, seed, false));
+        let fused = |t: &[Tensor]| tangle(t, seed, true);
+        let ours = |t: &[Tensor]| if seed % 2 == 0 { fused(t) } else { no_retain_graph(|| fused(t)) };
+        let stock = |t: &[Tensor]| tangle(t, seed, false);
         compare_chain(&format!("seed {seed}"), 14, &leaves, ours, stock)?;
     }
     Ok(())

@@ -117,17 +117,18 @@ fn conclusion(history: &[Finding]) -> Option<Finding> {
 
 /// The gradients, and the loss scale that they carry. For f16 that is the largest at which all are finite.
 fn gradients(weights: &[Weight], loss: Loss) -> Result<(GradStore, f64)> {
-    let loss = with_recording(true, loss)?;
+    // A graph for each pass, since the closure may ask that one not be retained.
+    let mut run = |scale: f64| Pass::of_loss(&with_recording(true, &mut *loss)?, scale)?.run();
     if weights.iter().any(|weight| weight.dtype() == DType::F16) {
         for scale in [32768.0, 1024.0, 32.0] {
-            let grads = Pass::of_loss(&loss, scale)?.run()?;
+            let grads = run(scale)?;
             let faults = weights.iter().map(|weight| weight.fault_in(&grads)).collect::<Result<Vec<_>>>()?;
             if !faults.contains(&Some(Finding::NotFinite)) {
                 return Ok((grads, scale));
             }
         }
     }
-    Ok((Pass::of_loss(&loss, 1.0)?.run()?, 1.0))
+    Ok((run(1.0)?, 1.0))
 }
 
 /// What [`check_gradients`] found for one weight.

@@ -1,20 +1,21 @@
-//! Trains the GPT of `train`, split into stages over several devices.
+//! Trains the model of `train`, split into stages over several devices.
 
 mod common;
 
 use anyhow::{Context, Result, ensure};
 use candle_apex::amp::LossScaler;
 use candle_apex::distributed::{DataParallel, DataParallelConfig, World};
-use candle_apex::models::{Gpt2Config, LanguageModel, Split};
+use candle_apex::models::{LanguageModel, Split};
 use candle_apex::pipeline::{Pipeline, Route, Schedule};
 use candle_apex::{Linear, device};
 use candle_core::{DType, Tensor};
 use clap::{Parser, ValueEnum};
 use common::args::count;
-use common::byte_job::{ByteArgs, conclude};
 use common::data::Batch;
 use common::launch::as_rank;
 use common::outputs::{self, check_writable};
+use common::preset::Sizes;
+use common::pretraining::{PretrainingArgs, conclude};
 use common::trainer::Run;
 use std::ops::ControlFlow;
 use std::path::PathBuf;
@@ -22,7 +23,7 @@ use std::process::ExitCode;
 
 const MAX_DEVICES: usize = 64;
 
-/// Trains the GPT of `train`, split into stages over several devices. Under torchrun, srun or mpirun, each
+/// Trains the model of `train`, split into stages over several devices. Under torchrun, srun or mpirun, each
 /// process is one worker on its own GPU, and further processes form replicas.
 #[derive(Parser)]
 struct Args {
@@ -46,7 +47,7 @@ struct Args {
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
     #[command(flatten)]
-    job: ByteArgs,
+    job: PretrainingArgs,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -84,7 +85,7 @@ fn train(args: &Args, world: &World) -> Result<ExitCode> {
     outputs::check(
         &args.job.run,
         Vec::from_iter(args.trace.clone().map(|path| ("--trace", path))),
-        args.job.text.inputs(),
+        args.job.inputs(),
     )?;
     let (config, run) = args.job.plan(world)?;
     let rows = run.data.batch_size / world.replicas();
@@ -92,7 +93,8 @@ fn train(args: &Args, world: &World) -> Result<ExitCode> {
         micro_batches <= rows,
         "--micro-batches is {micro_batches}, but a replica's batch has {rows} rows; lower it, or raise --batch-size"
     );
-    let parts = config.layers + 2;
+    let sizes = config.sizes();
+    let parts = sizes.layers + 2;
     ensure!(
         world.workers() <= parts,
         "this model has {parts} parts, too few for {workers} processes; list fewer --devices"
@@ -107,7 +109,7 @@ fn train(args: &Args, world: &World) -> Result<ExitCode> {
     };
     let devices = args.devices.iter().enumerate().map(device_of).collect::<Result<Vec<_>, _>>()?;
     let builders = devices.iter().map(|device| device.as_ref().map(|device| run.vars.var_builder(device)));
-    let model = Split::new(&config, &Vec::from_iter(builders.cycle().take(schedule.stages())))?;
+    let model = config.split(&Vec::from_iter(builders.cycle().take(schedule.stages())))?;
     let parallel = (world.size() > 1)
         .then(|| DataParallel::new(world, &run.vars, model.tie(DataParallelConfig::default())))
         .transpose()?;
@@ -136,15 +138,15 @@ fn train(args: &Args, world: &World) -> Result<ExitCode> {
     if let ControlFlow::Break(status) = flow {
         return Ok(status);
     }
-    let spread = Spread { run: &run, config, model: &model, pipeline: &pipeline };
-    conclude(&run, if world.size() == 1 { &model } else { &spread })?;
+    let spread = Spread { run: &run, sizes, model: &model, pipeline: &pipeline };
+    conclude(&run, if world.size() == 1 { &model } else { &spread }, 1)?;
     Ok(ExitCode::SUCCESS)
 }
 
 /// The model that all ranks have together. Those without its output layer only help, and get zeros.
 struct Spread<'a> {
     run: &'a Run<'a>,
-    config: Gpt2Config,
+    sizes: Sizes,
     model: &'a Split,
     pipeline: &'a Pipeline<'a>,
 }
@@ -153,7 +155,7 @@ impl Spread<'_> {
     /// The hidden states and the output layer's weight, on the ranks that have that.
     fn hidden(&self, tokens: &Tensor) -> candle_core::Result<Option<(Tensor, &Tensor)>> {
         let (Run { world, vars, .. }, (rows, time)) = (self.run, tokens.dims2()?);
-        let zeros = || Tensor::zeros((rows, time, self.config.width), DType::F32, world.device());
+        let zeros = || Tensor::zeros((rows, time, self.sizes.width), DType::F32, world.device());
         let own = self.pipeline.forward(std::slice::from_ref(tokens))?.pop().map_or_else(zeros, Ok)?;
         // The last worker of every replica has the same values, and the others zeros.
         let hidden = (world.mean(&own)? * world.workers() as f64)?.to_dtype(vars.precision().dtype())?;
@@ -166,7 +168,7 @@ impl LanguageModel for Spread<'_> {
         match self.hidden(tokens)? {
             Some((hidden, head)) => hidden.apply(&Linear::new(head.clone(), None))?.to_dtype(DType::F32),
             None => Tensor::new(0f32, tokens.device())?
-                .broadcast_as([tokens.dims(), &[self.config.vocabulary]].concat()),
+                .broadcast_as([tokens.dims(), &[self.sizes.vocabulary]].concat()),
         }
     }
 

@@ -1,39 +1,54 @@
-//! Trains a byte-level GPT on a text, then prints its validation loss and a sample.
+//! Trains a language model from scratch, on the bytes of a text or on files of tokens.
 
 mod common;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use candle_apex::distributed::World;
-use candle_apex::models::Gpt2;
 use clap::Parser;
-use common::byte_job::{ByteArgs, conclude};
+use common::args::count;
 use common::launch::as_rank;
+use common::pretraining::{PretrainingArgs, conclude};
 use std::ops::ControlFlow;
 use std::process::ExitCode;
 
-/// Trains a byte-level GPT on a text, then prints its validation loss and a sample. Under torchrun, srun or
+/// Trains a language model from scratch, on the bytes of a text or on files of tokens. Under torchrun, srun or
 /// mpirun, each process takes a part of every batch.
 #[derive(Parser)]
 struct Args {
     #[command(flatten)]
-    job: ByteArgs,
+    job: PretrainingArgs,
+    /// Save memory by running each block again in backward
+    #[arg(long)]
+    recompute: bool,
+    /// Save memory by taking a batch in this many parts
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = count(1 << 16))]
+    micro_batches: usize,
     /// cpu, cuda:N, or cuda for the GPU of this rank [default: cuda in a build with that feature, else cpu]
     #[arg(long)]
     device: Option<String>,
+    /// One device's peak arithmetic, of which the run shows its share [default: known for the A100, H100, H200 and L40S]
+    #[arg(long, value_name = "TFLOPS")]
+    peak_tflops: Option<f64>,
 }
 
 fn main() -> Result<ExitCode> {
     let args = Args::parse();
-    as_rank(&args.job.run, args.device.as_deref(), |world| train(&args.job, world))
+    if let Some(peak) = args.peak_tflops {
+        ensure!(peak.is_finite() && peak > 0.0, "--peak-tflops is {peak}; it must be finite and above 0");
+    }
+    as_rank(&args.job.run, args.device.as_deref(), |world| train(&args, world))
 }
 
-fn train(job: &ByteArgs, world: &World) -> Result<ExitCode> {
-    common::outputs::check(&job.run, Vec::new(), job.text.inputs())?;
-    let (config, run) = job.plan(world)?;
-    let model = Gpt2::new(config, run.vars.var_builder(world.device()))?;
-    if let ControlFlow::Break(status) = run.train(run.plain_pass(&model)?)? {
+fn train(args: &Args, world: &World) -> Result<ExitCode> {
+    common::outputs::check(&args.job.run, Vec::new(), args.job.inputs())?;
+    let (config, mut run) = args.job.plan(world)?;
+    let tflops = args.peak_tflops.or_else(|| common::peak::tflops(world.device(), run.vars.precision()));
+    run.peak_speed = tflops.map(|tflops| world.size() as f64 * tflops * 1e12 / config.flops_per_token());
+    let model = config.build(run.vars.var_builder(world.device()), args.recompute)?;
+    let pass = run.pass_of(args.micro_batches, |_, _, batch| model.loss(&batch.inputs, &batch.targets))?;
+    if let ControlFlow::Break(status) = run.train(pass)? {
         return Ok(status);
     }
-    conclude(&run, &model)?;
+    conclude(&run, &*model, args.micro_batches)?;
     Ok(ExitCode::SUCCESS)
 }

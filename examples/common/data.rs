@@ -1,9 +1,9 @@
-//! What a run learns from, and a token sequence as that.
+//! What a run learns from.
 
-use anyhow::{Result, ensure};
-use candle_core::{Device, Tensor};
+use anyhow::Result;
+use candle_core::Tensor;
+use rand::SeedableRng;
 use rand::rngs::StdRng;
-use rand::{Rng, SeedableRng};
 use std::ops::Range;
 
 /// Tokens and the token that follows each, or images and their classes.
@@ -65,74 +65,4 @@ pub fn seeded(numbers: &[u64]) -> StdRng {
     let mut key = [0; 32];
     key.chunks_mut(8).zip(numbers).for_each(|(bytes, number)| bytes.copy_from_slice(&number.to_le_bytes()));
     StdRng::from_seed(key)
-}
-
-pub struct Corpus {
-    pub tokens: Vec<u32>,
-    /// Tokens from here on are held out.
-    split: usize,
-    pub batch_size: usize,
-    pub context: usize,
-    pub device: Device,
-}
-
-impl Corpus {
-    /// Holds out the last tenth, and at least one window.
-    pub fn new(tokens: Vec<u32>, batch_size: usize, context: usize, device: &Device) -> Result<Self> {
-        let (count, window) = (tokens.len(), context + 1);
-        ensure!(
-            count >= 2 * window,
-            "the text has {count} tokens, but a context of {context} needs at least {}; give a longer text or a smaller --context",
-            2 * window
-        );
-        Ok(Self {
-            split: count - (count / 10).max(window),
-            tokens,
-            batch_size,
-            context,
-            device: device.clone(),
-        })
-    }
-
-    /// Up to `limit` batches' worth of held-out windows, one after another and `rows` at a time.
-    pub fn validation_batches(&self, limit: usize, rows: usize) -> Result<Vec<Batch>> {
-        let starts = (self.split..self.tokens.len() - self.context).step_by(self.context);
-        let starts: Vec<_> = starts.take(limit * self.batch_size).collect();
-        starts.chunks(rows).map(|starts| self.batch(starts)).collect()
-    }
-
-    fn batch(&self, starts: &[usize]) -> Result<Batch> {
-        let windows = |shift: usize| {
-            let tokens = starts.iter().flat_map(|start| &self.tokens[start + shift..][..self.context]);
-            Tensor::from_vec(tokens.copied().collect(), (starts.len(), self.context), &self.device)
-        };
-        Ok(Batch { inputs: windows(0)?, targets: windows(1)?, packing: None })
-    }
-}
-
-impl Data for Corpus {
-    const UNIT: &str = "tokens";
-
-    fn batch_size(&self) -> usize {
-        self.batch_size
-    }
-
-    fn units_in_a_batch(&self) -> usize {
-        self.batch_size * self.context
-    }
-
-    fn describe(&self) -> String {
-        let Self { tokens, batch_size, context, .. } = self;
-        let mut crc = crc32fast::Hasher::new();
-        tokens.iter().for_each(|token| crc.update(&token.to_le_bytes()));
-        let (count, crc) = (tokens.len(), crc.finalize());
-        format!("--batch-size {batch_size} --context {context} and a text of {count} tokens (CRC {crc:08x})")
-    }
-
-    /// Random windows.
-    fn training_rows(&self, seed: u64, step: usize, rows: Range<usize>) -> Result<Batch> {
-        let mut rng = seeded(&[seed, step as u64]);
-        let starts = Vec::from_iter((0..rows.end).map(|_| rng.random_range(0..self.split - self.context)));
-        self.batch(&starts[rows])
-    }
 }

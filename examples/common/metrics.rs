@@ -20,6 +20,8 @@ pub struct Step {
     pub loss_scale: f64,
     pub skipped: bool,
     pub units_per_second: f64,
+    /// Of the devices' arithmetic, from 0 to 1.
+    pub share_of_peak: Option<f64>,
 }
 
 pub struct Validation {
@@ -58,7 +60,8 @@ impl Reporter {
     }
 
     pub fn report(&mut self, step: &Step) -> Result<()> {
-        let message = format!("loss {:.4}  {:.0} {}/s", step.loss, step.units_per_second, self.unit);
+        let mut message = format!("loss {:.4}  {:.0} {}/s", step.loss, step.units_per_second, self.unit);
+        message.extend(step.share_of_peak.map(|share| format!("  {:.1}% of peak", 100.0 * share)));
         // A log file gets no bar, so it gets a line now and then.
         if self.bar.is_hidden()
             && (step.step.is_multiple_of(self.steps.div_ceil(10)) || step.step == self.steps)

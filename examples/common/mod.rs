@@ -3,7 +3,7 @@
 #![allow(dead_code, reason = "each example uses a part")]
 
 pub mod args;
-pub mod byte_job;
+pub mod corpus;
 pub mod data;
 pub mod health;
 pub mod interrupt;
@@ -11,10 +11,15 @@ pub mod launch;
 pub mod metrics;
 pub mod optimizers;
 pub mod outputs;
+pub mod peak;
 pub mod plot;
+pub mod preset;
+pub mod pretraining;
 pub mod resume;
 pub mod sample;
 pub mod source;
 pub mod statistics;
+pub mod token_file;
+pub mod token_windows;
 pub mod trainer;
 pub mod training;

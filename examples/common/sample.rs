@@ -1,6 +1,6 @@
 //! Generates text from a model.
 
-use super::data::Corpus;
+use super::corpus::Corpus;
 use anyhow::{Context, Result};
 use candle_apex::autograd::no_grad;
 use candle_apex::models::LanguageModel;
@@ -19,8 +19,8 @@ pub fn generate(
     vocabulary: usize,
     seed: u64,
 ) -> Result<Vec<u32>> {
-    let (mut tokens, mut rng) =
-        (Vec::from_iter(corpus.tokens.iter().copied().take(8)), StdRng::seed_from_u64(seed));
+    let text = corpus.text().context("a sample needs a text to continue")?;
+    let (mut tokens, mut rng) = (Vec::from_iter(text.iter().copied().take(8)), StdRng::seed_from_u64(seed));
     for _ in 0..count {
         let window = &tokens[tokens.len().saturating_sub(corpus.context)..];
         let logits = no_grad(|| model.logits(&Tensor::new(window, &corpus.device)?.unsqueeze(0)?))?;

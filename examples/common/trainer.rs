@@ -1,7 +1,8 @@
 //! Sets a run up, from the flags and any checkpoint.
 
 use super::args::RunArgs;
-use super::data::{Batch, Corpus, Data};
+use super::corpus::Corpus;
+use super::data::{Batch, Data};
 use super::metrics::{Reporter, Validation};
 use super::optimizers::Choice;
 use super::resume::{Checkpoints, Plan, State};
@@ -10,7 +11,7 @@ use super::{interrupt, launch};
 use crate::say;
 use anyhow::{Context, Result, ensure};
 use candle_apex::amp::{LossScaler, MixedVarMap};
-use candle_apex::autograd::no_grad;
+use candle_apex::autograd::{no_grad, no_retain_graph};
 use candle_apex::device;
 use candle_apex::distributed::{DataParallel, DataParallelConfig, World};
 use candle_apex::lora::Lora;
@@ -44,6 +45,8 @@ pub struct Run<'a, D = Corpus> {
     pub shard_optimizer: bool,
     /// If there are any, nothing else is trained or saved.
     pub lora: Option<Lora>,
+    /// The units a second that would take all the devices' arithmetic, if that is known.
+    pub peak_speed: Option<f64>,
 }
 
 impl<D: Data> Run<'_, D> {
@@ -106,8 +109,8 @@ impl<D: Data> Run<'_, D> {
             // Every target counts alike, whichever part and replica has it.
             let weighed = |index: usize| {
                 let part = batch.part(index, parts)?;
-                let (mean, share) =
-                    (loss(step, index, &part)?, part.counted() as f64 / batch.counted() as f64);
+                let mean = no_retain_graph(|| loss(step, index, &part))?;
+                let share = part.counted() as f64 / batch.counted() as f64;
                 self.world.weigh_loss(&if parts == 1 { mean } else { (mean * share)? }, batch.counted())
             };
             let mut earlier = Vec::new();
@@ -206,13 +209,10 @@ impl<D: Data> Run<'_, D> {
 }
 
 impl Run<'_> {
-    pub fn plain_pass(&self, model: &dyn LanguageModel) -> Result<impl Pass> {
-        self.pass_of(1, |_, _, batch| model.loss(&batch.inputs, &batch.targets))
-    }
-
-    pub fn validation_loss(&self, model: &dyn LanguageModel) -> Result<f64> {
+    /// `parts` are those of a training batch.
+    pub fn validation_loss(&self, model: &dyn LanguageModel, parts: usize) -> Result<f64> {
         let batches = |limit, rows| self.data.validation_batches(limit, rows);
-        self.mean_loss(batches, 1, |batch| model.loss(&batch.inputs, &batch.targets))?
+        self.mean_loss(batches, parts, |batch| model.loss(&batch.inputs, &batch.targets))?
             .context("no text is held out")
     }
 }

@@ -135,6 +135,7 @@ impl<'a, D: Data> Training<'a, D> {
         let reports =
             optimizers.iter().map(|optimizer| optimizer.last_step()).collect::<Result<Vec<_>, _>>()?;
         let units = (self.done - self.first) * self.run.data.units_in_a_batch();
+        let units_per_second = units as f64 / self.started.elapsed().as_secs_f64();
         Ok(Step {
             step: self.done,
             loss: loss.to_scalar()?,
@@ -142,7 +143,8 @@ impl<'a, D: Data> Training<'a, D> {
             grad_norm: reports.iter().flatten().map(|report| report.grad_norm).reduce(f64::hypot),
             loss_scale: status.scale,
             skipped: status.last_step_skipped,
-            units_per_second: units as f64 / self.started.elapsed().as_secs_f64(),
+            units_per_second,
+            share_of_peak: self.run.peak_speed.map(|peak| units_per_second / peak),
         })
     }
 

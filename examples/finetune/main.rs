@@ -165,6 +165,7 @@ fn finetune(args: &Args, world: &World) -> Result<ExitCode> {
         default_lr: if lora.is_some() { 5e-4 } else { 5e-5 },
         shard_optimizer: false,
         lora,
+        peak_speed: None,
     };
     let validation_loss = || {
         let mean = run.mean_loss(

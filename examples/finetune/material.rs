@@ -2,7 +2,8 @@
 
 use crate::Args;
 use crate::chats::{ChatRows, Shape};
-use crate::common::data::{Batch, Corpus, Data};
+use crate::common::corpus::Corpus;
+use crate::common::data::{Batch, Data};
 use crate::common::sample;
 use crate::common::source::decode;
 use crate::family::{Family, Model};

@@ -148,6 +148,7 @@ fn train(args: &Args, world: &World) -> Result<ExitCode> {
         default_lr: if is_pretrained { 3e-4 } else { 2e-3 },
         shard_optimizer: args.shard_optimizer,
         lora: None,
+        peak_speed: None,
     };
     let model = ResNet::new(network.sizes.classes(classes), run.vars.var_builder(device))?;
     let keeps_head = network.sizes.classes == classes;

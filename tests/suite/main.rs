@@ -73,6 +73,8 @@ mod examples_endings;
 #[cfg(not(feature = "cuda"))]
 mod examples_finetune;
 #[cfg(not(feature = "cuda"))]
+mod examples_tokens;
+#[cfg(not(feature = "cuda"))]
 mod examples_vision;
 mod extensions;
 mod fuzz;

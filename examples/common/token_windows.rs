@@ -1,0 +1,78 @@
+//! Cuts files of tokens into windows, and shuffles those without holding a list of them.
+
+use super::data::seeded;
+use super::token_file::TokenFile;
+use anyhow::{Result, ensure};
+use rand::Rng;
+use std::ops::Range;
+
+/// A tenth of a large data set would be far more than a validation reads.
+const MAX_HELD_OUT_TOKENS: usize = 1 << 20;
+
+/// A window has `context + 1` tokens of one file, and starts with the last of the window before it.
+pub struct TokenWindows {
+    files: Vec<TokenFile>,
+    pub context: usize,
+    /// The number of windows up to the end of each file.
+    ends: Vec<usize>,
+    /// The windows that are trained on come first.
+    held_out: Range<usize>,
+}
+
+impl TokenWindows {
+    /// Holds out the last tenth, and at least one window.
+    pub fn new(files: Vec<TokenFile>, context: usize) -> Result<Self> {
+        let (mut count, mut ends) = (0, Vec::new());
+        for file in &files {
+            count += file.len.saturating_sub(1) / context;
+            ends.push(count);
+        }
+        ensure!(
+            count >= 2,
+            "--tokens has {} tokens, which fill {count} windows of {context} and one more; give enough for two, or a smaller --context",
+            files.iter().map(|file| file.len).sum::<usize>()
+        );
+        let held_out = (count / 10).min(MAX_HELD_OUT_TOKENS / context).max(1);
+        Ok(Self { files, context, ends, held_out: count - held_out..count })
+    }
+
+    pub fn held_out(&self) -> Range<usize> {
+        self.held_out.clone()
+    }
+
+    pub fn read(&self, window: usize) -> Result<Vec<u32>> {
+        let file = self.ends.partition_point(|&end| end <= window);
+        let before = self.ends[..file].last().unwrap_or(&0);
+        self.files[file].read((window - before) * self.context, self.context + 1)
+    }
+
+    /// The window at this `place` in a run. Each epoch has every one that is not held out once, in an order of its own.
+    pub fn shuffled(&self, seed: u64, place: usize) -> usize {
+        let count = self.held_out.start as u64;
+        let keys: [[u64; 2]; 4] = seeded(&[seed, place as u64 / count, 2]).random();
+        let bits = count.next_power_of_two().ilog2().max(2);
+        // Each step permutes the numbers of that many bits. Repeating them until one is in range permutes the range.
+        let round = |index: u64, [factor, term]: [u64; 2]| {
+            let mixed = index.wrapping_mul(factor | 1).wrapping_add(term) % (1 << bits);
+            mixed ^ (mixed >> (bits / 2))
+        };
+        let mut index = place as u64 % count;
+        loop {
+            index = keys.into_iter().fold(index, round);
+            if index < count {
+                return index as usize;
+            }
+        }
+    }
+
+    /// It leaves the paths out, so that a run resumes wherever the files lie.
+    pub fn describe(&self) -> String {
+        let mut crc = crc32fast::Hasher::new();
+        for file in &self.files {
+            crc.update(&(file.len as u64).to_le_bytes());
+            crc.update(&file.crc.to_le_bytes());
+        }
+        let tokens: usize = self.files.iter().map(|file| file.len).sum();
+        format!("{tokens} tokens in {} files (CRC of their ends {:08x})", self.files.len(), crc.finalize())
+    }
+}

@@ -71,7 +71,7 @@ impl<'a> Import<'a> {
         if vars.len() == 0 {
             bail!("Import::load: the MixedVarMap is empty; build the model first");
         }
-        self.fill(path.as_ref(), &self.sources(&index::open(path.as_ref())?)?, vars)
+        self.fill(path.as_ref(), &self.sources(&index::open(path.as_ref())?)?, vars, false)
     }
 
     /// Runs `build`, which makes a model from the map's builders, and then [`load`](Self::load). No weight that the
@@ -87,13 +87,15 @@ impl<'a> Import<'a> {
         let names = sources.keys().chain(self.ties.iter().flatten());
         let pending: BTreeSet<_> =
             names.filter(|name| sources.contains_key(self.root(name))).cloned().collect();
+        let is_new = vars.len() == 0;
         vars.try_build(
             |rules| rules.pending = Some(Arc::new(move |name| pending.contains(name))),
-            || Ok((build()?, self.fill(path.as_ref(), &sources, vars)?)),
+            || Ok((build()?, self.fill(path.as_ref(), &sources, vars, is_new)?)),
         )
     }
 
-    fn fill(&self, path: &Path, sources: &Sources, vars: &MixedVarMap) -> Result<LoadReport> {
+    /// A model that `is_new` is dropped after an error, so its NF4 weights need not be read twice.
+    fn fill(&self, path: &Path, sources: &Sources, vars: &MixedVarMap, is_new: bool) -> Result<LoadReport> {
         let (mut report, mut conflicts) = (LoadReport::default(), Vec::new());
         let (mut plan, mut used) = (Vec::new(), BTreeSet::new());
         for parameter in vars.model_parameters() {
@@ -110,6 +112,11 @@ impl<'a> Import<'a> {
         let unused = sources.iter().filter(|(root, _)| !used.contains(root)).flat_map(|(_, sources)| sources);
         report.unexpected = unused.map(|source| source.name.into()).collect();
         let report = report.check(path, &conflicts, self.partial, "`rename` or `partial`")?;
+        for (parameter, source) in &plan {
+            if !is_new && parameter.quantized().is_some() {
+                parameter.check_quantizable(&source.read_narrowed()?)?;
+            }
+        }
 
         let _claim = vars.storages().write();
         let (direct, converted): (Vec<_>, Vec<_>) =
@@ -124,12 +131,7 @@ impl<'a> Import<'a> {
         )?;
         direct.iter().try_for_each(|(parameter, _)| parameter.master().reset_to(&parameter.var))?;
         for (parameter, source) in converted {
-            let values = source.read()?;
-            parameter.set_value(&if values.dtype() == DType::F64 {
-                values.to_dtype(DType::F32)?
-            } else {
-                values
-            })?;
+            parameter.set_value(&source.read_narrowed()?)?;
         }
         Ok(report)
     }

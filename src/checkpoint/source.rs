@@ -91,6 +91,12 @@ impl Source<'_> {
         };
         if self.transposed { values.t()?.contiguous() } else { Ok(values) }
     }
+
+    /// The same, with f64 rounded to f32.
+    pub fn read_narrowed(&self) -> Result<Tensor> {
+        let values = self.read()?;
+        if values.dtype() == DType::F64 { values.to_dtype(DType::F32) } else { Ok(values) }
+    }
 }
 
 /// Of one shape, and on the host. It takes a part at a time, since a tied table may be large.

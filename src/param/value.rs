@@ -39,6 +39,11 @@ impl Parameter {
         Ok(value)
     }
 
+    /// Refuses floats on the host that NF4 cannot hold.
+    pub fn check_quantizable(&self, value: &Tensor) -> Result<()> {
+        adapted::quantize(&self.name, value).map(drop)
+    }
+
     /// From a dense tensor on any device: floats of at most 32 bits, or for integers their own dtype.
     pub fn set_value(&self, value: &Tensor) -> Result<()> {
         let device = self.var.device();

@@ -266,6 +266,22 @@ fn replicas_train_as_one_process(device: &Device) -> Result<()> {
 }
 
 #[test]
+fn an_import_that_nf4_cannot_hold_changes_nothing() -> Result<()> {
+    let (vars, device, names) = (map(Precision::F32, true), &Device::Cpu, ["a", "b_proj", "c_proj"]);
+    for name in names {
+        linear_no_bias(64, 2, vars.var_builder(device).pp(name))?;
+    }
+    let weights = || names.map(|name| vars.master(&format!("{name}.weight")).map(|weight| values(&weight)));
+    let (before, file) = (weights().map(Result::unwrap), tempfile::NamedTempFile::new()?);
+    let filled = |(name, value)| Ok((format!("{name}.weight"), Tensor::full(value, (2, 64), device)?));
+    let tensors = names.into_iter().zip([1.0, 2.0, f32::NAN]).map(filled).collect::<Result<_>>()?;
+    candle_core::safetensors::save(&tensors, &file)?;
+    assert_error(checkpoint::Import::new().load(&file, &vars), &["c_proj.weight", "not finite"]);
+    assert_eq!(weights().map(Result::unwrap), before);
+    Ok(())
+}
+
+#[test]
 fn what_would_leave_an_adapter_unused_is_refused() -> Result<()> {
     let (vars, device) = (MixedVarMap::new(Precision::F32), &Device::Cpu);
     let build = |config| Lora::build(config, &vars, || pretrained("llama2", &vars, device));

@@ -1,8 +1,8 @@
 // What attention's kernels are given. src/kernels/cuda/attention/args.rs mirrors it.
 #pragma once
+#include "../barrier.cuh"
 #include "../random.cuh"
 #include "../spans.cuh"
-#include "../tile.cuh"
 
 // A tensor as [batch, head, time, size], with strides in elements that are multiples of 8.
 struct View {
@@ -12,11 +12,6 @@ struct View {
   __device__ T* at(u32 batch, u32 head, u32 time) const {
     return static_cast<T*>(base) + batch * batch_stride + head * head_stride + time * stride;
   }
-};
-
-// The driver's description of a view, for Hopper's TMA.
-struct alignas(64) TensorMap {
-  u64 words[16];
 };
 
 enum Operand { Q, K, V, DOUT };
@@ -68,6 +63,3 @@ struct Variant {
 };
 
 __device__ __forceinline__ int tiles_of(int length) { return u32(length + TILE - 1) / TILE; }
-
-// Tells the compiler that all lanes have this value, so that it can go in a uniform register, as wgmma's addresses must.
-__device__ __forceinline__ int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }

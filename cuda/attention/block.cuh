@@ -167,7 +167,7 @@ struct Block {
       if (!SOLO) barriers.empty[slot].init(ALL_ARRIVE ? blockDim.x : blockDim.x / WARP), barriers.finished[slot] = 0;
     }
 #ifdef HOPPER
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    fence_for_tma();
 #endif
   }
 

@@ -4,33 +4,7 @@
 #include "../async_copy.cuh"
 #include "args.cuh"
 
-// Its phases alternate in parity. One ends when its arrivals have come, and the bytes that they announced.
-struct Barrier {
-  u64 state;
-
-  __device__ __forceinline__ u32 address() const { return __cvta_generic_to_shared(this); }
-  __device__ __forceinline__ void init(u32 arrivals) { asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory"); }
-  __device__ __forceinline__ void arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory"); }
-
-  __device__ __forceinline__ void await(u32 parity) const {
 #ifdef HOPPER
-#define POLL "try_wait"
-#else
-#define POLL "test_wait"
-#endif
-    asm volatile("{ .reg .pred done; again: mbarrier." POLL ".parity.shared.b64 done, [%0], %1; @!done bra again; }" ::"r"(address()), "r"(parity) : "memory");
-#undef POLL
-  }
-};
-
-#ifdef HOPPER
-
-// True for one lane of a whole warp. Unlike a test of the lane, it lets the compiler keep TMA's arguments in uniform registers.
-__device__ __forceinline__ bool is_elected() {
-  u32 elected;
-  asm volatile("{ .reg .pred own; elect.sync _|own, 0xffffffff; selp.u32 %0, 1, 0, own; }" : "=r"(elected));
-  return elected;
-}
 
 // One phase of a barrier.
 struct Copies {
@@ -39,9 +13,7 @@ struct Copies {
 
   static __device__ __forceinline__ bool takes_part() { return uniform(threadIdx.x / WARP) == 0 && is_elected(); }
 
-  __device__ __forceinline__ Copies(Barrier& full, u32 bytes) : barrier(full.address()) {
-    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
-  }
+  __device__ __forceinline__ Copies(Barrier& full, u32 bytes) : barrier(full.address()) { full.announce(bytes); }
 
   // What lies outside the tensor arrives as zeros.
   template <class T>

@@ -54,6 +54,7 @@ pub mod transfer;
 mod allocations;
 mod gpu;
 mod pinned;
+mod tensor_map;
 
 pub use allocations::can_be_tracked;
 pub use gpu::Gpu;

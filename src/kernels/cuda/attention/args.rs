@@ -1,14 +1,13 @@
 //! The mirror of `cuda/attention/args.cuh`.
 
-use super::plan::{IS_HOPPER, TILE};
 use crate::kernels::attention::Flash;
 use crate::kernels::cuda::Gpu;
 use crate::kernels::cuda::pointwise::DropoutArgs;
 use crate::kernels::cuda::spans::VisibilityArgs;
+use crate::kernels::cuda::tensor_map::{IS_HOPPER, TILE, TensorMap};
 use crate::kernels::dense;
 use candle_core::cuda::WrapErr;
 use candle_core::{Result, Tensor};
-use cudarc::driver::sys;
 
 const CHUNK_BYTES: usize = 16;
 
@@ -26,38 +25,13 @@ impl View {
         let stride = |axis: usize| if tensor.dims()[axis] == 1 { 0 } else { tensor.stride()[axis] as u64 };
         Ok(Self { base: gpu.address(tensor)?, strides: std::array::from_fn(stride) })
     }
-}
 
-#[derive(Clone, Copy, Default)]
-#[repr(C, align(64))]
-struct TensorMap([u64; 16]);
-
-impl TensorMap {
     /// For tiles of a view of halves.
-    fn of(view: View, shape: &[usize]) -> Result<Self> {
+    fn map(self, shape: &[usize]) -> Result<TensorMap> {
         let sides: [u64; 4] = std::array::from_fn(|axis| shape[3 - axis] as u64);
         let strides: [u64; 3] =
-            std::array::from_fn(|axis| (2 * view.strides[2 - axis]).max(CHUNK_BYTES as u64));
-        let mut map = Self::default();
-        // SAFETY: the map has the driver's size and alignment, and each list is as long as four axes need. Nothing is
-        // read at the address.
-        let status = unsafe {
-            sys::cuTensorMapEncodeTiled(
-                (&raw mut map).cast(),
-                sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
-                4,
-                std::ptr::without_provenance_mut(view.base as usize),
-                sides.as_ptr(),
-                strides.as_ptr(),
-                [TILE as u32, TILE as u32, 1, 1].as_ptr(),
-                [1; 4].as_ptr(),
-                sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
-                sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
-                sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-            )
-        };
-        status.result().w().map(|()| map)
+            std::array::from_fn(|axis| (2 * self.strides[2 - axis]).max(CHUNK_BYTES as u64));
+        TensorMap::new(self.base, &sides, &strides, TILE)
     }
 }
 
@@ -153,7 +127,7 @@ impl AttentionArgs {
         for (index, input) in call.qkv.iter().chain(dout).enumerate() {
             args.inputs[index] = View::of(gpu, input)?;
             if IS_HOPPER {
-                args.maps[index] = TensorMap::of(args.inputs[index], input.dims())?;
+                args.maps[index] = args.inputs[index].map(input.dims())?;
             }
         }
         Ok(args)

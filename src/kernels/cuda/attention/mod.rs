@@ -1,12 +1,13 @@
 mod args;
 mod plan;
 
+use super::tensor_map::TILE;
 use super::{Gpu, Launch, Module};
 use crate::kernels::attention::{Flash, Scoring};
 use crate::kernels::device::empty;
 use args::{AttentionArgs, ChunkedMask, View};
 use candle_core::{Context, DType, Result, Tensor};
-use plan::{Pass, Plan, TILE};
+use plan::{Pass, Plan};
 
 const MODULE: Module = module!("attention");
 

@@ -1,11 +1,7 @@
 //! How each of attention's kernels is launched.
 
 use crate::kernels::attention::Scoring;
-
-pub const TILE: usize = 64;
-
-/// Whether `build.rs` compiled the kernels for TMA and wgmma.
-pub const IS_HOPPER: bool = option_env!("CANDLE_APEX_HOPPER").is_some();
+use crate::kernels::cuda::tensor_map::{IS_HOPPER, TILE};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Pass {
@@ -51,9 +47,9 @@ impl Plan {
     /// `None` if the GPU has too little shared memory.
     pub fn new(pass: Pass, scoring: &Scoring, size: usize, max_shared_bytes: usize) -> Option<Self> {
         let mask_bytes = scoring.mask.as_ref().map(|mask| mask.dtype().size_in_bytes());
+        let panels = panels(size);
         let has_options = mask_bytes.is_some() || scoring.cap.is_some() || scoring.dropout.is_some();
-        let mut plan =
-            Self { pass, panels: panels(size), has_options, height: 1, mask_bytes, warpgroups: 1, slots: 4 };
+        let mut plan = Self { pass, panels, has_options, height: 1, mask_bytes, warpgroups: 1, slots: 4 };
         if IS_HOPPER {
             plan.tune_for_hopper();
         }

@@ -2,9 +2,7 @@
 //!
 //! The layout is that of bitsandbytes: blocks run through the flat tensor, and a byte has its first code in its upper half.
 
-use super::cpu;
-use super::matmul::narrowed;
-use candle_core::{DType, Device, Result, Shape, Tensor};
+use candle_core::{DType, Result, Shape, Tensor};
 
 pub const BLOCK: usize = 64;
 
@@ -36,49 +34,14 @@ pub struct Nf4 {
     pub absmax: Tensor,
 }
 
-/// From contiguous floats on the host, and to the host. A block with a value that is not finite gets such an `absmax`.
+/// From dense floats, on their device. A block with a value that is not finite gets such an `absmax`.
 pub fn quantize(values: &Tensor) -> Result<Nf4> {
-    let blocks = values.elem_count().div_ceil(BLOCK);
-    let (codes, absmax) = cpu::nf4::quantize(values, blocks)?;
-    Ok(Nf4 {
-        codes: Tensor::from_vec(codes, (blocks, BLOCK / 2), &Device::Cpu)?,
-        absmax: Tensor::from_vec(absmax, (blocks, 1), &Device::Cpu)?,
-    })
-}
-
-/// The two levels that each byte stands for.
-pub fn pairs(device: &Device) -> Result<Tensor> {
-    let levels = (0..256).flat_map(|byte| [LEVELS[byte >> 4], LEVELS[byte & 15]]);
-    Tensor::from_vec(levels.collect(), (256, 2), device)
+    on_device!(values.device(), nf4::quantize(values, values.elem_count().div_ceil(BLOCK)))
 }
 
 impl Nf4 {
-    /// Each level times its block's `absmax`, rounded once to `dtype`. `table` is from [`pairs`].
-    pub fn dequantize(&self, table: &Tensor, shape: &Shape, dtype: DType) -> Result<Tensor> {
-        let blocks = match self.codes.device() {
-            Device::Cpu => cpu::nf4::dequantize(self)?,
-            _ => self.by_stock_ops(table)?,
-        };
-        narrowed(blocks.flatten_all()?.narrow(0, 0, shape.elem_count())?, dtype)?.reshape(shape)
-    }
-
-    fn by_stock_ops(&self, table: &Tensor) -> Result<Tensor> {
-        // candle takes an index's largest value for padding, and 255 is a code.
-        let levels = table.index_select(&self.codes.flatten_all()?.to_dtype(DType::U32)?, 0)?;
-        levels.reshape(((), BLOCK))?.broadcast_mul(&self.absmax)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn stock_ops_dequantize_as_the_cpu_kernel_does() -> Result<()> {
-        let codes = Tensor::from_iter(0..=255u8, &Device::Cpu)?.reshape((8, 32))?;
-        let weight = Nf4 { codes, absmax: (Tensor::arange(0f32, 8.0, &Device::Cpu)? * 0.37)?.unsqueeze(1)? };
-        let expected = cpu::nf4::dequantize(&weight)?.to_vec2::<f32>()?;
-        assert_eq!(weight.by_stock_ops(&pairs(&Device::Cpu)?)?.to_vec2::<f32>()?, expected);
-        Ok(())
+    /// Each level times its block's `absmax`, rounded once to `dtype`.
+    pub fn dequantize(&self, shape: &Shape, dtype: DType) -> Result<Tensor> {
+        on_device!(self.codes.device(), nf4::dequantize(self, shape.elem_count(), dtype))?.reshape(shape)
     }
 }

@@ -68,8 +68,6 @@ pub struct Quantized {
     pub weight: Nf4,
     /// It owns `weight.absmax`. The codes are the variable of the weight's own parameter.
     pub absmax: Arc<Parameter>,
-    /// From [`nf4::pairs`].
-    pub table: Tensor,
 }
 
 pub struct Adapted {
@@ -127,7 +125,7 @@ impl Adapted {
     /// The weight without its adapter, in a float dtype that may be wider than its own.
     pub fn base(&self, dtype: candle_core::DType) -> Result<Tensor> {
         match &self.quantized {
-            Some(Quantized { weight, table, .. }) => weight.dequantize(table, self.handed.shape(), dtype),
+            Some(Quantized { weight, .. }) => weight.dequantize(self.handed.shape(), dtype),
             None if dtype == self.handed.dtype() => Ok(self.handed.clone()),
             None => cast(&self.handed, dtype),
         }
@@ -152,7 +150,7 @@ impl std::fmt::Debug for Adapted {
     }
 }
 
-/// Contiguous floats on the host, as NF4 on the host.
+/// Dense floats as NF4, on their device.
 pub fn quantize(name: &str, values: &Tensor) -> Result<Nf4> {
     let quantized = nf4::quantize(values)?;
     if !quantized.absmax.flatten_all()?.to_vec1::<f32>()?.iter().all(|absmax| absmax.is_finite()) {

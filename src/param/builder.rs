@@ -43,14 +43,20 @@ impl Rules {
         self.freezes.iter().rfind(|(test, _)| test(name)).is_some_and(|rule| rule.1)
     }
 
-    /// On the host, in f32. `None` if they are to be imported.
-    fn initial_values(&self, Request { name, shape, init, dtype, .. }: Request) -> Result<Option<Tensor>> {
+    /// In f32. `None` if they are to be imported.
+    fn initial_values(
+        &self,
+        Request { name, shape, init, dtype, device }: Request,
+    ) -> Result<Option<Tensor>> {
         if self.pending.as_ref().is_some_and(|test| test(name)) {
             return Ok(None);
         }
+        if init::is_zero(init) {
+            return Tensor::zeros(shape, DType::F32, device).map(Some);
+        }
         let exact = Tensor::from_vec(init::values(self.seed, name, shape, init)?, shape, &Device::Cpu)?;
         check::fits(format_args!("the initial value of {name:?}, {init:?},"), &exact, dtype)?;
-        Ok(Some(exact))
+        exact.to_device(device).map(Some)
     }
 }
 
@@ -69,7 +75,6 @@ impl Backend {
         let (var, exact) = if dtype.is_int() {
             (Var::from_tensor(&init::integers(name, shape, init, dtype)?.to_device(device)?)?, None)
         } else if let Some(exact) = rules.initial_values(request)? {
-            let exact = exact.to_device(device)?;
             let value = if dtype == DType::F32 { exact.clone() } else { cast(&exact, dtype)? };
             (Var::from_tensor(&value)?, Some(exact))
         } else {
@@ -94,7 +99,7 @@ impl Backend {
         let (codes, absmax) = match rules.initial_values(request)? {
             Some(values) => {
                 let Nf4 { codes, absmax } = super::adapted::quantize(name, &values)?;
-                (Var::from_tensor(&codes.to_device(device)?)?, Var::from_tensor(&absmax.to_device(device)?)?)
+                (Var::from_tensor(&codes)?, Var::from_tensor(&absmax)?)
             }
             None => (
                 Var::zeros((blocks, nf4::BLOCK / 2), DType::U8, device)?,
@@ -103,10 +108,7 @@ impl Backend {
         };
         let weight = Nf4 { codes: codes.as_detached_tensor(), absmax: absmax.as_detached_tensor() };
         let absmax = self.adopt(&format!("{name}.absmax"), absmax, Role::Constant).register(true);
-        Ok((
-            self.adopt(name, codes, Role::Constant),
-            Quantized { weight, absmax, table: nf4::pairs(device)? },
-        ))
+        Ok((self.adopt(name, codes, Role::Constant), Quantized { weight, absmax }))
     }
 
     /// It starts as PEFT's does, by adding nothing.
@@ -149,11 +151,11 @@ impl Backend {
         let adapter =
             target.map(|(shared, layer)| self.adapter(rules, shared, layer, request)).transpose()?;
         let handed = match (&quantized, &adapter) {
-            (None, None) => return Ok(parameter),
-            (None, Some(_)) => parameter.var.as_detached_tensor(),
-            (Some(_), _) => Tensor::new(f32::NAN, device)?.to_dtype(dtype)?.broadcast_as(shape)?,
+            (None, None) => None,
+            (None, Some(_)) => Some(parameter.var.as_detached_tensor()),
+            (Some(_), _) => Some(Tensor::new(f32::NAN, device)?.to_dtype(dtype)?.broadcast_as(shape)?),
         };
-        parameter.adapted = Some(Adapted::new(name, handed, quantized, adapter));
+        parameter.adapted = handed.map(|handed| Adapted::new(name, handed, quantized, adapter));
         Ok(parameter)
     }
 

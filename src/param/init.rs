@@ -40,6 +40,11 @@ pub fn values(seed: u64, name: &str, shape: &Shape, init: Init) -> Result<Vec<f3
     Ok(Stream::new(seed, name).values(len, matches!(distribution, Normal), offset, spread))
 }
 
+/// Such values need not go through the host.
+pub fn is_zero(init: Init) -> bool {
+    matches!(init, Init::Const(value) if value.to_bits() == 0)
+}
+
 /// On the host. Integers start from a constant.
 pub fn integers(name: &str, shape: &Shape, init: Init, dtype: DType) -> Result<Tensor> {
     if let Init::Const(value) = init {

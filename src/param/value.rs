@@ -50,8 +50,8 @@ impl Parameter {
         let Some(Quantized { absmax, .. }) = self.quantized() else {
             return self.set(&copy_to(value, device)?);
         };
-        let quantized = adapted::quantize(&self.name, &value.to_device(&Device::Cpu)?)?;
-        self.set(&copy_to(&quantized.codes, device)?)?;
-        absmax.set(&copy_to(&quantized.absmax, device)?)
+        let quantized = adapted::quantize(&self.name, &copy_to(value, device)?)?;
+        self.set(&quantized.codes)?;
+        absmax.set(&quantized.absmax)
     }
 }

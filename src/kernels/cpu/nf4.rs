@@ -2,13 +2,14 @@ use super::rows::{for_each_row_of, reading_f32, writing_f32};
 use super::simd::vectorized;
 use super::table::{reading, required, spread};
 use crate::kernels::device::empty;
+use crate::kernels::matmul::narrowed;
 use crate::kernels::nf4::{BLOCK, LEVELS, Nf4};
 use candle_core::{DType, Device, Result, Storage, Tensor, bail};
 
 /// Blocks in one task.
 const BAND: usize = 1024;
 
-pub fn quantize(values: &Tensor, blocks: usize) -> Result<(Vec<u8>, Vec<f32>)> {
+pub fn quantize(values: &Tensor, blocks: usize) -> Result<Nf4> {
     let (len, mut codes, mut absmax) = (values.elem_count(), vec![0; blocks * BLOCK / 2], vec![0.0; blocks]);
     reading([Some(values)], |[values]| {
         let values = required(values)?;
@@ -29,7 +30,10 @@ pub fn quantize(values: &Tensor, blocks: usize) -> Result<(Vec<u8>, Vec<f32>)> {
         });
         Ok(())
     })?;
-    Ok((codes, absmax))
+    Ok(Nf4 {
+        codes: Tensor::from_vec(codes, (blocks, BLOCK / 2), &Device::Cpu)?,
+        absmax: Tensor::from_vec(absmax, (blocks, 1), &Device::Cpu)?,
+    })
 }
 
 #[inline(always)]
@@ -45,8 +49,7 @@ fn quantize_block(block: &[f32; BLOCK]) -> ([u8; BLOCK / 2], f32) {
     (std::array::from_fn(|index| (codes[2 * index] << 4 | codes[2 * index + 1]) as u8), absmax)
 }
 
-/// f32 `[blocks, 64]`.
-pub fn dequantize(Nf4 { codes, absmax }: &Nf4) -> Result<Tensor> {
+pub fn dequantize(Nf4 { codes, absmax }: &Nf4, len: usize, dtype: DType) -> Result<Tensor> {
     let out = empty((absmax.elem_count(), BLOCK), DType::F32, &Device::Cpu)?;
     let (storage, layout) = codes.storage_and_layout();
     let Storage::Cpu(storage) = &*storage else { bail!("NF4's codes are not on the CPU") };
@@ -69,5 +72,5 @@ pub fn dequantize(Nf4 { codes, absmax }: &Nf4) -> Result<Tensor> {
             )
         })
     })?;
-    Ok(out)
+    narrowed(out.flatten_all()?.narrow(0, 0, len)?, dtype)
 }

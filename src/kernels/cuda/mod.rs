@@ -36,6 +36,7 @@ pub mod matmul;
 pub mod muon;
 #[cfg(feature = "nccl")]
 pub mod nccl;
+pub mod nf4;
 pub mod norm;
 pub mod novograd;
 pub mod pair_loss;

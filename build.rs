@@ -10,7 +10,7 @@ use std::process::{Command, ExitCode};
 
 const OLDEST_GPU: u32 = 75;
 
-/// If this is set, Hopper gets the attention kernels of other GPUs, so that they can be tested on it.
+/// If this is set, Hopper gets the attention and the products of other GPUs, so that they can be tested on it.
 const PORTABLE_ATTENTION: &str = "CANDLE_APEX_PORTABLE_ATTENTION";
 
 fn main() -> ExitCode {
@@ -57,7 +57,7 @@ fn compile_kernels() -> Result<(), String> {
         let job = Command::new(&nvcc)
             .args(["-fatbin", "-std=c++17", "-O3", "--expt-relaxed-constexpr"])
             .args(host_compiler.iter().flatten())
-            .arg(code_for(sm, uses_wgmma && name == "attention.cu"))
+            .arg(code_for(sm, uses_wgmma && (name == "attention.cu" || name == "gemm.cu")))
             .arg(&source)
             .arg("-o")
             .arg(out_dir.join(name).with_extension("fatbin"))

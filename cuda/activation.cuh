@@ -7,6 +7,16 @@ enum Gelu : u32 { NO_GELU, GELU_TANH, GELU_ERF };
 
 __device__ __forceinline__ float sigmoid(float x) { return __fdividef(1, 1 + fast_exp(-x)); }
 
+// silu(gate) · up, and its gradients.
+struct Swiglu {
+  const float gate, up, s;
+
+  __device__ __forceinline__ Swiglu(float gate, float up) : gate(gate), up(up), s(sigmoid(gate)) {}
+  __device__ __forceinline__ float value() const { return gate * s * up; }
+  __device__ __forceinline__ float dgate(float dy) const { return dy * up * s * fmaf(gate, 1 - s, 1); }
+  __device__ __forceinline__ float dup(float dy) const { return dy * (gate * s); }
+};
+
 // GELU is x times this gate. (1 + tanh u) / 2 is the sigmoid of 2u.
 __device__ __forceinline__ float gelu_gate(Gelu kind, float x) {
   if (kind == GELU_ERF) return 0.5f + 0.5f * erff(x * 0.70710678f);

@@ -11,10 +11,15 @@ __device__ __forceinline__ void follow_previous_kernel() {
 #endif
 }
 
-#define KERNEL(name, Args, ...)                                                                      \
-  __device__ __forceinline__ void name##_body(const Args& args);                                     \
-  extern "C" __global__ void __launch_bounds__(__VA_ARGS__) name(const __grid_constant__ Args args) { \
-    follow_previous_kernel();                                                                        \
-    name##_body(args);                                                                               \
-  }                                                                                                  \
+#define KERNEL_WITH(attributes, name, Args)                                      \
+  __device__ __forceinline__ void name##_body(const Args& args);                 \
+  extern "C" __global__ void attributes name(const __grid_constant__ Args args) { \
+    follow_previous_kernel();                                                    \
+    name##_body(args);                                                           \
+  }                                                                              \
   __device__ __forceinline__ void name##_body(const Args& args)
+
+#define KERNEL(name, Args, ...) KERNEL_WITH(__launch_bounds__(__VA_ARGS__), name, Args)
+
+// One whose blocks run in clusters of this many.
+#define CLUSTER_KERNEL(name, Args, blocks, ...) KERNEL_WITH(__cluster_dims__(blocks) __launch_bounds__(__VA_ARGS__), name, Args)

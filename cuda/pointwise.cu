@@ -59,14 +59,13 @@ GELU(gelu_tanh, GELU_TANH)
 GELU(gelu_erf, GELU_ERF)
 
 KERNEL(silu_mul, PointwiseArgs, THREADS) {
-  map<2, 1>(args, [](u64, auto& in, auto& out) { out[0] = in[0] * sigmoid(in[0]) * in[1]; });
+  map<2, 1>(args, [](u64, auto& in, auto& out) { out[0] = Swiglu(in[0], in[1]).value(); });
 }
 
 KERNEL(silu_mul_backward, PointwiseArgs, THREADS) {
   map<3, 2>(args, [](u64, auto& in, auto& out) {
-    const float gate = in[0], up = in[1], dy = in[2], s = sigmoid(gate);
-    out[0] = dy * up * s * fmaf(gate, 1 - s, 1);
-    out[1] = dy * gate * s;
+    const Swiglu swiglu(in[0], in[1]);
+    out[0] = swiglu.dgate(in[2]), out[1] = swiglu.dup(in[2]);
   });
 }
 

@@ -43,13 +43,14 @@ pub fn attach<const N: usize, B: Backward>(
     join(sources, reads, outputs.into(), |detached| make_backward(array(detached))).map(array)
 }
 
-/// [`attach`] for any number of outputs, of an op whose backward reads nothing.
+/// [`attach`] for any number of outputs, which backward does not read.
 pub fn attach_many(
     inputs: &[Option<&Tensor>],
+    reads: &[&Tensor],
     outputs: Vec<Output>,
     backward: impl Backward,
 ) -> Result<Vec<Tensor>> {
-    join(sources_of(inputs.iter().copied())?, [], outputs, |_| backward)
+    join(sources_of(inputs.iter().copied())?, reads.iter().copied(), outputs, |_| backward)
 }
 
 /// [`attach`] for an op whose one output is on `device`, and whose one input is elsewhere.

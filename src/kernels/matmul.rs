@@ -3,7 +3,8 @@
 use super::axpby::{cast, copy_into};
 use super::dense;
 use super::device::empty;
-use candle_core::{DType, Result, Tensor, bail};
+use super::fp8::Scale;
+use candle_core::{DType, Device, Result, Tensor, bail};
 
 /// Some releases of cuBLASLt fail past 65,535 matrices.
 const MAX_BATCH: usize = 1 << 15;
@@ -32,9 +33,33 @@ pub fn operand(tensor: &Tensor) -> Result<Tensor> {
 /// `a·b + bias` of [`operand`]s, as a new tensor of `dtype`.
 pub fn product(a: &Tensor, b: &Tensor, bias: Option<&Tensor>, dtype: DType) -> Result<Tensor> {
     let shape = [&a.dims()[..a.rank() - 1], &b.dims()[b.rank() - 1..]].concat();
-    let out = empty(shape, if a.device().is_cpu() { DType::F32 } else { dtype }, a.device())?;
+    let out = empty(shape, result_dtype(dtype, a.device()), a.device())?;
     Product { a, b, bias, accumulate: false, out: &out }.run()?;
     narrowed(out, dtype)
+}
+
+/// The dtype of operands that come from `dtype`, and of their product.
+pub fn result_dtype(dtype: DType, device: &Device) -> DType {
+    if device.is_cpu() { DType::F32 } else { dtype }
+}
+
+/// `out = scale · a·b` of [`operand`]s, rounded once.
+pub fn scaled_product_into(out: &Tensor, a: &Tensor, b: &Tensor, scale: f64) -> Result<()> {
+    Product { a, b, bias: None, accumulate: false, out }
+        .run_scaled(Scaling { alpha: scale as f32, fp8: None })
+}
+
+/// What multiplies `a·b`.
+#[derive(Clone, Copy)]
+pub struct Scaling<'a> {
+    pub alpha: f32,
+    /// Those of `a` and `b`, if they are FP8 on a GPU.
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
+    pub fp8: Option<[&'a Scale; 2]>,
+}
+
+impl Scaling<'_> {
+    pub const NONE: Self = Self { alpha: 1.0, fp8: None };
 }
 
 /// A result that was worked out from [`operand`]s, in the `dtype` that they came from.
@@ -51,7 +76,7 @@ pub fn product_with_gelu(a: &Tensor, b: &Tensor, bias: &Tensor) -> Result<Option
     let suits = a.dtype() == DType::BF16 && rows * depth * columns > 0 && (depth | columns).is_multiple_of(8);
     match a.device() {
         #[cfg(feature = "cuda")]
-        candle_core::Device::Cuda(gpu) if suits => {
+        Device::Cuda(gpu) if suits => {
             let new = || empty((rows, columns), a.dtype(), a.device());
             let (out, before) = (new()?, new()?);
             let call = Product { a, b, bias: Some(bias), accumulate: false, out: &out };
@@ -80,6 +105,21 @@ impl Product<'_> {
     }
 
     pub fn run(&self) -> Result<()> {
+        self.run_scaled(Scaling::NONE)
+    }
+
+    /// For `a` and `b` in FP8, each with its depth contiguous. One that has a bias does not accumulate.
+    pub fn run_in_fp8(&self, scales: [&Scale; 2]) -> Result<()> {
+        let scaling = Scaling { alpha: 1.0, fp8: Some(scales) };
+        // cuBLASLt has no f32 bias for these.
+        let Some(bias) = self.bias.filter(|bias| bias.dtype() == DType::F32) else {
+            return self.run_scaled(scaling);
+        };
+        copy_into(self.out, &dense(&bias.broadcast_as(self.out.shape())?)?)?;
+        Product { bias: None, accumulate: true, ..*self }.run_scaled(scaling)
+    }
+
+    fn run_scaled(&self, scaling: Scaling) -> Result<()> {
         let [a, b, out] = self.matrices()?;
         match self.bias {
             _ if self.out.elem_count() == 0 || (a.columns == 0 && self.accumulate) => Ok(()),
@@ -90,9 +130,9 @@ impl Product<'_> {
             _ if out.count > MAX_BATCH => (0..out.count).step_by(MAX_BATCH).try_for_each(|start| {
                 let [a, b, out] = [self.a, self.b, self.out]
                     .map(|all| all.narrow(0, start, MAX_BATCH.min(out.count - start)));
-                Product { a: &a?, b: &b?, out: &out?, ..*self }.run()
+                Product { a: &a?, b: &b?, out: &out?, ..*self }.run_scaled(scaling)
             }),
-            _ => on_device!(self.out.device(), matmul::multiply(self, [a, b, out])),
+            _ => on_device!(self.out.device(), matmul::multiply(self, [a, b, out], scaling)),
         }
     }
 }

@@ -37,6 +37,8 @@ pub mod conv;
 pub mod cross_entropy;
 pub mod device;
 pub mod embedding;
+pub mod fp8;
+pub mod gemm;
 pub mod graph;
 pub mod indices;
 pub mod l2norm;

@@ -175,7 +175,7 @@ impl CrossEntropy {
         let ((count, width), classes, device) = (x.dims2()?, weight.dims2()?.0, x.device());
         // Tensor cores need rows that start on 16 bytes.
         let stride = classes.next_multiple_of(8);
-        let most = (MAX_LOGITS / stride).max(1);
+        let most = (std::env::var("LOGITS").map_or(MAX_LOGITS, |text| text.parse().unwrap()) / stride).max(1);
         let part = if most > 128 { most / 128 * 128 } else { most };
         let (losses, buffer) =
             (empty(count, DType::F32, device)?, empty((part.min(count), stride), x.dtype(), device)?);

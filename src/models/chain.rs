@@ -96,7 +96,7 @@ impl std::fmt::Debug for Whole {
 }
 
 pub fn logits(hidden: &Tensor, head: &Tensor) -> Result<Tensor> {
-    Linear::new(head.clone(), None).forward(hidden)?.to_dtype(DType::F32)
+    Linear::new(head.clone(), None).fp8(false).forward(hidden)?.to_dtype(DType::F32)
 }
 
 pub fn loss(hidden: &Tensor, head: &Tensor, targets: &Tensor) -> Result<Tensor> {

@@ -125,7 +125,8 @@ impl ResNet {
         let fc = Linear::new(
             vb.get_with_hints((classes, ins), "fc.weight", uniform)?,
             Some(vb.get_with_hints(classes, "fc.bias", uniform)?),
-        );
+        )
+        .fp8(false);
         Ok(Self { stem, pool: (!small_stem).then(|| Pool::max(3).stride(2).padding(1)), blocks, fc })
     }
 }

@@ -6,7 +6,6 @@
 //! Images are `[batch, channels, ..]`, in any layout. Ops on them return views whose channels are last in memory.
 
 pub(crate) mod activation;
-pub(crate) mod adapted;
 mod attention;
 mod cat;
 pub(crate) mod channel_norm;

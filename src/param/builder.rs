@@ -1,7 +1,7 @@
 //! Makes a map's parameters as a model asks for them.
 
 use super::adapted::{Adapted, Adapter, AdapterRules, Quantized};
-use super::{MixedVarMap, Parameter, Role, init};
+use super::{Fp8Mark, MixedVarMap, Parameter, Role, init};
 use crate::kernels::nf4::{self, Nf4};
 use crate::kernels::{self, axpby::cast};
 use crate::{check, devices};
@@ -19,6 +19,7 @@ pub struct Rules {
     pub keep_f32: Vec<NameTest>,
     pub buffers: Vec<NameTest>,
     pub nf4: Vec<NameTest>,
+    pub fp8: Vec<NameTest>,
     /// Each test comes with the state that it sets. The last that matches wins.
     pub freezes: Vec<(NameTest, bool)>,
     pub adapters: Option<Arc<AdapterRules>>,
@@ -156,6 +157,10 @@ impl Backend {
             (Some(_), _) => Some(Tensor::new(f32::NAN, device)?.to_dtype(dtype)?.broadcast_as(shape)?),
         };
         parameter.adapted = handed.map(|handed| Adapted::new(name, handed, quantized, adapter));
+        if is_matrix && rules.fp8.iter().any(|test| test(name)) {
+            kernels::fp8::check_device(device)?;
+            parameter.fp8 = Some(Fp8Mark::new(parameter.like()));
+        }
         Ok(parameter)
     }
 

@@ -4,6 +4,7 @@ mod adapted;
 mod buffers;
 mod builder;
 mod coordinator;
+mod fp8;
 mod init;
 mod master;
 mod parameter;
@@ -18,6 +19,7 @@ pub use buffers::{Buffers, Snapshot};
 pub use coordinator::{
     Coordinator, Findings, OneProcess, OptimizerPlan, Owner, ParameterPlan, Partition, StepPlan, or_abort,
 };
+pub use fp8::{Fp8Mark, suits_fp8};
 pub use parameter::{Parameter, Role};
 pub use precision::Precision;
 pub use var_map::MixedVarMap;

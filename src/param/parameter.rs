@@ -1,7 +1,7 @@
 //! One weight or buffer with its master, shared by a variable map and its optimizers.
 
 use super::master::Master;
-use super::{Adapted, Buffers, Coordinator};
+use super::{Adapted, Buffers, Coordinator, Fp8Mark};
 use crate::access::Storages;
 use crate::kernels::axpby::cast;
 use crate::kernels::device::overwrite;
@@ -41,6 +41,7 @@ pub struct Parameter {
     /// The buffers of its model.
     pub buffers: Buffers,
     pub adapted: Option<Arc<Adapted>>,
+    pub fp8: Option<Fp8Mark>,
     master: Mutex<Master>,
     /// How often the master has been replaced by one of another format or extent.
     reformed: AtomicUsize,
@@ -62,6 +63,7 @@ impl Parameter {
             master: Mutex::new(Master { format, elements: 0..var.elem_count(), tensor: None }),
             reformed: 0.into(),
             adapted: None,
+            fp8: None,
             frozen: false.into(),
             was_unfrozen: false.into(),
             detached: false.into(),

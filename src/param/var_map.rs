@@ -1,5 +1,5 @@
 use super::builder::{Backend, NameTest, Rules};
-use super::{Buffers, Parameter, Precision};
+use super::{Buffers, Parameter, Precision, suits_fp8};
 use crate::access::Storages;
 use crate::check::{self, Pair};
 use crate::kernels;
@@ -82,6 +82,21 @@ impl MixedVarMap {
     pub fn quantize_nf4(self, test: impl Fn(&str) -> bool + Send + Sync + 'static) -> Self {
         self.lock().rules.nf4.push(Arc::new(test));
         self
+    }
+
+    /// Has each [`Linear`](crate::Linear) whose weight's name passes `test` [multiply in FP8](crate::Linear::fp8), from now
+    /// on. Weights, masters and checkpoints stay as they are. This crate's models keep their output layers out of it.
+    #[must_use]
+    pub fn fp8(self, test: impl Fn(&str) -> bool + Send + Sync + 'static) -> Self {
+        self.lock().rules.fp8.push(Arc::new(test));
+        self
+    }
+
+    /// The matrices that [`fp8`](Self::fp8) chose and that stay in the map's precision, since a side is no multiple of 16.
+    pub fn unsuited_to_fp8(&self) -> Vec<String> {
+        let is_unsuited =
+            |parameter: &Arc<Parameter>| parameter.fp8.is_some() && !suits_fp8(parameter.like());
+        self.parameters().into_iter().filter(is_unsuited).map(|parameter| parameter.name.clone()).collect()
     }
 
     /// The precision that the map was made with.

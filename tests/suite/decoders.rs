@@ -27,7 +27,7 @@ on_each_device!(
 const FAMILIES: [&str; 7] = ["llama2", "llama3", "mistral", "qwen2", "qwen3", "gemma2", "gemma3"];
 
 pub fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/decoders").join(name)
+    Path::new("tests/fixtures/decoders").join(name)
 }
 
 pub fn config_of(family: &str) -> Result<DecoderConfig> {

@@ -77,11 +77,13 @@ mod examples_tokens;
 #[cfg(not(feature = "cuda"))]
 mod examples_vision;
 mod extensions;
+mod fp8;
 mod fuzz;
 mod gradcheck;
 mod hub;
 mod image_ops;
 mod layers;
+mod linear_groups;
 mod lora;
 mod losses;
 mod many_uses;

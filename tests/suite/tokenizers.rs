@@ -25,7 +25,7 @@ struct Chat {
 }
 
 fn fixture(file: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/tokenizers").join(file)
+    Path::new("tests/fixtures/tokenizers").join(file)
 }
 
 pub fn recorded() -> Result<BTreeMap<String, Case>> {

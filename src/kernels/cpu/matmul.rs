@@ -1,6 +1,6 @@
 use super::pool::Pool;
 use super::table::{required, with_storage, with_storages};
-use crate::kernels::matmul::{Matrices, Product};
+use crate::kernels::matmul::{Matrices, Product, Scaling};
 use candle_core::{CpuStorage, Result, Storage, Tensor, bail};
 use gemm::Parallelism;
 use rayon::prelude::*;
@@ -16,11 +16,11 @@ fn values<'a>(storage: &'a Storage, tensor: &Tensor) -> Result<&'a [f32]> {
 /// With fewer multiplications, waking threads costs more than it saves. It is gemm's own limit.
 const PARALLEL_FROM: usize = 48 * 48 * 256;
 
-pub fn multiply(call: &Product, matrices: [Matrices; 3]) -> Result<()> {
+pub fn multiply(call: &Product, matrices: [Matrices; 3], scaling: Scaling) -> Result<()> {
     let bias = call.bias.map(Tensor::to_vec1::<f32>).transpose()?;
     with_storages([Some(call.a), Some(call.b)], |[a, b]| {
         let operands = [values(required(a)?, call.a)?, values(required(b)?, call.b)?];
-        multiply_locked(call, matrices, operands, bias)
+        multiply_locked(call, matrices, operands, bias, scaling.alpha)
     })
 }
 
@@ -29,6 +29,7 @@ fn multiply_locked(
     [a, b, out]: [Matrices; 3],
     [left, right]: [&[f32]; 2],
     bias: Option<Vec<f32>>,
+    alpha: f32,
 ) -> Result<()> {
     let multiply_one = |index: usize, target: &mut [f32], parallelism| {
         let target = &mut target[..out.span()];
@@ -41,7 +42,7 @@ fn multiply_locked(
         }
         let (left, right) =
             (a.over(&left[index * a.matrix_stride..]), b.over(&right[index * b.matrix_stride..]));
-        gemm(left, right, out.over(target), call.accumulate || bias.is_some(), parallelism);
+        gemm(left, right, out.over(target), call.accumulate || bias.is_some(), alpha, parallelism);
     };
     with_storage(call.out, |storage, range| {
         let CpuStorage::F32(data) = storage else {
@@ -93,7 +94,7 @@ impl<S> Matrix<S> {
 
 /// `out = a·b`, plus what it held if it accumulates, on this thread.
 pub fn multiply_slices(a: Matrix<&[f32]>, b: Matrix<&[f32]>, out: Matrix<&mut [f32]>, accumulate: bool) {
-    gemm(a, b, out, accumulate, Parallelism::None);
+    gemm(a, b, out, accumulate, 1.0, Parallelism::None);
 }
 
 fn gemm(
@@ -101,6 +102,7 @@ fn gemm(
     b: Matrix<&[f32]>,
     out: Matrix<&mut [f32]>,
     accumulate: bool,
+    alpha: f32,
     threads: Parallelism,
 ) {
     let ([rows, columns], depth, span) = (out.shape, a.shape[1], out.span());
@@ -115,7 +117,7 @@ fn gemm(
             out.values[..span].as_mut_ptr(), across, down, accumulate,
             a.values[..a.span()].as_ptr(), a_across, a_down,
             b.values[..b.span()].as_ptr(), b_across, b_down,
-            1f32, 1f32, false, false, false, threads,
+            1f32, alpha, false, false, false, threads,
         );
     };
 }

@@ -15,6 +15,7 @@ pub mod conv;
 pub mod cross_entropy;
 pub mod device;
 pub mod embedding;
+pub mod fp8;
 pub mod indices;
 pub mod l2norm;
 pub mod lamb;

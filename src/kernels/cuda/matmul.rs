@@ -4,7 +4,8 @@
 //! its heuristic's first choice and never a timed one, so that every run gives the same bits.
 
 use super::Gpu;
-use crate::kernels::matmul::{Matrices, Product};
+use crate::kernels::fp8::Format;
+use crate::kernels::matmul::{Matrices, Product, Scaling};
 use candle_core::cuda::WrapErr;
 use candle_core::{DType, Error, Result, Tensor};
 use cudarc::cublaslt::result::{self, CublasError};
@@ -30,6 +31,8 @@ struct Problem {
     operands: [(Matrices, DType, u32); 3],
     bias: bool,
     gelu: bool,
+    /// Those of b and a, if they are FP8.
+    formats: Option<[Format; 2]>,
 }
 
 #[derive(Default)]
@@ -62,9 +65,14 @@ macro_rules! set {
     }};
 }
 
-fn layout((matrices, dtype, _): (Matrices, DType, u32)) -> Status<Owned<sys::cublasLtMatrixLayoutOpaque_t>> {
+fn layout(
+    (matrices, dtype, _): (Matrices, DType, u32),
+    format: Option<Format>,
+) -> Status<Owned<sys::cublasLtMatrixLayoutOpaque_t>> {
     let Matrices { count, rows, columns, transposed, stride, matrix_stride } = matrices;
     let dtype = match dtype {
+        _ if format == Some(Format::E4m3) => sys::cudaDataType::CUDA_R_8F_E4M3,
+        _ if format == Some(Format::E5m2) => sys::cudaDataType::CUDA_R_8F_E5M2,
         DType::F16 => sys::cudaDataType::CUDA_R_16F,
         DType::BF16 => sys::cudaDataType::CUDA_R_16BF,
         _ => sys::cudaDataType::CUDA_R_32F,
@@ -92,7 +100,7 @@ struct Descriptors {
 }
 
 impl Problem {
-    fn describe(&self, bias: u64, before_gelu: u64) -> Status<Descriptors> {
+    fn describe(&self, bias: u64, before_gelu: u64, scales: [u64; 2]) -> Status<Descriptors> {
         let operation = result::create_matmul_desc(
             sys::cublasComputeType_t::CUBLAS_COMPUTE_32F,
             sys::cudaDataType::CUDA_R_32F,
@@ -135,7 +143,23 @@ impl Problem {
                 out.0.stride as i64
             );
         }
-        Ok(Descriptors { operation, layouts: [layout(b)?, layout(a)?, layout(out)?] })
+        if let Some(formats) = self.formats {
+            set!(set_matmul_desc_attribute, operation, Desc::CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, scales[0]);
+            set!(set_matmul_desc_attribute, operation, Desc::CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, scales[1]);
+            // The tensor cores' own sums have too few bits for gradients.
+            let is_forward = formats == [Format::E4m3; 2];
+            set!(
+                set_matmul_desc_attribute,
+                operation,
+                Desc::CUBLASLT_MATMUL_DESC_FAST_ACCUM,
+                i8::from(is_forward)
+            );
+        }
+        let format = |index: usize| self.formats.map(|formats| formats[index]);
+        Ok(Descriptors {
+            operation,
+            layouts: [layout(b, format(0))?, layout(a, format(1))?, layout(out, None)?],
+        })
     }
 
     fn choose(
@@ -187,8 +211,8 @@ impl Problem {
     }
 }
 
-pub fn multiply(gpu: &Gpu, call: &Product, matrices: [Matrices; 3]) -> Result<()> {
-    run(gpu, call, matrices, None).map(drop)
+pub fn multiply(gpu: &Gpu, call: &Product, matrices: [Matrices; 3], scaling: Scaling) -> Result<()> {
+    run(gpu, call, matrices, scaling, None).map(drop)
 }
 
 /// `before` is like the output. Returns whether the library has such a kernel.
@@ -198,10 +222,16 @@ pub fn multiply_with_gelu(
     matrices: [Matrices; 3],
     before: &Tensor,
 ) -> Result<bool> {
-    run(gpu, call, matrices, Some(before))
+    run(gpu, call, matrices, Scaling::NONE, Some(before))
 }
 
-fn run(gpu: &Gpu, call: &Product, [a, b, out]: [Matrices; 3], before_gelu: Option<&Tensor>) -> Result<bool> {
+fn run(
+    gpu: &Gpu,
+    call: &Product,
+    [a, b, out]: [Matrices; 3],
+    scaling: Scaling,
+    before_gelu: Option<&Tensor>,
+) -> Result<bool> {
     let failed =
         |cause| Error::msg(format!("cuBLASLt cannot multiply {:?} by {:?}: {cause}", call.a, call.b));
     if [a.rows, a.columns, b.columns, out.count].iter().any(|&size| i32::try_from(size).is_err()) {
@@ -218,11 +248,21 @@ fn run(gpu: &Gpu, call: &Product, [a, b, out]: [Matrices; 3], before_gelu: Optio
         operand(a, call.a.dtype(), at[1]),
         operand(out, call.out.dtype(), at[2]),
     ];
-    let problem =
-        Problem { ordinal: gpu.ordinal(), operands, bias: call.bias.is_some(), gelu: before_gelu.is_some() };
+    let formats = scaling.fp8.map(|[a, b]| [b.format, a.format]);
+    let problem = Problem {
+        ordinal: gpu.ordinal(),
+        operands,
+        bias: call.bias.is_some(),
+        gelu: before_gelu.is_some(),
+        formats,
+    };
+    let scales = match scaling.fp8 {
+        Some([a, b]) => [gpu.address(&b.inverse()?)?, gpu.address(&a.inverse()?)?],
+        None => [0; 2],
+    };
     gpu.stream.context().bind_to_thread().w()?;
     let descriptors = problem
-        .describe(gpu.address_or_null(call.bias)?, gpu.address_or_null(before_gelu)?)
+        .describe(gpu.address_or_null(call.bias)?, gpu.address_or_null(before_gelu)?, scales)
         .map_err(failed)?;
     let (handle, choice) = match problem.choose(&descriptors) {
         Err(CublasError(sys::cublasStatus_t::CUBLAS_STATUS_NOT_SUPPORTED)) if problem.gelu => {
@@ -233,7 +273,7 @@ fn run(gpu: &Gpu, call: &Product, [a, b, out]: [Matrices; 3], before_gelu: Optio
     let workspace = (choice.workspaceSize > 0).then(|| gpu.scratch(choice.workspaceSize)).transpose()?;
 
     let (Descriptors { operation, layouts: [b, a, out] }, factors) =
-        (&descriptors, [1f32, f32::from(call.accumulate)]);
+        (&descriptors, [scaling.alpha, f32::from(call.accumulate)]);
     // SAFETY: the layouts are those of the tensors, which are on this stream, as is the workspace.
     let queued = unsafe {
         result::matmul(

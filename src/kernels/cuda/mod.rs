@@ -28,6 +28,8 @@ pub mod cross_entropy;
 pub mod cudnn;
 pub mod device;
 pub mod embedding;
+pub mod fp8;
+pub mod gemm;
 pub mod graph;
 pub mod indices;
 pub mod l2norm;

@@ -37,7 +37,7 @@ impl BertClassifier {
         Ok(Self {
             bert: Bert::new(config, vb.pp("bert"))?,
             pooler: linear(config.width, config.width, INIT_STDEV, vb.pp("bert.pooler.dense"))?,
-            classifier: linear(config.width, classes, INIT_STDEV, vb.pp("classifier"))?,
+            classifier: linear(config.width, classes, INIT_STDEV, vb.pp("classifier"))?.fp8(false),
         })
     }
 
@@ -81,7 +81,8 @@ impl BertMaskedLm {
             decoder: Linear::new(
                 bert.embeddings.tokens.embeddings().clone(),
                 Some(vb.get(config.vocabulary, "bias")?),
-            ),
+            )
+            .fp8(false),
             bert,
         })
     }

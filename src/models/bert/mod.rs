@@ -161,8 +161,8 @@ impl Layer {
         attention: &Attention,
         dropout: impl Fn(Tensor) -> Result<Tensor>,
     ) -> Result<Tensor> {
-        let [q, k, v] = &self.qkv;
-        let mixed = attention.forward(&q.forward(xs)?, &k.forward(xs)?, &v.forward(xs)?)?;
+        let [q, k, v] = Linear::forward_all(self.qkv.each_ref(), xs)?;
+        let mixed = attention.forward(&q, &k, &v)?;
         let (xs, _) = self.attention_norm.forward_residual(&dropout(self.project.forward(&mixed)?)?, xs)?;
         let branch = self.contract.forward(&self.expand.forward_gelu(&xs, Gelu::Erf)?)?;
         Ok(self.mlp_norm.forward_residual(&dropout(branch)?, &xs)?.0)

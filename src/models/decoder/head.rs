@@ -19,7 +19,8 @@ pub struct Head {
 
 impl Head {
     pub fn logits(&self, hidden: &Tensor) -> Result<Tensor> {
-        let logits = Linear::new(self.weight.clone(), None).forward(hidden)?.fused_to_dtype(DType::F32)?;
+        let logits =
+            Linear::new(self.weight.clone(), None).fp8(false).forward(hidden)?.fused_to_dtype(DType::F32)?;
         match self.cap {
             Some(cap) => logits.fused_affine(cap.recip(), 0.0)?.fused_tanh()?.fused_affine(cap, 0.0),
             None => Ok(logits),

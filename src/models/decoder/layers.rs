@@ -4,7 +4,7 @@ use super::config::{DecoderConfig, Gate};
 use crate::models::LlamaConfig;
 use crate::models::chain::{INIT_STDEV, normal};
 use crate::models::dropout::Draws;
-use crate::ops::{self, Attention, Fused, silu_mul};
+use crate::ops::{self, Attention, Fused};
 use crate::rotary_emb::Rope;
 use crate::{Embedding, Linear};
 use candle_core::{DType, Device, Module, Result, Tensor};
@@ -152,16 +152,21 @@ impl Block {
         };
         let (xs, stream) = self.attention_norm.of_stream(inputs)?;
         let (xs, stream) = self.mlp_norm.of_stream(&[finish(self.attend(&xs, pass, past)?, 0)?, stream])?;
-        let hidden = match self.activation {
-            Gate::Silu => silu_mul(&self.gate.forward(&xs)?, &self.up.forward(&xs)?)?,
-            Gate::Gelu(form) => self.gate.forward_gelu(&xs, form)?.fused_mul(&self.up.forward(&xs)?)?,
-            Gate::Relu => self.gate.forward(&xs)?.fused_relu()?.fused_mul(&self.up.forward(&xs)?)?,
+        Ok(vec![finish(self.mlp(&xs)?, 1)?, stream])
+    }
+
+    fn mlp(&self, xs: &Tensor) -> Result<Tensor> {
+        let activate: &dyn Fn(&Tensor) -> Result<Tensor> = match self.activation {
+            Gate::Silu => return Linear::forward_swiglu([&self.gate, &self.up, &self.down], xs),
+            Gate::Gelu(form) => &move |gate| ops::gelu(gate, form),
+            Gate::Relu => &ops::relu,
         };
-        Ok(vec![finish(self.down.forward(&hidden)?, 1)?, stream])
+        let [gate, up] = Linear::forward_all([&self.gate, &self.up], xs)?;
+        self.down.forward(&activate(&gate)?.fused_mul(&up)?)
     }
 
     fn attend(&self, xs: &Tensor, pass: &Pass, past: Option<&mut Past>) -> Result<Tensor> {
-        let [q, k, v] = self.qkv.each_ref().map(|projection| projection.forward(xs));
+        let [q, k, v] = Linear::forward_all(self.qkv.each_ref(), xs)?;
         let turned = |mut xs: Tensor, index: usize, heads: usize| {
             if let Some(norms) = &self.qk_norms {
                 let (batch, time, _) = xs.dims3()?;
@@ -170,8 +175,8 @@ impl Block {
             }
             pass.ropes[usize::from(self.has_window)].forward_flat(&xs, heads)
         };
-        let q = turned(q?, 0, self.sizes.heads)?;
-        let (mut k, mut v) = (turned(k?, 1, self.sizes.kv_heads)?, v?);
+        let q = turned(q, 0, self.sizes.heads)?;
+        let (mut k, mut v) = (turned(k, 1, self.sizes.kv_heads)?, v);
         if let Some(past) = past {
             if let Some([keys, values]) = past {
                 (k, v) = (Tensor::fused_cat(&[&*keys, &k], 1)?, Tensor::fused_cat(&[&*values, &v], 1)?);

@@ -100,7 +100,7 @@ pub fn cat(tensors: &[&Tensor], dim: impl Dim) -> Result<Tensor> {
             .map(|(index, wanted)| wanted.then(|| cut.part_of(&dy, index)).transpose())
             .collect()
     };
-    Ok(attach_many(&inputs, vec![Output::take(whole)?], backward)?.remove(0))
+    Ok(attach_many(&inputs, &[], vec![Output::take(whole)?], backward)?.remove(0))
 }
 
 pub fn split(xs: &Tensor, sizes: &[usize], dim: usize) -> Result<Vec<Tensor>> {
@@ -115,7 +115,7 @@ pub fn split(xs: &Tensor, sizes: &[usize], dim: usize) -> Result<Vec<Tensor>> {
     let cut = Cut { shape: xs.dims().to_vec(), dim, sizes: sizes.to_vec() };
     let parts =
         (0..sizes.len()).map(|index| Output::take(cut.part_of(&whole, index)?)).collect::<Result<_>>()?;
-    attach_many(&[Some(xs)], parts, move |grads: &[Option<Tensor>], _: &[bool]| {
+    attach_many(&[Some(xs)], &[], parts, move |grads: &[Option<Tensor>], _: &[bool]| {
         Ok(vec![grads.iter().flatten().next().map(|like| cut.join(grads, like)).transpose()?])
     })
 }

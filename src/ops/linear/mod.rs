@@ -1,11 +1,31 @@
-//! A linear layer with its bias, and a GELU after it if wanted.
+//! Linear layers: a plain one with its bias and a GELU after it if wanted, and those that work together.
+
+mod group;
+mod low_rank;
+mod swiglu;
+
+pub use group::forward_all;
+pub use swiglu::forward_swiglu;
 
 use crate::autograd::{Sink, attach, only, sink, span};
 use crate::check::Pair;
-use crate::kernels::matmul::{Product, operand, product, product_with_gelu};
+use crate::kernels::device::empty;
+use crate::kernels::gemm::Factor;
+use crate::kernels::matmul::{narrowed, operand, product, product_with_gelu, result_dtype};
 use crate::kernels::pointwise::{self, Gelu, Op};
 use crate::kernels::{self, Output, columns::bias_grad, dense};
+use crate::param::Adapted;
 use candle_core::{DType, Result, Tensor, bail};
+use std::sync::Arc;
+
+/// What a `Linear` holds.
+#[derive(Clone, Debug)]
+pub struct Layer {
+    pub weight: Tensor,
+    pub bias: Option<Tensor>,
+    pub adapted: Option<Arc<Adapted>>,
+    pub is_fp8: bool,
+}
 
 /// `gelu(xs · weightᵀ + bias)` over the last dimension.
 pub fn linear(xs: &Tensor, weight: &Tensor, bias: Option<&Tensor>, gelu: Option<Gelu>) -> Result<Tensor> {
@@ -28,14 +48,9 @@ pub fn linear(xs: &Tensor, weight: &Tensor, bias: Option<&Tensor>, gelu: Option<
                 gelu => bias_grad(&dy, gelu).map(|(dy, dbias)| (dy, Some(dbias)))?,
             };
             let dy = operand(&dy)?;
-            let dweight = match (x.as_ref().map(operand).transpose()?, sink) {
-                (Some(x), Some(Sink { total, fresh })) => {
-                    Product { a: &dy.t()?, b: &x, bias: None, accumulate: !fresh, out: &total }
-                        .run()
-                        .map(|()| None)?
-                }
-                (Some(x), None) => Some(product(&dy.t()?, &x, None, dtype)?),
-                (None, _) => None,
+            let dweight = match &x {
+                Some(x) => weight_grad(&dy.t()?.into(), &operand(x)?.t()?.into(), sink, dtype)?,
+                None => None,
             };
             // Last, so that it is still in cache for the op that takes it.
             let dx = wanted[0].then(|| product(&dy, &operand(&w)?, None, dtype)?.reshape(&in_shape));
@@ -43,6 +58,17 @@ pub fn linear(xs: &Tensor, weight: &Tensor, bias: Option<&Tensor>, gelu: Option<
         }
     })?;
     Ok(y)
+}
+
+/// From the columns of the result's gradient and of the input. `None` if it has gone into the `sink`.
+fn weight_grad(dy: &Factor, x: &Factor, sink: Option<Sink>, dtype: DType) -> Result<Option<Tensor>> {
+    if let Some(Sink { total, fresh }) = sink {
+        return dy.multiply(x, None, !fresh, &total).map(|()| None);
+    }
+    let device = x.values.device();
+    let grad = empty((dy.values.dim(0)?, x.values.dim(0)?), result_dtype(dtype, device), device)?;
+    dy.multiply(x, None, false, &grad)?;
+    narrowed(grad, dtype).map(Some)
 }
 
 /// The result, and what went into the GELU.

@@ -1,0 +1,92 @@
+// What becomes of a warp's 16 rows of sums.
+#pragma once
+#include "../activation.cuh"
+#include "ring.cuh"
+
+// A thread's share of a panel, in the order of `Sums`.
+template <class T>
+using Panel = Pack<T, 32>;
+
+// Where a lane finds its row of four 8×8 matrices, the nth of a panel.
+__device__ __forceinline__ u32 matrices_at(u32 rows, int n) { return chunk_at(rows, lane() % 16, 2 * n + lane() / 16); }
+
+// Writes panels by way of two buffers of the warp's own, so that TMA empties one while the warp fills the other.
+struct Writer {
+  static constexpr u32 BUFFER_BYTES = TILE_BYTES / 4, BYTES = 2 * BUFFER_BYTES;
+  const GemmArgs& args;
+  const u32 memory;
+  u32 offset = 0;
+
+  // What lies outside the matrix is left out.
+  template <class T>
+  __device__ __forceinline__ void write(const Panel<T>& panel, int output, int row, int column) {
+    if (!(args.written >> output & 1)) return;
+    const u32 buffer = memory + offset;
+    if (lane() == 0) asm volatile("cp.async.bulk.wait_group.read 1;" ::: "memory");
+    __syncwarp();
+    each<4>([&](int n) {
+      const u32* words = &panel.words[4 * n];
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};"
+                   ::"r"(matrices_at(buffer, n)), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+    });
+    fence_for_tma();
+    __syncwarp();
+    if (lane() == 0) {
+      // The results are the first to leave L2, which the operands need more.
+      constexpr u64 EVICT_FIRST = 0x12f0000000000000;
+      asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2}], [%3], %4; cp.async.bulk.commit_group;"
+                   ::"l"(&args.outputs[output]), "r"(column), "r"(row), "r"(buffer), "l"(EVICT_FIRST) : "memory");
+    }
+    offset ^= BUFFER_BYTES;
+  }
+
+  __device__ __forceinline__ void finish() const { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+};
+
+template <class T>
+__device__ __forceinline__ Panel<T> with_bias(Sums& sums, const GemmArgs& args, int part, int column) {
+  if (const void* bias = args.biases[part]) {
+    each<8>([&](int n) {
+      const auto pair = Pack<T, 2>::load(bias, min(column + Sums::column(4 * n), args.columns[part] - 2));
+      each<4>([&](int i) { sums[4 * n + i] += pair[i % 2]; });
+    });
+  }
+  return Panel<T>::round(sums.values);
+}
+
+// `row` is the warp's first, and `within` the same within the block.
+template <class T, Epilogue EPILOGUE>
+__device__ __forceinline__ void finish(Sums (&sums)[PANELS], Ring& ring, Writer& writer, Square square, int row, u32 within) {
+  const GemmArgs& args = writer.args;
+  each<EPILOGUE == SWIGLU ? PANELS / 2 : PANELS>([&](int n) {
+    const int column = square.column + n * TILE;
+    if constexpr (EPILOGUE == PLAIN) {
+      writer.write(with_bias<T>(sums[n], args, square.part, column), square.part, row, column);
+    } else if constexpr (EPILOGUE == SWIGLU) {
+      // From the rounded values, which are what backward will have.
+      const Panel<T> gate = with_bias<T>(sums[n], args, 0, column), up = with_bias<T>(sums[n + 2], args, 1, column);
+      writer.write(gate, 0, row, column), writer.write(up, 1, row, column);
+      each([&](int i) { sums[n][i] = Swiglu(gate[i], up[i]).value(); });
+      writer.write(Panel<T>::round(sums[n].values), 2, row, column);
+    } else {
+      Panel<T> gate, up, value;
+      const u32 rows = ring.take() + within * 128;
+      each<4>([&](int i) {
+        load_matrices<false>(&gate.words[4 * i], matrices_at(rows, i));
+        load_matrices<false>(&up.words[4 * i], matrices_at(rows + HALF_BYTES, i));
+      });
+      // TMA may overwrite the slot only once those loads are done.
+      fence_for_tma();
+      __syncwarp();
+      ring.release(0);
+      each<16>([&](int word) {
+        const Swiglu a(gate[2 * word], up[2 * word]), b(gate[2 * word + 1], up[2 * word + 1]);
+        const float* grads = &sums[n][2 * word];
+        gate.words[word] = Pack<T, 2>::round({a.dgate(grads[0]), b.dgate(grads[1])}).words[0];
+        up.words[word] = Pack<T, 2>::round({a.dup(grads[0]), b.dup(grads[1])}).words[0];
+        value.words[word] = Pack<T, 2>::round({a.value(), b.value()}).words[0];
+      });
+      writer.write(gate, 0, row, column), writer.write(up, 1, row, column), writer.write(value, 2, row, column);
+    }
+  });
+}

@@ -1,0 +1,154 @@
+//! The products of linear layers that work together: several that share an input, sums of several, and SwiGLU on them.
+//!
+//! Hopper has one kernel for each. Elsewhere, and where that would be slower, they are put together from plain products.
+
+use super::Output;
+use super::device::empty;
+use super::fp8::Scale;
+use super::matmul::{Product, narrowed, result_dtype};
+use super::pointwise::{Op, map};
+use candle_core::{DType, Result, Tensor};
+
+/// One side of a product, as `[rows or columns of the result, depth]`: an `operand`, or FP8 with its depth contiguous.
+#[derive(Clone)]
+pub struct Factor {
+    pub values: Tensor,
+    pub scale: Option<Scale>,
+}
+
+impl From<Tensor> for Factor {
+    fn from(values: Tensor) -> Self {
+        Self { values, scale: None }
+    }
+}
+
+impl Factor {
+    /// `out = self · rightᵀ + bias`, plus what `out` held if it accumulates.
+    pub fn multiply(
+        &self,
+        right: &Self,
+        bias: Option<&Tensor>,
+        accumulate: bool,
+        out: &Tensor,
+    ) -> Result<()> {
+        let product = Product { a: &self.values, b: &right.values.t()?, bias, accumulate, out };
+        match self.scale.as_ref().zip(right.scale.as_ref()) {
+            Some(scales) => product.run_in_fp8(scales.into()),
+            None => product.run(),
+        }
+    }
+}
+
+/// A right factor, which meets the left one's depth from `start` on.
+pub struct Right {
+    pub factor: Factor,
+    pub start: usize,
+}
+
+impl From<Factor> for Right {
+    fn from(factor: Factor) -> Self {
+        Self { factor, start: 0 }
+    }
+}
+
+pub struct Term {
+    pub left: Factor,
+    /// For each part of the result. The first term has all.
+    pub rights: Vec<Option<Right>>,
+}
+
+/// Each part of the result is the sum of its terms and its bias.
+pub struct Gemm {
+    pub terms: Vec<Term>,
+    /// An `operand` or none for each part.
+    pub biases: Vec<Option<Tensor>>,
+    /// For one part with no bias: a further summand in the dtype of `operand`s, which is overwritten.
+    pub addend: Option<Tensor>,
+    pub dtype: DType,
+}
+
+/// What Hopper's kernel makes of the sums.
+#[derive(Clone, Copy)]
+#[cfg_attr(not(feature = "cuda"), expect(dead_code))]
+pub enum Epilogue<'a> {
+    Plain,
+    Swiglu { keeps_parts: bool },
+    SwigluBackward { gate_up: &'a [Tensor; 2], wants_value: bool },
+}
+
+impl Gemm {
+    pub(super) fn shape_of(&self, part: usize) -> (usize, usize) {
+        let Term { left, rights } = &self.terms[0];
+        (left.values.dims()[0], rights[part].as_ref().map_or(0, |right| right.factor.values.dims()[0]))
+    }
+
+    /// The three outputs of the one kernel, if there is one and it is the faster way.
+    #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+    fn fused(&self, epilogue: Epilogue) -> Result<Option<[Option<Tensor>; 3]>> {
+        match self.terms[0].left.values.device() {
+            #[cfg(feature = "cuda")]
+            candle_core::Device::Cuda(gpu) => {
+                super::cuda::gemm::run(&super::cuda::Gpu::new(gpu), self, epilogue)
+            }
+            _ => Ok(None),
+        }
+    }
+
+    /// The parts.
+    pub fn run(&self) -> Result<Vec<Tensor>> {
+        match self.fused(Epilogue::Plain)? {
+            Some(parts) => Ok(parts.into_iter().flatten().collect()),
+            None => (0..self.biases.len()).map(|part| self.compose(part)).collect(),
+        }
+    }
+
+    /// The only part.
+    pub fn run_one(&self) -> Result<Tensor> {
+        Ok(self.run()?.remove(0))
+    }
+
+    /// Takes the two parts as gate and up. Gives `silu(gate) · up`, and the parts if they are to be kept.
+    pub fn swiglu(&self, keeps_parts: bool) -> Result<(Tensor, Option<[Tensor; 2]>)> {
+        if let Some([gate, up, Some(value)]) = self.fused(Epilogue::Swiglu { keeps_parts })? {
+            return Ok((value, gate.zip(up).map(Into::into)));
+        }
+        let parts = [self.compose(0)?, self.compose(1)?];
+        Ok((swiglu(&parts)?, keeps_parts.then_some(parts)))
+    }
+
+    /// Takes the only part as the gradient of `silu(gate) · up`. Gives those of gate and up, and that value if it is wanted.
+    pub fn swiglu_backward(
+        &self,
+        gate_up: &[Tensor; 2],
+        wants_value: bool,
+    ) -> Result<([Tensor; 2], Option<Tensor>)> {
+        if let Some([Some(dgate), Some(dup), value]) =
+            self.fused(Epilogue::SwigluBackward { gate_up, wants_value })?
+        {
+            return Ok(([dgate, dup], value));
+        }
+        let grads = map(Op::SiluMulBackward, &[&gate_up[0], &gate_up[1], &self.compose(0)?])?;
+        Ok((grads.map(Output::into_tensor), wants_value.then(|| swiglu(gate_up)).transpose()?))
+    }
+
+    /// An adapter's term goes first. The larger product then adds to it, which hides the reading.
+    fn compose(&self, part: usize) -> Result<Tensor> {
+        let device = self.terms[0].left.values.device();
+        let out = match &self.addend {
+            Some(addend) => addend.clone(),
+            None => empty(self.shape_of(part), result_dtype(self.dtype, device), device)?,
+        };
+        let (mut bias, mut accumulate) = (self.biases[part].as_ref(), self.addend.is_some());
+        for Term { left, rights } in self.terms.iter().rev() {
+            let Some(Right { factor, start }) = &rights[part] else { continue };
+            let values = left.values.narrow(1, *start, factor.values.dim(1)?)?;
+            Factor { values, scale: left.scale.clone() }.multiply(factor, bias.take(), accumulate, &out)?;
+            accumulate = true;
+        }
+        narrowed(out, self.dtype)
+    }
+}
+
+pub fn swiglu([gate, up]: &[Tensor; 2]) -> Result<Tensor> {
+    map(Op::SiluMul, &[gate, up]).map(|[value]| value.into_tensor())
+}

@@ -2,7 +2,7 @@
 
 use super::outputs::Named;
 use anyhow::{Context, Result};
-use candle_apex::amp::Precision;
+use candle_apex::amp::{MixedVarMap, Precision};
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, ValueEnum};
 use std::path::PathBuf;
@@ -16,6 +16,9 @@ pub struct TextArgs {
     /// Tokens in a sequence [default: suits the model]
     #[arg(long, value_name = "N", value_parser = count(1 << 14))]
     pub context: Option<usize>,
+    /// Multiply in FP8 in the blocks' linear layers, which pays from a width of about 1,024
+    #[arg(long)]
+    pub fp8: bool,
 }
 
 #[derive(Args, Clone)]
@@ -88,6 +91,13 @@ pub enum KeptState {
 }
 
 impl TextArgs {
+    /// An empty map, with any FP8.
+    pub fn map(&self, precision: Precision, seed: u64) -> MixedVarMap {
+        let is_fp8 = self.fp8;
+        let is_in_a_block = |name: &str| name.split('.').any(|part| part.parse::<usize>().is_ok());
+        MixedVarMap::new(precision).seed(seed).fp8(move |name| is_fp8 && is_in_a_block(name))
+    }
+
     /// The file that no output may replace.
     pub fn inputs(&self) -> Vec<Named> {
         Vec::from_iter(self.text.clone().map(|path| ("--text", path)))

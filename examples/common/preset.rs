@@ -12,6 +12,9 @@ pub enum Preset {
     /// GPT-2 124M, 50,304 tokens, batches of 8×1024
     #[value(name = "gpt2-124m", alias = "gpt2")]
     Gpt2,
+    /// A Llama of width 1,024 and 140M parameters, 49,152 tokens, batches of 16×1024
+    #[value(name = "llama-140m")]
+    Llama140m,
     /// The shape of Llama 3.2 1B, 128,256 tokens, batches of 8×2048
     #[value(name = "llama-1b")]
     Llama1b,
@@ -39,26 +42,29 @@ impl Preset {
                 own.vocabulary(vocabulary.unwrap_or(own.vocabulary)).context(context.unwrap_or(own.context)),
             )
         };
+        let llama = |own: LlamaConfig| {
+            Config::Llama(
+                own.vocabulary(vocabulary.unwrap_or(own.vocabulary)).context(context.unwrap_or(own.context)),
+            )
+        };
+        let small = LlamaConfig::SMOLLM2_135M;
         match self {
             Self::Tiny => gpt2(Gpt2Config::TINY),
             Self::Gpt2 => gpt2(Gpt2Config::GPT2_124M),
-            Self::Llama1b => Config::Llama(
-                LlamaConfig::SMOLLM2_135M
-                    .vocabulary(vocabulary.unwrap_or(128_256))
-                    .context(context.unwrap_or(2048))
-                    .width(2048)
-                    .mlp_width(8192)
-                    .heads(32)
-                    .kv_heads(8)
-                    .layers(16)
-                    .rope_theta(500_000.0),
-            ),
+            Self::Llama140m => {
+                llama(small.context(1024).width(1024).mlp_width(2816).heads(16).kv_heads(4).layers(8))
+            }
+            Self::Llama1b => {
+                let sizes = small.vocabulary(128_256).context(2048).width(2048).mlp_width(8192);
+                llama(sizes.heads(32).kv_heads(8).layers(16).rope_theta(500_000.0))
+            }
         }
     }
 
     pub fn batch_size(self) -> usize {
         match self {
             Self::Tiny => 32,
+            Self::Llama140m => 16,
             Self::Gpt2 | Self::Llama1b => 8,
         }
     }
@@ -67,7 +73,7 @@ impl Preset {
     pub fn learning_rate(self) -> f64 {
         match self {
             Self::Tiny => 5e-4,
-            Self::Gpt2 => 6e-4,
+            Self::Gpt2 | Self::Llama140m => 6e-4,
             Self::Llama1b => 3e-4,
         }
     }

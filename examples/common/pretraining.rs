@@ -10,7 +10,7 @@ use super::token_windows::TokenWindows;
 use super::trainer::Run;
 use crate::say;
 use anyhow::{Result, ensure};
-use candle_apex::amp::{MixedVarMap, Precision};
+use candle_apex::amp::Precision;
 use candle_apex::distributed::World;
 use candle_apex::models::LanguageModel;
 use clap::{Args, ValueEnum};
@@ -67,7 +67,7 @@ impl PretrainingArgs {
         let run = Run {
             args,
             world: world.clone(),
-            vars: MixedVarMap::new(args.precision.unwrap_or(Precision::Bf16)).seed(args.seed),
+            vars: self.text.map(args.precision.unwrap_or(Precision::Bf16), args.seed),
             data,
             model_flag,
             classes: sizes.vocabulary,

@@ -159,6 +159,13 @@ impl<D: Data> Run<'_, D> {
         };
         let (precision, devices) = (self.vars.precision(), Vec::from_iter(devices).join(", "));
         say!(world, "training {parameters} parameters in {precision} on {devices}{others}");
+        if let unsuited @ [first, ..] = &self.vars.unsuited_to_fp8()[..] {
+            let count = unsuited.len();
+            say!(
+                world,
+                "{count} matrices stay out of FP8, since a side is no multiple of 16; the first is {first}"
+            );
+        }
     }
 
     /// The state to train from, and the steps that are done.

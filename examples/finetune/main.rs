@@ -152,7 +152,7 @@ fn finetune(args: &Args, world: &World) -> Result<ExitCode> {
     }
     let precision =
         args.run.precision.unwrap_or(if device.is_cpu() { Precision::F32 } else { Precision::Bf16 });
-    let vars = MixedVarMap::new(precision).seed(seed);
+    let vars = args.text.map(precision, seed);
     let (model, lora) = load(args, &family, &source, &vars, device)?;
     let run = Run {
         args: &args.run,

@@ -10,7 +10,7 @@ use candle_apex::lora::{Lora, LoraConfig};
 use candle_apex::models::{Decoder, DecoderConfig, LanguageModel, LlamaConfig, Packed};
 use candle_core::{DType, Tensor};
 use std::io::Read;
-use support::steps::{Loss, llama_1b, start_table, time_steps, tokens};
+use support::steps::{Loss, llama_1b, llama_8b, quick_builder, start_table, time_steps, tokens};
 use support::{Bench, gib};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -71,7 +71,7 @@ fn loading(bench: &Bench, name: &str, sizes: LlamaConfig) -> Result<()> {
     };
     let (folder, source) = (tempfile::tempdir()?, frozen(false));
     let file = folder.path().join("model.safetensors");
-    Decoder::new(&config, source.var_builder(device))?;
+    Decoder::new(&config, quick_builder(&source, device))?;
     Export::new(DType::BF16).save(&file, &source)?;
     drop(source);
     let mut piece = vec![0; 8 << 20];
@@ -108,8 +108,7 @@ fn main() -> Result<()> {
     for form in [Form::Plain, Form::Dropout, Form::Packed, Form::Nf4] {
         steps(&bench, "Llama 1B", llama_1b(), (4, 2048), form)?;
     }
-    let llama_8b = llama_1b().width(4096).mlp_width(14336).head_size(128).layers(32).tied(false);
-    steps(&bench, "Llama 8B", llama_8b, (2, 4096), Form::Plain)?;
-    steps(&bench, "Llama 8B", llama_8b, (1, 2048), Form::Nf4Recomputed)?;
-    loading(&bench, "Llama 8B", llama_8b)
+    steps(&bench, "Llama 8B", llama_8b(), (2, 4096), Form::Plain)?;
+    steps(&bench, "Llama 8B", llama_8b(), (1, 2048), Form::Nf4Recomputed)?;
+    loading(&bench, "Llama 8B", llama_8b())
 }

@@ -11,15 +11,15 @@ use candle_apex::amp::{MixedVarMap, Precision};
 use candle_apex::checkpoint::Export;
 use candle_apex::loss::cross_entropy;
 use candle_apex::models::{
-    BertClassifier, BertConfig, BertInput, Gpt2, Gpt2Config, LanguageModel, Llama, LlamaConfig,
+    BertClassifier, BertConfig, BertInput, Decoder, Gpt2, Gpt2Config, LanguageModel, Llama, LlamaConfig,
 };
-use candle_apex::optim::{AdamConfig, FusedAdam};
+use candle_apex::optim::{AdamConfig, AdamState, FusedAdam};
 use candle_core::{DType, Device, Tensor};
 use candle_nn::{Optimizer, VarBuilder};
 use std::collections::HashMap;
 use support::Bench;
 use support::as_written::{AsWritten, Between};
-use support::steps::{Loss, llama_1b, start_table, time_steps, tokens};
+use support::steps::{Loss, llama_1b, llama_8b, start_table, time_steps, time_steps_with, tokens};
 
 type Build<'a> = &'a dyn Fn(VarBuilder) -> candle_core::Result<Box<dyn LanguageModel>>;
 
@@ -93,6 +93,32 @@ fn bert(bench: &Bench) -> Result<()> {
     })
 }
 
+fn billions(bench: &Bench) -> Result<()> {
+    use AdamState::{F32, Remainder, Stochastic};
+    for (name, config, shape, is_fp8, state) in [
+        ("Llama 1B", llama_1b(), (8, 2048), false, F32),
+        ("Llama 1B", llama_1b(), (1, 16384), false, F32),
+        ("Llama 1B", llama_1b(), (7, 2001), false, F32),
+        ("Llama 1B", llama_1b(), (8, 2048), true, F32),
+        ("Llama 1B", llama_1b(), (8, 2048), true, Remainder),
+        ("Llama 1B", llama_1b(), (7, 2001), true, F32),
+        ("Llama 8B", llama_8b(), (16, 2048), false, Stochastic),
+        ("Llama 8B", llama_8b(), (16, 2048), true, Stochastic),
+    ] {
+        let name =
+            format!("{name}, {}×{}, {}, {state:?}", shape.0, shape.1, if is_fp8 { "FP8" } else { "bf16" });
+        let vars = MixedVarMap::new(Precision::Bf16).fp8(move |_| is_fp8);
+        time_steps_with(bench, &name, &vars, state, |vb| {
+            let (model, generator) = (Decoder::new(&config.into(), vb)?, Generator::new(0));
+            let model = if state == Stochastic { model.with_recomputation() } else { model };
+            let tokens = || tokens(shape, config.vocabulary as u32, &generator, &bench.device);
+            let batches = (0..4).map(|_| Ok(vec![tokens()?, tokens()?])).collect::<Result<_>>()?;
+            Ok((Box::new(move |batch| model.loss(&batch[0], &batch[1])), batches))
+        })?;
+    }
+    Ok(())
+}
+
 fn curve(device: &Device, text: Vec<u8>) -> Result<()> {
     const CONTEXT: usize = 1024;
     anyhow::ensure!(text.len() > CONTEXT, "the text has {} bytes; it needs more than {CONTEXT}", text.len());
@@ -139,12 +165,5 @@ fn main() -> Result<()> {
     smollm2(&bench, (8, 1024), Precision::Bf16)?;
     steps(&bench, "tiny GPT", &small, 256, (16, 32), Precision::Bf16)?;
     bert(&bench)?;
-    steps(
-        &bench,
-        "Llama 1B",
-        &|vb| Ok(Box::new(Llama::new(llama_1b(), vb)?)),
-        128_256,
-        (1, 16384),
-        Precision::Bf16,
-    )
+    billions(&bench)
 }

@@ -18,6 +18,8 @@ pub struct Bench {
     filters: Vec<String>,
     /// Whether stock candle's AdamW is timed, which on a CPU takes half a minute.
     pub stock_adam: bool,
+    /// Whether a training step is timed only through `scaler.backward`.
+    pub is_brief: bool,
     /// Bytes read plus bytes written in a millisecond, by a plain copy.
     bandwidth: f64,
     /// A copy of this keeps a GPU busy while the host queues the work to be timed.
@@ -43,7 +45,7 @@ pub fn median(mut samples: Vec<f64>) -> f64 {
 }
 
 impl Bench {
-    /// Arguments: `cpu` for the CPU in a CUDA build, `--no-stock-adam`, and words of which a row's name must have one.
+    /// Arguments: `cpu` for the CPU in a CUDA build, `--no-stock-adam`, `--brief`, and words of which a row's name must have one.
     pub fn from_args() -> Result<Self> {
         let mut filters: Vec<String> = std::env::args().skip(1).filter(|arg| !arg.starts_with('-')).collect();
         let cpu = filters.extract_if(.., |word| word == "cpu").count() > 0;
@@ -54,6 +56,7 @@ impl Bench {
             device,
             filters,
             stock_adam: !std::env::args().any(|arg| arg == "--no-stock-adam"),
+            is_brief: std::env::args().any(|arg| arg == "--brief"),
             bandwidth: 0.0,
             #[cfg(feature = "cuda")]
             ballast: ballast.clone(),

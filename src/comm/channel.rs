@@ -1,6 +1,7 @@
 //! Messages between the ranks' hosts. Every wait has a time limit, and ends when any rank fails.
 
 use super::RankFailed;
+use super::calls::{Call, Calls};
 use crate::error;
 use candle_core::{Error, Result, bail};
 use serde::{Deserialize, Serialize};
@@ -17,6 +18,7 @@ pub enum Kind {
     Data,
     Failure,
     Shutdown,
+    Call,
 }
 
 #[derive(Clone)]
@@ -58,6 +60,19 @@ struct State {
     gone: HashSet<usize>,
     /// The job's first failure, from which any others follow.
     failure: Option<RankFailed>,
+    /// Whether this rank found it by comparing calls, and has yet to tell the others.
+    is_failure_untold: bool,
+    calls: Calls,
+}
+
+impl State {
+    fn note(&mut self, call: Call) {
+        if let Err(failure) = self.calls.note(call)
+            && self.failure.is_none()
+        {
+            (self.failure, self.is_failure_untold) = (Some(failure), true);
+        }
+    }
 }
 
 impl Inbox {
@@ -69,6 +84,7 @@ impl Inbox {
         let mut state = self.lock();
         match kind {
             Kind::Control | Kind::Data => state.queues.entry((from, kind)).or_default().push_back(bytes),
+            Kind::Call => serde_json::from_slice(&bytes).into_iter().for_each(|call| state.note(call)),
             Kind::Shutdown => drop(state.gone.insert(from)),
             Kind::Failure => {
                 let unreadable =
@@ -116,7 +132,13 @@ impl Channel {
     }
 
     pub fn check(&self) -> Result<()> {
-        self.inbox.lock().failure.clone().map_or(Ok(()), |failure| Err(error::wrap(failure)))
+        let mut state = self.inbox.lock();
+        let Some(failure) = state.failure.clone() else { return Ok(()) };
+        if std::mem::take(&mut state.is_failure_untold) {
+            drop(state);
+            (self.wire)(Message::failure(self.rank, &failure));
+        }
+        Err(error::wrap(failure))
     }
 
     /// Ends the job on all ranks, and returns the error of its first failure.
@@ -152,9 +174,30 @@ impl Channel {
         if let Some(bytes) = state.queues.get_mut(&key).and_then(VecDeque::pop_front) {
             return Ok(bytes);
         }
-        let (rank, gone) = (self.rank, state.gone.contains(&from));
         drop(state);
-        let detail = match gone {
+        Err(self.missing(from, during))
+    }
+
+    /// Notes a call of this rank, and tells the `next` of its group.
+    pub fn announce(&self, call: Call, next: usize) -> Result<()> {
+        self.send(next, Kind::Call, serde_json::json!(call).to_string().into_bytes())?;
+        self.inbox.lock().note(call);
+        self.check()
+    }
+
+    /// Waits until the `previous` rank of the group has come to this one's latest call.
+    pub fn await_match(&self, group: [usize; 3], previous: usize, during: &str) -> Result<()> {
+        let is_matched = |state: &State| !state.calls.awaits(group, self.rank);
+        let state = self.inbox.wait(self.limit, |state| is_matched(state) || state.gone.contains(&previous));
+        let is_matched = is_matched(&state);
+        drop(state);
+        if is_matched { self.check() } else { Err(self.missing(previous, during)) }
+    }
+
+    /// Ends the job, after a wait for `from` that came to nothing.
+    fn missing(&self, from: usize, during: &str) -> Error {
+        let rank = self.rank;
+        let detail = match self.inbox.has_left(from) {
             true => format!("rank {from} ended its run while rank {rank} waited for it in {during}"),
             false => format!(
                 "rank {from} did not answer within {:?} while rank {rank} waited for it in {during}; it hangs, \
@@ -162,7 +205,7 @@ impl Channel {
                 self.limit
             ),
         };
-        Err(self.fail(RankFailed::new(from, detail)))
+        self.fail(RankFailed::new(from, detail))
     }
 
     pub fn announce_shutdown(&self) {

@@ -1,25 +1,28 @@
 //! The ranks of a job as a grid with named axes. All arithmetic on ranks is here.
 
-/// A way in which ranks share the work.
+/// A way in which the ranks of a [`World`](super::World) share the work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Axis {
     /// Each index runs some stages of the model.
     Pipeline,
     /// Each index takes a part of the batch.
     Data,
+    /// Each index has a part of each layer.
+    Tensor,
 }
 
 /// Ranks are numbered along the last axis first, so neighbours are those that exchange the most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Mesh {
     /// In the order of [`Axis`].
-    sizes: [usize; 2],
+    sizes: [usize; 3],
 }
 
 impl Mesh {
     /// With every rank on the data axis.
     pub fn new(ranks: usize) -> Self {
-        Self { sizes: [1, ranks] }
+        Self { sizes: [1, ranks, 1] }
     }
 
     /// Gives `axis` this size, at the cost of the data axis. `None` if the ranks do not divide.

@@ -4,9 +4,10 @@
 //! threads watch the progress of the stream and the channel, and abort the communicators on a failure.
 
 use super::channel::{Channel, Kind};
+use super::transport::parts_of;
 use super::{Op, Pending, RankFailed, Transport};
 use crate::kernels::clock::Mark;
-use crate::kernels::nccl::{self, Call, Comm};
+use crate::kernels::nccl::{self, Call, Comm, Reduction};
 use candle_core::cuda::WrapErr;
 use candle_core::{CudaDevice, Result, bail};
 use cudarc::driver::{CudaEvent, CudaStream};
@@ -193,30 +194,54 @@ impl Communicator {
     }
 }
 
+/// NCCL's own all-gather and reduce-scatter take only parts of one length.
+fn calls_for(op: Op) -> Result<Vec<Call>> {
+    let are_equal = |lengths: &[usize]| lengths.iter().all(|&len| len == lengths[0]);
+    Ok(match op {
+        Op::Sum(tensor) => vec![Call::AllReduce(tensor, Reduction::Sum)],
+        Op::Max(tensor) => vec![Call::AllReduce(tensor, Reduction::Max)],
+        Op::AllGather { own, whole, lengths } if are_equal(&lengths) => vec![Call::AllGather { own, whole }],
+        Op::AllGather { own, whole, lengths } => {
+            let parts = parts_of(&whole, &lengths)?.into_iter().enumerate();
+            parts.map(|(from, target)| Call::Broadcast { source: own.clone(), target, from }).collect()
+        }
+        Op::ReduceScatter { whole, own, lengths, is_mean } => {
+            let how = if is_mean { Reduction::Mean } else { Reduction::Sum };
+            if are_equal(&lengths) {
+                return Ok(vec![Call::ReduceScatter { whole, own, how }]);
+            }
+            let parts = parts_of(&whole, &lengths)?.into_iter().enumerate();
+            parts.map(|(to, source)| Call::Reduce { source, target: own.clone(), to, how }).collect()
+        }
+        Op::Broadcast { tensor, from } => vec![Call::Broadcast { source: tensor.clone(), target: tensor, from }],
+        Op::Send { tensor, to } => vec![Call::Send(tensor, to)],
+        Op::Receive { tensor, from } => vec![Call::Receive(tensor, from)],
+    })
+}
+
 impl Transport for Communicator {
+    fn blocks(&self) -> bool {
+        false
+    }
+
     fn start(&self, ops: Vec<Op>, timed: bool) -> Result<Pending> {
         let Nccl { device, stream, unfinished, .. } = &*self.nccl;
         let compute = device.cuda_stream();
         stream.wait(&compute.record_event(None).w()?).w()?;
         let mark = || timed.then(|| Mark::on(stream)).transpose();
-        let calls = Vec::from_iter(ops.iter().map(|op| match op {
-            Op::Sum(tensor) => Call::Sum(tensor),
-            Op::Broadcast { tensor, from } => Call::Broadcast(tensor, *from),
-            Op::Send { tensor, to } => Call::Send(tensor, *to),
-            Op::Receive { tensor, from } => Call::Receive(tensor, *from),
-        }));
+        let calls = Vec::from_iter(ops.into_iter().map(calls_for).collect::<Result<Vec<_>>>()?.into_iter().flatten());
         let start = mark()?;
         let queued = self.when_ready(|comm| comm.queue(device, &calls));
         let done = match queued.and_then(|()| stream.record_event(None).w()) {
             Ok(done) => Arc::new(done),
             Err(error) => {
                 // NCCL may yet touch them, and the job is over.
-                std::mem::forget(ops);
+                std::mem::forget(calls);
                 return Err(error);
             }
         };
         lock(unfinished).push_back(done.clone());
-        let join = move || compute.wait(&done).w().map(|()| drop(ops));
+        let join = move || compute.wait(&done).w().map(|()| drop(calls));
         let mut pending = Pending { join: Some(Box::new(join)), span: None };
         pending.span = start.zip(mark()?);
         Ok(pending)

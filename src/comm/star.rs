@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 /// A message is four little-endian u32 (sender, receiver, kind, length) and then its bytes.
-const KINDS: [Kind; 4] = [Kind::Control, Kind::Data, Kind::Failure, Kind::Shutdown];
+const KINDS: [Kind; 5] = [Kind::Control, Kind::Data, Kind::Failure, Kind::Shutdown, Kind::Call];
 const ALL: u32 = u32::MAX;
 
 struct Star {

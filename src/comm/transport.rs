@@ -3,11 +3,25 @@
 use crate::kernels::clock::Mark;
 use candle_core::{Result, Tensor};
 
-/// Work on a contiguous tensor, in place. Ranks are counted within the transport's group.
+/// Work on contiguous tensors, in place. Ranks are counted within the transport's group.
 #[derive(Clone)]
 pub enum Op {
     /// An all-reduce of floats. Every member ends with the same bits.
     Sum(Tensor),
+    Max(Tensor),
+    /// Fills `whole` with each member's `own`, which have these lengths. One may be in its place already.
+    AllGather {
+        own: Tensor,
+        whole: Tensor,
+        lengths: Vec<usize>,
+    },
+    /// Gives each member the sum or the mean of its part of `whole`.
+    ReduceScatter {
+        whole: Tensor,
+        own: Tensor,
+        lengths: Vec<usize>,
+        is_mean: bool,
+    },
     Broadcast {
         tensor: Tensor,
         from: usize,
@@ -22,7 +36,16 @@ pub enum Op {
     },
 }
 
+/// Views of the parts that lie one after another in `whole`.
+pub fn parts_of(whole: &Tensor, lengths: &[usize]) -> Result<Vec<Tensor>> {
+    let flat = whole.detach().flatten_all()?;
+    (0..lengths.len()).map(|index| flat.narrow(0, lengths[..index].iter().sum(), lengths[index])).collect()
+}
+
 pub trait Transport: Send + Sync {
+    /// Whether the host waits for the other members.
+    fn blocks(&self) -> bool;
+
     /// Starts `ops` behind the work that is queued on the device, and beside what is queued later. It may
     /// wait for the other members, which start their sides in the same order.
     fn start(&self, ops: Vec<Op>, timed: bool) -> Result<Pending>;

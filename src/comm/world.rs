@@ -2,7 +2,7 @@
 
 use super::channel::Channel;
 use super::host::HostTransport;
-use super::{Axis, Mesh, Op, Pending, RankFailed, Transport};
+use super::{Axis, Group, Mesh, Op, RankFailed, Transport};
 use crate::kernels::device::{copy_of, copy_to};
 use crate::kernels::{self, dense};
 use candle_core::{DType, Device, Result, Tensor, bail};
@@ -50,32 +50,6 @@ impl Drop for Shared {
     }
 }
 
-/// Some ranks, this one among them, and their transport.
-#[derive(Clone)]
-pub struct Group {
-    pub world: World,
-    /// Sorted.
-    pub ranks: Vec<usize>,
-    transport: Arc<dyn Transport>,
-}
-
-impl Group {
-    /// This rank's index in `ranks`.
-    pub fn rank(&self) -> usize {
-        self.ranks.partition_point(|&rank| rank < self.world.rank())
-    }
-
-    pub fn start(&self, ops: Vec<Op>, timed: bool) -> Result<Pending> {
-        self.world.check()?;
-        self.transport.start(ops, timed)
-    }
-
-    /// Puts the ops in the device's own order.
-    pub fn run(&self, ops: Vec<Op>) -> Result<()> {
-        self.start(ops, false)?.finish()
-    }
-}
-
 impl World {
     /// This process's number, from 0.
     pub fn rank(&self) -> usize {
@@ -100,6 +74,16 @@ impl World {
                 "{} ranks cannot form pipelines of {workers} workers; start a multiple of that",
                 self.size()
             );
+        };
+        Ok(Self { mesh, ..self.clone() })
+    }
+
+    /// Arranges the ranks in groups of `ranks` neighbours that share each layer. A group is one worker of one replica,
+    /// so its members take the same batch.
+    pub fn with_tensor_parallel(&self, ranks: usize) -> Result<Self> {
+        let Some(mesh) = self.mesh.with_size(Axis::Tensor, ranks) else {
+            let all = ranks * self.workers();
+            bail!("{} ranks cannot form tensor-parallel groups of {ranks}; start a multiple of {all}", self.size());
         };
         Ok(Self { mesh, ..self.clone() })
     }
@@ -179,16 +163,21 @@ impl World {
     }
 
     pub(crate) fn all_ranks(&self) -> Result<Group> {
-        self.group((0..self.size()).collect())
+        self.group_of((0..self.size()).collect())
     }
 
-    /// All replicas of these workers, which are in rising order. The first time, all of those ranks must call it.
-    pub(crate) fn group_of_workers(&self, workers: &[usize]) -> Result<Group> {
-        let peers = workers.iter().map(|&worker| self.mesh.peer(self.rank(), Axis::Pipeline, worker));
-        self.group(peers.flat_map(|peer| self.mesh.along(peer, Axis::Data)).collect())
+    /// The ranks of these workers, which are in rising order, that differ from this one only along `axes` besides.
+    pub(crate) fn group_of_workers(&self, workers: &[usize], axes: &[Axis]) -> Result<Group> {
+        let mut ranks = Vec::from_iter(workers.iter().map(|&worker| self.mesh.peer(self.rank(), Axis::Pipeline, worker)));
+        for &axis in axes {
+            ranks = ranks.into_iter().flat_map(|rank| self.mesh.along(rank, axis)).collect();
+        }
+        ranks.sort_unstable();
+        self.group_of(ranks)
     }
 
-    fn group(&self, ranks: Vec<usize>) -> Result<Group> {
+    /// The first time, all of these ranks must call it.
+    pub(crate) fn group_of(&self, ranks: Vec<usize>) -> Result<Group> {
         let mut known = self.shared.transports.lock().unwrap_or_else(PoisonError::into_inner);
         let transport = match known.get(&ranks) {
             Some(transport) => transport.clone(),

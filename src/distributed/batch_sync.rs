@@ -1,6 +1,6 @@
 //! The sums over replicas that make a BatchNorm a SyncBatchNorm.
 
-use crate::comm::{Group, Op, World};
+use crate::comm::{Axis, Group, Op, World};
 use crate::kernels::device::copy_of;
 use candle_core::{Result, Tensor, bail};
 use serde::{Deserialize, Serialize};
@@ -19,7 +19,7 @@ impl BatchSync {
     /// All ranks call it.
     pub fn new(world: &World) -> Result<Self> {
         world.keep_empty_graphs();
-        world.group_of_workers(&[world.worker()]).map(|group| Self(Mutex::new(group)))
+        world.group_of_workers(&[world.worker()], &[Axis::Data]).map(|group| Self(Mutex::new(group)))
     }
 
     /// It waits for the other replicas' hosts, and not for the device.
@@ -27,7 +27,7 @@ impl BatchSync {
         let group = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let world = &group.world;
         world.or_fail(what, || {
-            let count = match world.workers() {
+            let count = match world.size() / world.replicas() {
                 1 => world.all_reduce_object(what, Ok(count), |counts| Ok(counts.into_iter().sum()))?,
                 _ => count_within(&group, Share { what: what.into(), count })?,
             };

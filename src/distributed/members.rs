@@ -57,7 +57,7 @@ pub fn gather(
             .push(parameter);
     }
     let connect = |(workers, parameters): (Vec<usize>, Vec<Arc<Parameter>>)| {
-        let group = world.group_of_workers(&workers)?;
+        let group = world.group_of_workers(&workers, &[Axis::Data, Axis::Tensor])?;
         if group.rank() != 0 {
             let now = version::now();
             parameters.iter().for_each(|parameter| parameter.version.mark_written(now));

@@ -26,6 +26,7 @@
 
 mod batch_sync;
 mod buckets;
+mod collectives;
 mod drift;
 mod gather;
 mod load;
@@ -39,6 +40,7 @@ mod split_weights;
 mod step;
 mod trace;
 
-pub use crate::comm::{RankFailed, World, WorldConfig};
+pub use crate::comm::{Axis, RankFailed, World, WorldConfig};
+pub use collectives::ProcessGroup;
 pub use parallel::{DataParallel, DataParallelConfig};
 pub use trace::Trace;

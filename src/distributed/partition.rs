@@ -32,19 +32,13 @@ pub fn deal(parameters: &[Arc<Parameter>], elementwise: bool) -> Vec<Partition> 
     partitions
 }
 
-/// Lays the tensors end to end, and cuts them into equal parts.
+/// Gives each rank a part of each tensor, so that one all-gather joins it. The shorter parts come last.
 fn cut_evenly(lengths: &[usize], ranks: usize) -> Vec<Vec<Owner>> {
-    let grains: usize = lengths.iter().map(|len| len.div_ceil(GRAIN)).sum();
-    let part = grains.div_ceil(ranks) * GRAIN;
-    let (mut dealt, mut start) = (Vec::new(), 0);
-    for &len in lengths {
-        let within = |at: usize| at.clamp(start, start + len) - start;
-        let owner =
-            |index: usize| Owner { index, elements: within(index * part)..within((index + 1) * part) };
-        dealt.push((start / part..(start + len).div_ceil(part)).map(owner).collect());
-        start += len.next_multiple_of(GRAIN);
-    }
-    dealt
+    let cut = |&len: &usize| {
+        let part = len.div_ceil(ranks).next_multiple_of(GRAIN);
+        (0..len.div_ceil(part)).map(|index| Owner { index, elements: index * part..len.min((index + 1) * part) }).collect()
+    };
+    lengths.iter().map(cut).collect()
 }
 
 /// Takes the largest tensor first, and gives each to the rank that has least.

@@ -77,7 +77,7 @@ impl Reduction {
             terms.iter().zip(&views).map(|(terms, view)| [terms.first(), terms.get(1), Some(view)]),
         );
         // Divided before the sum, which might overflow f16 where the mean does not.
-        axpby::pack(world.device(), &rows, 1.0 / world.replicas() as f64)?;
+        axpby::pack(world.device(), &rows, 1.0 / (world.size() / world.workers()) as f64)?;
         let pending = bucket.group.start(vec![Op::Sum(flat)], self.timed)?;
         self.started.push((bucket, views, pending));
         Ok(())

@@ -182,7 +182,7 @@ pub fn add_over_workers(world: &World, squares: &[Tensor]) -> Result<Vec<Tensor>
     copy_to(&totals, own.device())?.chunk(squares.len(), 0)
 }
 
-/// Has each owner send the weights that it has updated.
+/// Gathers the weights that their owners have updated.
 pub fn end(plan: &StepPlan) -> Result<()> {
     // Groups in one order on all ranks, or they would wait for each other.
     let mut batches = BTreeMap::<_, (&Group, Vec<Op>)>::new();
@@ -196,10 +196,13 @@ pub fn end(plan: &StepPlan) -> Result<()> {
             continue;
         }
         progress.averaged = None;
-        for owner in &partition.owners {
-            let op = Op::Broadcast { tensor: flat_view(&parameter.var, &owner.elements)?, from: owner.index };
-            batches.entry(&group.ranks).or_insert((group, Vec::new())).1.push(op);
+        if partition.owners.is_empty() {
+            continue;
         }
+        let mut lengths = vec![0; group.ranks.len()];
+        partition.owners.iter().for_each(|owner| lengths[owner.index] = owner.elements.len());
+        let (own, whole) = (flat_view(&parameter.var, &partition.own)?, parameter.var.as_detached_tensor());
+        batches.entry(&group.ranks).or_insert((group, Vec::new())).1.push(Op::AllGather { own, whole, lengths });
     }
     batches.into_values().try_for_each(|(group, ops)| group.run(ops))
 }

@@ -8,6 +8,7 @@ mod fp8;
 mod init;
 mod master;
 mod parameter;
+mod peers;
 mod precision;
 mod registry;
 mod saved;
@@ -21,5 +22,6 @@ pub use coordinator::{
 };
 pub use fp8::{Fp8Mark, suits_fp8};
 pub use parameter::{Parameter, Role};
+pub use peers::Peers;
 pub use precision::Precision;
 pub use var_map::MixedVarMap;

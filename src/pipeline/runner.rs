@@ -181,7 +181,7 @@ impl<'a> Pipeline<'a> {
             or_fail(self.world(), CALL, || self.train_here(&micro_batches, scaler, timed))?;
         let Some(parallel) = self.parallel else { return Ok((loss, grads, timeline)) };
         let (world, grads) = (parallel.world(), parallel.average(grads)?);
-        Ok((world.sum(CALL, &(loss / world.replicas() as f64)?)?, grads, timeline))
+        Ok((world.sum(CALL, &(loss / (world.size() / world.workers()) as f64)?)?, grads, timeline))
     }
 
     fn train_here(

@@ -59,6 +59,7 @@ mod checkpoint_manager;
 mod checkpoint_resume;
 mod checkpoint_runs;
 mod checkpoint_versions;
+mod collectives;
 mod conv_nets;
 mod convolutions;
 mod decoders;

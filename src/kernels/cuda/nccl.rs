@@ -13,11 +13,23 @@ use std::sync::Arc;
 /// communicators or threads take turns.
 pub const OLDEST_VERSION: i32 = 22700;
 
-pub enum Call<'a> {
-    Sum(&'a Tensor),
-    Broadcast(&'a Tensor, usize),
-    Send(&'a Tensor, usize),
-    Receive(&'a Tensor, usize),
+#[derive(Clone, Copy)]
+pub enum Reduction {
+    Sum,
+    /// NCCL divides each term first, so this overflows only where the mean does.
+    Mean,
+    Max,
+}
+
+/// A `source` that is broadcast, and a `target` that is reduced to, count only on that rank.
+pub enum Call {
+    AllReduce(Tensor, Reduction),
+    AllGather { own: Tensor, whole: Tensor },
+    ReduceScatter { whole: Tensor, own: Tensor, how: Reduction },
+    Broadcast { source: Tensor, target: Tensor, from: usize },
+    Reduce { source: Tensor, target: Tensor, to: usize, how: Reduction },
+    Send(Tensor, usize),
+    Receive(Tensor, usize),
 }
 
 pub struct Comm {
@@ -134,14 +146,24 @@ impl Comm {
     }
 
     fn add(&self, gpu: &Gpu, call: &Call) -> Result<()> {
-        let (Call::Sum(tensor)
-        | Call::Broadcast(tensor, _)
+        // The tensor whose length NCCL is told.
+        let (Call::AllReduce(tensor, _)
+        | Call::AllGather { own: tensor, .. }
+        | Call::ReduceScatter { own: tensor, .. }
+        | Call::Broadcast { target: tensor, .. }
+        | Call::Reduce { source: tensor, .. }
         | Call::Send(tensor, _)
-        | Call::Receive(tensor, _)) = *call;
+        | Call::Receive(tensor, _)) = call;
         if tensor.elem_count() == 0 {
             return Ok(());
         }
-        let at = std::ptr::without_provenance_mut(gpu.address(tensor)? as usize);
+        let address = |tensor| gpu.address(tensor).map(|address| std::ptr::without_provenance_mut(address as usize));
+        let at = address(tensor)?;
+        let op = |how: &Reduction| match how {
+            Reduction::Sum => ncclRedOp_t::ncclSum,
+            Reduction::Mean => ncclRedOp_t::ncclAvg,
+            Reduction::Max => ncclRedOp_t::ncclMax,
+        };
         let (len, comm, stream) = (tensor.elem_count(), self.handle, self.stream.cu_stream().cast());
         let (bytes, byte) = (len * tensor.dtype().size_in_bytes(), ncclDataType_t::ncclUint8);
         let float = || match tensor.dtype() {
@@ -151,15 +173,22 @@ impl Comm {
             DType::F64 => Ok(ncclDataType_t::ncclFloat64),
             other => Err(Error::msg(format!("tensors of {} cannot be summed over ranks", other.as_str()))),
         };
-        // SAFETY: the address has that many elements, and stays valid as `queue` requires.
+        // SAFETY: each tensor has that many elements, and a whole that many for each member. They stay valid as `queue` requires.
         let result = unsafe {
-            match *call {
-                Call::Sum(_) => sys::ncclAllReduce(at, at, len, float()?, ncclRedOp_t::ncclSum, comm, stream),
-                Call::Broadcast(_, from) => {
-                    sys::ncclBroadcast(at, at, bytes, byte, from.try_into()?, comm, stream)
+            match call {
+                Call::AllReduce(_, how) => sys::ncclAllReduce(at, at, len, float()?, op(how), comm, stream),
+                Call::AllGather { whole, .. } => sys::ncclAllGather(at, address(whole)?, bytes, byte, comm, stream),
+                Call::ReduceScatter { whole, how, .. } => {
+                    sys::ncclReduceScatter(address(whole)?, at, len, float()?, op(how), comm, stream)
                 }
-                Call::Send(_, to) => sys::ncclSend(at, bytes, byte, to.try_into()?, comm, stream),
-                Call::Receive(_, from) => sys::ncclRecv(at, bytes, byte, from.try_into()?, comm, stream),
+                Call::Broadcast { source, from, .. } => {
+                    sys::ncclBroadcast(address(source)?, at, bytes, byte, (*from).try_into()?, comm, stream)
+                }
+                Call::Reduce { target, to, how, .. } => {
+                    sys::ncclReduce(at, address(target)?, len, float()?, op(how), (*to).try_into()?, comm, stream)
+                }
+                Call::Send(_, to) => sys::ncclSend(at, bytes, byte, (*to).try_into()?, comm, stream),
+                Call::Receive(_, from) => sys::ncclRecv(at, bytes, byte, (*from).try_into()?, comm, stream),
             }
         };
         checked(result).map(drop)

@@ -1,0 +1,20 @@
+//! The processes that hold the other parts of a weight.
+
+use candle_core::{Result, Tensor};
+
+/// What layers and optimizers need of a `ProcessGroup`, which says what these do.
+pub trait Peers: Send + Sync {
+    fn rank(&self) -> usize;
+
+    fn size(&self) -> usize;
+
+    fn all_reduce(&self, xs: &Tensor) -> Result<Tensor>;
+
+    fn reduce_scatter(&self, xs: &Tensor, dim: usize) -> Result<Tensor>;
+
+    /// An all-gather in which the members have these `sizes` along `dim`.
+    fn gather_parts(&self, xs: &Tensor, dim: usize, sizes: &[usize]) -> Result<Tensor>;
+
+    /// An all-reduce of control values.
+    fn sum_in_f64(&self, values: &Tensor) -> Result<Tensor>;
+}

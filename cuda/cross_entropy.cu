@@ -27,20 +27,16 @@ __device__ __forceinline__ void for_each_pack(const CrossEntropyArgs& args, Body
   for (u32 i = whole + threadIdx.x; i < classes; i += blockDim.x) body(std::integral_constant<int, 1>{}, i);
 }
 
+// What the loss needs of some of a row's classes.
+struct alignas(16) Summary {
+  float largest, exponentials, chosen, total;
+};
+
+// The same in every thread. `target` may be none of these classes.
 template <class T>
-__device__ __forceinline__ void cross_entropy_row(const CrossEntropyArgs& args) {
-  const u64 start = blockIdx.x * args.stride;
-  const T* logits = static_cast<const T*>(args.logits) + start;
-  T* grads = static_cast<T*>(args.grads) + start;
-  const u32 target = args.targets[blockIdx.x];
-  if (target >= IGNORED) {
-    const float value = target == IGNORED ? 0 : NAN;
-    if (args.losses && threadIdx.x == 0) args.losses[blockIdx.x] = value;
-    if (!args.grads) return;
-    for (u32 i = threadIdx.x; i < args.classes; i += blockDim.x) Pack<T, 1>::round({value}).store(grads, i);
-    return;
-  }
-  const float chosen = Pack<T, 1>::load(logits, target)[0];
+__device__ __forceinline__ Summary summarize(const CrossEntropyArgs& args, u32 target) {
+  const T* logits = static_cast<const T*>(args.logits) + blockIdx.x * args.stride;
+  const float chosen = target < args.classes ? Pack<T, 1>::load(logits, target)[0] : 0;
 
   // Starting from the least finite value, a logit of minus infinity gives no NaN.
   float own_max = -FLT_MAX, sums[2] = {0, 0};  // Of the exponentials, and of the logits.
@@ -57,21 +53,39 @@ __device__ __forceinline__ void cross_entropy_row(const CrossEntropyArgs& args) 
   const float largest = block_max(own_max, 0);
   sums[0] *= fast_exp(own_max - largest);
   block_sum(sums, 1);
-  const float kept = 1 - args.smoothing, spread = args.smoothing / args.classes;
+  return {largest, sums[0], chosen, sums[1]};
+}
+
+// The row's logits are the classes from `first` on. `summary_of(target)` covers all classes.
+template <class T, class SummaryOf>
+__device__ __forceinline__ void cross_entropy_row(const CrossEntropyArgs& args, u32 first, u32 all_classes, SummaryOf summary_of) {
+  const u64 start = blockIdx.x * args.stride;
+  const T* logits = static_cast<const T*>(args.logits) + start;
+  T* grads = static_cast<T*>(args.grads) + start;
+  const u32 named = args.targets[blockIdx.x], target = named - first;
+  if (named >= IGNORED) {
+    const float value = named == IGNORED ? 0 : NAN;
+    if (args.losses && threadIdx.x == 0) args.losses[blockIdx.x] = value;
+    if (!args.grads) return;
+    for (u32 i = threadIdx.x; i < args.classes; i += blockDim.x) Pack<T, 1>::round({value}).store(grads, i);
+    return;
+  }
+  const Summary row = summary_of(target);
+  const float kept = 1 - args.smoothing, spread = args.smoothing / all_classes;
   if (args.losses && threadIdx.x == 0) {
-    const float smoothed = args.smoothing == 0 ? 0 : args.smoothing * largest - spread * sums[1];
-    args.losses[blockIdx.x] = logf(sums[0]) + kept * (largest - chosen) + smoothed;
+    const float smoothed = args.smoothing == 0 ? 0 : args.smoothing * row.largest - spread * row.total;
+    args.losses[blockIdx.x] = logf(row.exponentials) + kept * (row.largest - row.chosen) + smoothed;
   }
   if (!args.grads) return;
 
   const float factor = args.upstream ? args.factor * *args.upstream / *args.counted : args.factor;
-  const float each = factor / sums[0], floor = -factor * spread;
+  const float each = factor / row.exponentials, floor = -factor * spread;
   for_each_pack<T>(args, [&](auto width, u32 column) {
     constexpr int N = decltype(width)::value;
     float values[N];
     Pack<T, N>::load(logits, column).unpack(values);
 #pragma unroll
-    for (int i = 0; i < N; ++i) values[i] = fmaf(fast_exp(values[i] - largest), each, floor);
+    for (int i = 0; i < N; ++i) values[i] = fmaf(fast_exp(values[i] - row.largest), each, floor);
     if (target - column < N) {
 #pragma unroll
       for (int i = 0; i < N; ++i) values[i] -= column + i == target ? factor * kept : 0;
@@ -88,7 +102,37 @@ constexpr int RESIDENT_BLOCKS = 1;
 #endif
 
 KERNEL(cross_entropy, CrossEntropyArgs, 1024, RESIDENT_BLOCKS) {
-  with_type(args.dtype, [&](auto type) { cross_entropy_row<decltype(type)>(args); });
+  with_type(args.dtype, [&](auto type) {
+    using T = decltype(type);
+    cross_entropy_row<T>(args, 0, args.classes, [&](u32 target) { return summarize<T>(args, target); });
+  });
+}
+
+// Where ranks share the classes, each summarizes its own. They exchange the summaries, and then finish alike.
+struct ShareArgs {
+  CrossEntropyArgs own;
+  Summary* summaries;  // [ranks][rows]
+  u32 first, all_classes, ranks;
+};
+
+KERNEL(summarize_share, ShareArgs, 1024, RESIDENT_BLOCKS) {
+  with_type(args.own.dtype, [&](auto type) {
+    const Summary row = summarize<decltype(type)>(args.own, args.own.targets[blockIdx.x] - args.first);
+    if (threadIdx.x == 0) args.summaries[blockIdx.x] = row;
+  });
+}
+
+KERNEL(cross_entropy_of_share, ShareArgs, 1024, RESIDENT_BLOCKS) {
+  Summary row{-FLT_MAX, 0, 0, 0};
+  for (u32 rank = 0; rank < args.ranks; ++rank) {
+    const Summary own = args.summaries[rank * args.own.rows + blockIdx.x];
+    const float largest = fmaxf(row.largest, own.largest);
+    const float exponentials = row.exponentials * fast_exp(row.largest - largest) + own.exponentials * fast_exp(own.largest - largest);
+    row = {largest, exponentials, row.chosen + own.chosen, row.total + own.total};
+  }
+  with_type(args.own.dtype, [&](auto type) {
+    cross_entropy_row<decltype(type)>(args.own, args.first, args.all_classes, [&](u32) { return row; });
+  });
 }
 
 // A thread for each row, for the few classes of a segmentation, which would leave a block idle.

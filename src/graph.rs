@@ -98,6 +98,10 @@ impl<'a> CapturedStep<'a> {
         loss: impl Fn(&[Tensor]) -> Result<Tensor> + 'a,
     ) -> Result<Self> {
         let device = scaler.device().clone();
+        optimizer
+            .core()
+            .weights()
+            .try_for_each(|weight| weight.refuse_split("CapturedStep", "run plain steps"))?;
         if let Some(other) = optimizer.core().devices().find(|other| !same_queue(other, &device)) {
             let (other, own) = (crate::devices::name(other), crate::devices::name(&device));
             bail!(

@@ -39,6 +39,7 @@ pub struct Version {
     variable: TensorId,
     name: String,
     written: AtomicUsize,
+    writes: AtomicUsize,
     differentiated: AtomicUsize,
 }
 
@@ -61,6 +62,7 @@ impl Version {
             variable: variable.id(),
             name: name.into(),
             written: 0.into(),
+            writes: 0.into(),
             differentiated: 0.into(),
         });
         versions.insert(key, version.clone());
@@ -87,8 +89,18 @@ impl Version {
         self.written.load(Relaxed)
     }
 
+    /// How often it may have been written. Unlike the time, that is never taken back.
+    pub fn writes(&self) -> usize {
+        self.writes.load(Relaxed)
+    }
+
     pub fn mark_written(&self, time: usize) {
-        self.written.fetch_max(time, Relaxed);
+        self.replace_time(time);
+    }
+
+    fn replace_time(&self, time: usize) -> usize {
+        self.writes.fetch_add(1, Relaxed);
+        self.written.fetch_max(time, Relaxed)
     }
 
     /// When this crate last gave the variable a gradient, or 0.
@@ -122,10 +134,7 @@ pub struct StepWrites {
 impl StepWrites {
     pub fn mark<'a>(versions: impl Iterator<Item = &'a Arc<Version>>) -> Self {
         let time = now();
-        Self {
-            time,
-            before: versions.map(|own| (own.clone(), own.written.fetch_max(time, Relaxed))).collect(),
-        }
+        Self { time, before: versions.map(|own| (own.clone(), own.replace_time(time))).collect() }
     }
 
     /// Leaves alone what has been written again since.

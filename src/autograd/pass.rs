@@ -10,11 +10,12 @@ use super::sources::inlet_of;
 use super::stale;
 use super::sums::Sums;
 use crate::kernels::{Output, device};
-use crate::version::{Version, serial};
+use crate::version::{self, Version, serial};
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Result, Tensor, TensorId, bail};
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Mutex, PoisonError};
 
 /// Outputs of fused ops at which a pass stops, by the op's token and the output's index, with their own ids.
 pub type Boundary = HashMap<(TensorId, usize), TensorId>;
@@ -33,6 +34,34 @@ struct State {
     sums: Sums,
     watched: HashSet<TensorId>,
     watcher: Option<Watcher>,
+    late: Option<Late>,
+    /// What has come of those before it.
+    settled: HashMap<TensorId, Tensor>,
+}
+
+/// Waits for gradients that are on their way from other ranks, and gives each with its variable.
+pub type Late = Box<dyn FnOnce() -> Result<Vec<(Tensor, Tensor)>>>;
+
+/// The node from which a pass starts. It keeps the graph of some outputs, and not their values.
+pub struct Root {
+    node: Tensor,
+    seeds: Arc<Mutex<Vec<Option<Tensor>>>>,
+}
+
+impl Root {
+    /// `None` if no output wants a gradient.
+    pub fn new(outputs: &[&Tensor]) -> Result<Option<Self>> {
+        let Some(output) = outputs.iter().find(|output| wants_grad(output)) else { return Ok(None) };
+        let (inputs, seeds) = (Vec::from_iter(outputs.iter().copied().map(Some)), Arc::<Mutex<_>>::default());
+        let given = seeds.clone();
+        // Only the root's place in the graph matters; nothing reads its value.
+        let [node] = attach(&inputs, &[], [Output::unread_scalar(output.device())?], |_| {
+            move |_: &[Option<Tensor>], _: &[bool]| {
+                Ok(std::mem::take(&mut *given.lock().unwrap_or_else(PoisonError::into_inner)))
+            }
+        })?;
+        Ok(Some(Self { node, seeds }))
+    }
 }
 
 /// Takes a variable as soon as its fused consumers are done, with their gradient and its sum so far.
@@ -65,27 +94,23 @@ pub struct Pass {
 impl Pass {
     /// Starts a pass from outputs on one device, each with a gradient like it.
     pub fn new(seeds: &[(&Tensor, &Tensor)]) -> Result<Self> {
-        with_recording(true, || Self::from_seeds(seeds))
+        let root =
+            with_recording(true, || Root::new(&Vec::from_iter(seeds.iter().map(|(output, _)| *output))))?;
+        let grads = seeds.iter().map(|(_, grad)| Some(grad.detach())).collect();
+        Ok(root.map_or_else(Self::default, |root| Self::from_root(&root, grads)))
     }
 
-    fn from_seeds(seeds: &[(&Tensor, &Tensor)]) -> Result<Self> {
-        let Some((output, _)) = seeds.iter().find(|(output, _)| wants_grad(output)) else {
-            return Ok(Self::default());
-        };
-        let outputs: Vec<_> = seeds.iter().map(|(output, _)| Some(*output)).collect();
-        let grads: Vec<_> = seeds.iter().map(|(_, grad)| Some(grad.detach())).collect();
-        // Only the root's place in the graph matters; nothing reads its value.
-        let [root] = attach(&outputs, &[], [Output::unread_scalar(output.device())?], |_| {
-            move |_: &[Option<Tensor>], _: &[bool]| Ok(grads.clone())
-        })?;
+    /// With the gradient of each of the root's outputs.
+    pub fn from_root(Root { node: root, seeds }: &Root, grads: Vec<Option<Tensor>>) -> Self {
+        *seeds.lock().unwrap_or_else(PoisonError::into_inner) = grads;
         let nodes = with_stack(|| root.sorted_nodes());
         let ids = nodes.iter().map(|node| node.id()).collect();
         let oldest = nodes.iter().filter(|node| stale::is_computed(node)).map(|node| serial(node.id())).min();
         let mut variables: Vec<_> = nodes.into_iter().filter(|node| node.is_variable()).cloned().collect();
         let scales = Scales::of_graph(&variables);
         variables.retain(|variable| !is_marker(variable));
-        let state = State { start: serial(root.id()), nodes: ids, ..State::default() };
-        Ok(Self { root: Some(root), state, variables, scales, oldest: oldest.unwrap_or(0) })
+        let state = State { start: version::now(), nodes: ids, ..State::default() };
+        Self { root: Some(root.clone()), state, variables, scales, oldest: oldest.unwrap_or(0) }
     }
 
     /// Starts a pass from a loss whose gradient is `weight`.
@@ -144,6 +169,10 @@ impl Pass {
             stale::check(root, self.oldest, taken_by_stock_ops).map(|()| stock)
         })?;
         let mut state = STATE.take().unwrap_or_default();
+        state.settle()?;
+        for (id, grad) in std::mem::take(&mut state.settled) {
+            add_to(&mut state.captured, id, grad)?;
+        }
 
         // A new store, since candle's also holds gradients of constants, and through them parts of the graph.
         let (mut grads, mut to_sum) = (GradStore::default(), Vec::new());
@@ -171,6 +200,33 @@ impl Pass {
         self.scales.mark(&mut grads);
         Ok(grads)
     }
+}
+
+impl State {
+    fn settle(&mut self) -> Result<()> {
+        for (variable, grad) in self.late.take().map_or(Ok(Vec::new()), |late| late())? {
+            add_to(&mut self.settled, variable.id(), grad)?;
+        }
+        Ok(())
+    }
+}
+
+fn add_to(grads: &mut HashMap<TensorId, Tensor>, id: TensorId, grad: Tensor) -> Result<()> {
+    let sum = grads.remove(&id).map_or(Ok(grad.clone()), |earlier| add(&earlier, &grad))?;
+    grads.insert(id, sum);
+    Ok(())
+}
+
+/// Lets the pass go on while the gradients are under way, until the next that are. In a backward that candle has started,
+/// it waits and returns them.
+pub fn defer(late: Late) -> Result<Vec<(Tensor, Tensor)>> {
+    let Some(mut state) = STATE.with_borrow_mut(|state| state.take_if(|state| state.inside)) else {
+        return late();
+    };
+    let settled = state.settle();
+    state.late = Some(late);
+    STATE.set(Some(state));
+    settled.map(|()| Vec::new())
 }
 
 /// When this thread's innermost pass began, or 0 if it runs none.

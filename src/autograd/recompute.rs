@@ -1,11 +1,11 @@
 //! Activation recomputation.
 
-use super::depth::{variables_of, with_stack};
+use super::depth::variables_of;
 use super::grad_mode::{is_recording, wants_grad};
+use super::held::Held;
 use super::nodes::{join, sources_of};
-use super::pass::{Boundary, Pass};
+use super::pass::Pass;
 use super::recording::Recording;
-use super::sources::Source;
 use crate::check::{self, Pair};
 use crate::kernels::channels::are_last;
 use crate::kernels::{Output, dense, device::copy_of};
@@ -46,7 +46,8 @@ pub fn recompute(
     let (outputs, tape) = Tape::record(|| block(&saved));
     let outputs = outputs?;
     let Some(like) = outputs.first() else { return Ok(outputs) };
-    let Held { variables, activations } = Held::by(&outputs, started);
+    let held = Held::by(&outputs, started);
+    let (boundary, Held { variables, activations }) = (held.boundary(), held);
     for tensor in inputs.iter().filter(|input| input.track_op()).chain(&variables).chain(&outputs) {
         let given = ("an input, weight or output", tensor);
         Pair { op: "recompute", given, like: ("the first output", like) }.same_device()?;
@@ -72,8 +73,6 @@ pub fn recompute(
     let of_the_model = if variables.is_empty() { variables_of(inputs) } else { variables.clone() };
     let buffers = Buffers::near(&variables, &of_the_model, like.device());
     drop(outputs);
-    let boundary: Boundary =
-        activations.iter().map(|(id, source)| ((source.token.id(), source.output), *id)).collect();
     let held: Vec<_> =
         variables.iter().map(Tensor::id).chain(activations.iter().map(|(id, _)| *id)).collect();
     let reads = [&saved[..], &variables].concat();
@@ -124,29 +123,4 @@ fn check_known(found: &GradStore, held: &[TensorId], started: usize) -> Result<(
         bail!("recompute: the closure used other weights the second time; it must use the same ones twice");
     }
     Ok(())
-}
-
-/// What a closure holds that wants a gradient.
-struct Held {
-    variables: Vec<Tensor>,
-    /// Outputs of earlier fused ops. The second run's backward stops at these, or it would recompute the
-    /// blocks behind them, and those the blocks behind theirs.
-    activations: Vec<(TensorId, Source)>,
-}
-
-impl Held {
-    /// Finds them in the outputs of a run that began at the time `started`.
-    fn by(outputs: &[Tensor], started: usize) -> Self {
-        let (mut variables, mut earlier, mut seen) = (Vec::new(), HashSet::new(), HashSet::new());
-        let nodes: Vec<_> = with_stack(|| outputs.iter().flat_map(Tensor::sorted_nodes).collect());
-        for node in nodes.into_iter().filter(|node| seen.insert(node.id())) {
-            if node.is_variable() {
-                variables.push(node.clone());
-            } else if serial(node.id()) < started {
-                earlier.insert(node.id());
-            }
-        }
-        let activations = if earlier.is_empty() { Vec::new() } else { Source::outputs_of(&earlier) };
-        Self { variables, activations }
-    }
 }

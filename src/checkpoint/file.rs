@@ -152,6 +152,37 @@ impl TensorFile {
     }
 }
 
+/// Some elements of a tensor, in one of several files.
+pub struct Segment {
+    pub file: usize,
+    pub elements: std::ops::Range<usize>,
+}
+
+/// Overwrites `target` with segments of the tensors that the files have under `name`. It reads nothing else.
+pub fn read_segments(
+    files: &[TensorFile],
+    name: &str,
+    segments: Vec<Segment>,
+    target: &Tensor,
+) -> Result<()> {
+    let (size, mut segments) = (target.dtype().size_in_bytes(), segments.into_iter());
+    let (mut file, mut unread) = (0, 0..0);
+    bytes::write(target, &mut |mut piece| {
+        while !piece.is_empty() {
+            if unread.is_empty() {
+                let next = segments.next().ok_or_else(|| Error::msg("a shard is smaller than its tensor"))?;
+                (file, unread) = (next.file, next.elements.start * size..next.elements.end * size);
+            }
+            let (source, (now, later)) = (&files[file], piece.split_at_mut(piece.len().min(unread.len())));
+            let offset = source.data_start + (source.tensors[name].data_offsets.0 + unread.start) as u64;
+            read_at(&source.file, now, offset).map_err(cannot("read", &source.path))?;
+            unread.start += now.len();
+            piece = later;
+        }
+        Ok(())
+    })
+}
+
 /// Reads `len` bytes and keeps none.
 fn pass_over(len: usize, mut read: impl FnMut(&mut [u8]) -> Result<()>) -> Result<()> {
     const PIECE: usize = 128 << 10;

@@ -2,6 +2,7 @@
 
 use super::error::cannot;
 use super::format::{self, Managed};
+use super::parts;
 use super::save::Contents;
 use candle_core::{Result, bail};
 use std::fs::{self, File, TryLockError};
@@ -29,6 +30,15 @@ impl Folder {
     }
 
     pub fn steps(&self) -> Result<Vec<u64>> {
+        Ok(self
+            .begun_steps()?
+            .into_iter()
+            .filter(|&step| !parts::is_unfinished(&self.path_of(step)))
+            .collect())
+    }
+
+    /// With those whose sharded save has not ended.
+    fn begun_steps(&self) -> Result<Vec<u64>> {
         let step_of = |name: &str| {
             let step = name.strip_prefix("step-")?.strip_suffix(".safetensors")?.parse().ok()?;
             (file_name(step) == name).then_some(step)
@@ -56,11 +66,14 @@ impl Folder {
     pub fn write(&self, step: u64, run: &str, contents: &Contents, threads: usize) -> Result<()> {
         let managed = Managed { file_name: file_name(step), run: run.into(), healthy: contents.is_healthy() };
         contents.write(&self.path_of(step), Some(&managed), threads)?;
-        self.prune(run)
+        contents.on_first(|| self.prune(run, step).map(|()| String::new())).map(drop)
     }
 
     /// Keeps the run's last few checkpoints, and its last few healthy ones.
-    fn prune(&self, run: &str) -> Result<()> {
+    fn prune(&self, run: &str, latest: u64) -> Result<()> {
+        let earlier =
+            self.begun_steps()?.into_iter().filter(|&step| step < latest).map(|step| self.path_of(step));
+        earlier.filter(|path| parts::is_unfinished(path)).for_each(|path| parts::tidy(&path));
         let (mut later, mut later_healthy) = (0, 0);
         for (step, managed) in self.managed_steps()?.filter(|(_, managed)| managed.run == run) {
             let is_kept = later < self.keep || (managed.healthy && later_healthy < self.keep);
@@ -68,7 +81,7 @@ impl Folder {
             later_healthy += usize::from(managed.healthy);
             let path = self.path_of(step);
             if !is_kept
-                && let Err(error) = fs::remove_file(&path)
+                && let Err(error) = parts::remove(&path)
                 && error.kind() != ErrorKind::NotFound
             {
                 return Err(cannot("delete", &path)(error));

@@ -2,6 +2,7 @@
 
 use super::error::Fault;
 use super::file::TensorFile;
+use super::parts;
 use super::writer::Infos;
 use crate::state::Saver;
 use crate::stateful;
@@ -10,7 +11,12 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 const FORMAT: (&str, &str) = ("format", "candle-apex");
-const VERSION: (&str, u64) = ("version", 1);
+const VERSION: &str = "version";
+/// That of a checkpoint in one file, and that of the files of a sharded one.
+const WHOLE: u64 = 1;
+const SHARDED: u64 = 2;
+const PARTS: &str = "parts";
+const SHARDS: &str = "shards";
 const HEADER_CRC: &str = "header_crc32";
 const TENSOR_CRC: &str = "crc32/";
 const VALUE: &str = "value/";
@@ -52,15 +58,26 @@ pub fn check_part_names<'a>(names: impl ExactSizeIterator<Item = &'a str>) -> Re
     stateful::check_names(names)
 }
 
+/// What a file of a checkpoint says beside its tensors.
+pub enum Header<'a> {
+    Whole(&'a Saver, Option<&'a Managed>),
+    /// The same for a sharded checkpoint, with the list of its parts in JSON.
+    Manifest(&'a Saver, Option<&'a Managed>, &'a str),
+    /// With each tensor's shard in JSON.
+    Part(&'a str),
+}
+
 /// Its length does not depend on the checksums, so a header can be sized before they are known.
-pub fn metadata(
-    infos: &Infos,
-    saver: &Saver,
-    managed: Option<&Managed>,
-    crc: impl Fn(&str) -> u32,
-) -> Strings {
+pub fn metadata(infos: &Infos, header: &Header, crc: impl Fn(&str) -> u32) -> Strings {
+    let (saver, managed, sharded) = match *header {
+        Header::Whole(saver, managed) => (saver, managed, None),
+        Header::Manifest(saver, managed, parts) => (saver, managed, Some((PARTS, parts))),
+        Header::Part(shards) => (&Saver::default(), None, Some((SHARDS, shards))),
+    };
+    let version = if sharded.is_some() { SHARDED } else { WHOLE };
     let mut metadata =
-        Strings::from([(FORMAT.0.into(), FORMAT.1.into()), (VERSION.0.into(), VERSION.1.to_string())]);
+        Strings::from([(FORMAT.0.into(), FORMAT.1.into()), (VERSION.into(), version.to_string())]);
+    metadata.extend(sharded.map(|(key, json)| (key.into(), json.into())));
     if let Some(Managed { file_name, run, healthy }) = managed {
         metadata.insert(MANAGED_AS.into(), file_name.clone());
         metadata.insert(RUN.into(), run.clone());
@@ -100,19 +117,47 @@ pub fn is_checkpoint(file: &TensorFile) -> bool {
         || file.metadata.contains_key(HEADER_CRC)
 }
 
-/// Opens a checkpoint whose version is known and whose header is sound.
+/// Opens a checkpoint whose version is known and whose header is sound. Of a sharded one, that is the manifest.
 pub fn open(path: &Path) -> Result<TensorFile> {
+    if parts::is_folder_of_parts(path) {
+        if parts::is_unfinished(path) {
+            return Err(Fault::Truncated.in_file(path, "it has no manifest, so its save never ended"));
+        }
+        return open_sharded(&parts::manifest_in(path));
+    }
     let file = TensorFile::open(path)?;
+    if parts_of(&file).or(shards_of(&file)).is_some() {
+        return Err(Fault::Mismatch
+            .in_file(path, "it is one file of a sharded checkpoint; give the path of its folder"));
+    }
+    checked(file, WHOLE)
+}
+
+/// A manifest or a part.
+pub fn open_sharded(path: &Path) -> Result<TensorFile> {
+    checked(TensorFile::open(path)?, SHARDED)
+}
+
+pub fn parts_of(manifest: &TensorFile) -> Option<&String> {
+    manifest.metadata.get(PARTS)
+}
+
+pub fn shards_of(part: &TensorFile) -> Option<&String> {
+    part.metadata.get(SHARDS)
+}
+
+fn checked(file: TensorFile, newest: u64) -> Result<TensorFile> {
+    let path = &file.path;
     if !is_checkpoint(&file) {
         let detail =
             "it is safetensors, but not a training checkpoint; load plain weights with `checkpoint::Import`";
         return Err(Fault::Mismatch.in_file(path, detail));
     }
     // Before the checksum, which a later version may take differently.
-    if let Some(Ok(version)) = file.metadata.get(VERSION.0).map(|version| version.parse::<u64>())
-        && version > VERSION.1
+    if let Some(Ok(version)) = file.metadata.get(VERSION).map(|version| version.parse::<u64>())
+        && version > newest
     {
-        let detail = format!("its format is version {version}, and this release reads up to {}", VERSION.1);
+        let detail = format!("its format is version {version}, and this release reads up to {newest}");
         return Err(Fault::NewerVersion.in_file(path, detail));
     }
     if file.metadata.get(HEADER_CRC) != Some(&header_crc(&file.tensors, &file.metadata)) {
@@ -122,8 +167,8 @@ pub fn open(path: &Path) -> Result<TensorFile> {
 }
 
 /// Tells one checkpoint from another, since the header's checksum covers those of the tensors.
-pub fn identity(file: &TensorFile) -> &str {
-    file.metadata.get(HEADER_CRC).map_or("", String::as_str)
+pub fn identity(metadata: &Strings) -> &str {
+    metadata.get(HEADER_CRC).map_or("", String::as_str)
 }
 
 pub fn values(file: &TensorFile) -> Strings {

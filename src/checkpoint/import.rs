@@ -15,7 +15,7 @@ type Sources<'f> = BTreeMap<String, Vec<Source<'f>>>;
 /// Loads pretrained weights into a model, from a safetensors file, PyTorch's `.bin`, or a Hugging Face folder.
 ///
 /// The file may be f64, f32, f16, bf16 or an 8-bit float. Masters get its values in f32, and weights
-/// those rounded. Everything is checked before anything changes.
+/// those rounded. Everything is checked before anything changes. A rank that has only a part of a weight keeps only that.
 ///
 /// ```no_run
 /// # use candle_apex::checkpoint::Import;
@@ -106,7 +106,7 @@ impl<'a> Import<'a> {
                 continue;
             };
             used.insert(root);
-            conflicts.extend(source.conflict(twins, parameter.like())?);
+            conflicts.extend(source.conflict(twins, &parameter.full_layout())?);
             plan.push((parameter, source));
         }
         let unused = sources.iter().filter(|(root, _)| !used.contains(root)).flat_map(|(_, sources)| sources);
@@ -119,15 +119,16 @@ impl<'a> Import<'a> {
         }
 
         let _claim = vars.storages().write();
-        let (direct, converted): (Vec<_>, Vec<_>) =
-            plan.into_iter().partition(|(parameter, source)| source.is_like(&parameter.var));
+        let (direct, converted): (Vec<_>, Vec<_>) = plan.into_iter().partition(|(parameter, source)| {
+            parameter.quantized().is_none() && source.is_like(&parameter.full_layout())
+        });
         workers::wait_for(direct.iter().map(|(parameter, _)| parameter.var.as_tensor()))?;
         direct.iter().for_each(|(parameter, _)| parameter.version.mark_written(version::now()));
         workers::for_each(
             workers::count(),
             direct.iter(),
             |(parameter, _)| &parameter.var,
-            |(parameter, source)| source.file.read_into(source.name, &parameter.var),
+            |(parameter, source)| source.file.read_into(source.name, &parameter.shard, &parameter.var),
         )?;
         direct.iter().try_for_each(|(parameter, _)| parameter.master().reset_to(&parameter.var))?;
         for (parameter, source) in converted {

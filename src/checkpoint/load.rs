@@ -1,13 +1,13 @@
-use super::error::{Fault, LoadReport};
-use super::file::TensorFile;
+use super::error::LoadReport;
 use super::format::{self, Managed};
+use super::stored::Stored;
 use super::{Stateful, workers};
 use crate::access::Storages;
 use crate::param::{Coordinator, Findings};
-use crate::state::{Fill, Layout, Restorer};
+use crate::state::{Fill, Restorer};
 use crate::stateful::coordinator_of;
 use crate::version::{self, Version};
-use candle_core::{DType, Result, bail};
+use candle_core::{Result, bail};
 use std::path::Path;
 
 pub(super) const CALL: &str = "a checkpoint's load";
@@ -19,7 +19,7 @@ pub(super) const CALL: &str = "a checkpoint's load";
 /// an optimizer's config says `keep_settings`.
 ///
 /// In a job of several ranks, all call it on the same file, and each reads its own part. The file may
-/// come from a job of any size. As for a save, the parts must include a map, an optimizer or the
+/// come from a job of any size and split. As for a save, the parts must include a map, an optimizer or the
 /// `World`.
 ///
 /// # Errors
@@ -55,7 +55,7 @@ pub(super) fn restore(path: &Path, parts: &mut [(&str, &mut dyn Stateful)], part
     let applied = apply(&file, plan);
     on_all(applied.and_then(|()| parts.iter_mut().try_for_each(|(_, part)| part.finish_restore())))
         .map_err(|error| error.context("the load failed midway, so load again before training:"))?;
-    Ok(Loaded { report, managed: Managed::of(&file) })
+    Ok(Loaded { report, managed: Managed::of(&file.main) })
 }
 
 /// This process's plan, and what all processes have found wrong with theirs.
@@ -63,7 +63,7 @@ fn plan_with_all<'a>(
     coordinator: &dyn Coordinator,
     path: &Path,
     parts: &'a mut [(&str, &mut dyn Stateful)],
-) -> Result<(TensorFile, Restorer<'a>, Findings)> {
+) -> Result<(Stored, Restorer<'a>, Findings)> {
     let (file, plan) = match plan(path, parts) {
         Ok(planned) => planned,
         Err(error) => return coordinator.agree(CALL, Err(error)).and_then(|_| bail!("the load was refused")),
@@ -77,13 +77,11 @@ fn plan_with_all<'a>(
     Ok((file, plan, coordinator.agree(CALL, Ok(own))?))
 }
 
-fn verify(file: &TensorFile, fills: &[Fill]) -> Result<()> {
-    let check =
-        |fill: &&Fill| check_crc(file, fill, file.checksum(&fill.name)?, "does not match its checksum");
-    workers::for_each(workers::count(), fills.iter(), |fill| &fill.target, check)
+fn verify(file: &Stored, fills: &[Fill]) -> Result<()> {
+    workers::for_each(workers::count(), fills.iter(), |fill| &fill.target, |fill| file.verify(fill))
 }
 
-fn apply(file: &TensorFile, plan: Restorer) -> Result<()> {
+fn apply(file: &Stored, plan: Restorer) -> Result<()> {
     let targets = || plan.fills.iter().map(|fill| &fill.target);
     let _claim = Storages::of(targets()).write();
     workers::wait_for(targets())?;
@@ -91,39 +89,21 @@ fn apply(file: &TensorFile, plan: Restorer) -> Result<()> {
     for Fill { name, target, .. } in plan.fills.iter().filter(|fill| fill.target.is_variable()) {
         Version::of(target, name).mark_written(now);
     }
-    let read = |fill: &&Fill| {
-        let crc = file.read_into(&fill.name, &fill.shard, &fill.target)?;
-        check_crc(file, fill, crc, "changed while it was being read")
-    };
-    workers::for_each(workers::count(), plan.fills.iter(), |fill| &fill.target, read)?;
+    workers::for_each(workers::count(), plan.fills.iter(), |fill| &fill.target, |fill| file.read(fill))?;
     plan.commits.into_iter().try_for_each(|commit| commit())
 }
 
-fn check_crc(file: &TensorFile, Fill { name, .. }: &Fill, crc: u32, problem: &str) -> Result<()> {
-    if format::matches_checksum(file, name, crc) {
-        return Ok(());
-    }
-    Err(Fault::Corrupt.in_file(&file.path, format!("tensor {name:?} {problem}")))
-}
-
-fn plan<'a>(path: &Path, parts: &'a mut [(&str, &mut dyn Stateful)]) -> Result<(TensorFile, Restorer<'a>)> {
+fn plan<'a>(path: &Path, parts: &'a mut [(&str, &mut dyn Stateful)]) -> Result<(Stored, Restorer<'a>)> {
     format::check_part_names(parts.iter().map(|(name, _)| *name))?;
-    let file = format::open(path)?;
+    let file = Stored::open(path)?;
     let mut plan = Restorer {
-        values: format::values(&file),
-        notes: format::notes(&file),
-        run: Managed::of(&file).map(|managed| managed.run),
-        identity: format::identity(&file).into(),
+        values: format::values(&file.main),
+        notes: format::notes(&file.main),
+        run: Managed::of(&file.main).map(|managed| managed.run),
+        identity: format::identity(&file.main.metadata).into(),
+        tensors: file.layouts.clone(),
         ..Restorer::default()
     };
-    for (name, info) in &file.tensors {
-        // candle reads several of safetensors' dtypes as one of its own; `save` writes only that one.
-        let Some(dtype) = DType::try_from(info.dtype).ok().filter(|dtype| info.dtype == (*dtype).into())
-        else {
-            return Err(Fault::Corrupt.in_file(path, format!("tensor {name:?} has the dtype {}", info.dtype)));
-        };
-        plan.tensors.insert(name.clone(), Layout { dtype, shape: info.shape.clone() });
-    }
     for (name, part) in parts {
         plan.part = (*name).into();
         part.restore(&mut plan)?;

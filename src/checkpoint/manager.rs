@@ -139,6 +139,12 @@ impl Manager {
 
     /// Checks that the step may be saved here, and returns the run to save it as.
     fn prepare(&mut self, step: u64, contents: &Contents) -> Result<String> {
+        let run = contents.on_first(|| self.choose_run(step, contents))?;
+        contents.lineages().iter().for_each(|lineage| lineage.set(Origin::Run(run.clone())));
+        Ok(self.run.insert(run).clone())
+    }
+
+    fn choose_run(&mut self, step: u64, contents: &Contents) -> Result<String> {
         self.folder.make()?;
         let is_own = || self.own_step == Some(step) && self.folder.managed(step).is_some();
         if let Some(latest) =
@@ -175,13 +181,11 @@ impl Manager {
             self.lock = self.folder.lock(continues || self.own_step.is_some())?;
         }
         // A run that goes on in another folder gets a new id there, since several may start from one checkpoint.
-        let run = self
+        Ok(self
             .run
             .clone()
             .or(continued)
-            .unwrap_or_else(|| format!("{:016x}", RandomState::new().hash_one(std::process::id())));
-        contents.lineages().iter().for_each(|lineage| lineage.set(Origin::Run(run.clone())));
-        Ok(self.run.insert(run).clone())
+            .unwrap_or_else(|| format!("{:016x}", RandomState::new().hash_one(std::process::id()))))
     }
 
     /// Copies `parts`, and saves the copy on another thread while training goes on.

@@ -29,9 +29,12 @@ mod import;
 mod index;
 mod load;
 mod manager;
+mod parts;
 mod save;
 mod source;
+mod stored;
 mod weight_file;
+mod weights;
 mod workers;
 mod writer;
 

@@ -1,15 +1,18 @@
-use super::format::{self, Managed};
+use super::format::{self, Header, Managed};
+use super::parts::{self, Part};
 use super::writer::{Writer, arrange};
 use super::{Stateful, workers};
 use crate::access::{Claim, Storages};
 use crate::kernels::device::{copy_of, spare_bytes};
+use crate::param::Writers;
 use crate::state::{Layout, Lineage, Saver};
 use crate::stateful::coordinator_of;
 use crate::{devices, kernels, multi_tensor};
 use candle_core::{Device, Result, bail};
-use std::collections::HashMap;
+use serde_json::json;
+use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
 /// Writes `parts` to one file, each under its name.
 ///
@@ -19,12 +22,19 @@ use std::sync::{Mutex, PoisonError};
 ///
 /// In a job of several ranks, all call it. Rank 0 writes the one file, with the state of all. It
 /// knows of the job from a map or optimizer among the parts; if there is none, add the `World`.
+///
+/// If weights are sharded or layers split, `path` becomes a folder, which all ranks must share. Each writes its own
+/// part at the same time, and the checkpoint takes the old one's place once all parts are on disk.
 pub fn save(path: impl AsRef<Path>, parts: &[(&str, &dyn Stateful)]) -> Result<()> {
     Contents::with(parts, false, |contents| contents.write(path.as_ref(), None, workers::count()))
 }
 
 /// What is to be written, with no work on it still queued.
-pub(super) struct Contents(Saver);
+pub(super) struct Contents {
+    saver: Saver,
+    /// If each rank writes a part.
+    writers: Option<Arc<dyn Writers>>,
+}
 
 /// The claim keeps other threads from changing the tensors.
 fn collect(parts: &[(&str, &dyn Stateful)], check_health: bool) -> Result<(Saver, Claim)> {
@@ -50,7 +60,7 @@ fn collect(parts: &[(&str, &dyn Stateful)], check_health: bool) -> Result<(Saver
 }
 
 impl Contents {
-    /// Collects the parts. Of several processes, only one runs `write`.
+    /// Collects the parts. Of several processes, only one runs `write`, unless each has a part to write.
     pub fn with(
         parts: &[(&str, &dyn Stateful)],
         check_health: bool,
@@ -61,34 +71,47 @@ impl Contents {
             _claim = Some(claim);
             saver
         });
-        coordinator_of(parts.iter().map(|(_, part)| *part)).gather(saver, &mut |saver| match saver
-            .shards
-            .keys()
-            .next()
-        {
-            Some(name) => bail!("cannot save {name:?}: this process has only a part of it, and is in no job"),
-            None => write(Self(saver)),
+        coordinator_of(parts.iter().map(|(_, part)| *part)).gather(saver, &mut |saver, writers| {
+            if let Some(name) = saver.shards.keys().next().filter(|_| writers.is_none()) {
+                bail!("cannot save {name:?}: this process has only a part of it, and is in no job; make its DataParallel first");
+            }
+            write(Self { saver, writers })
         })
     }
 
+    /// Runs `work` on the first of the writers, and gives all its result.
+    pub fn on_first(&self, work: impl FnOnce() -> Result<String>) -> Result<String> {
+        let Some(writers) = &self.writers else { return work() };
+        Ok(writers.exchange(if writers.rank() == 0 { work() } else { Ok(String::new()) })?.swap_remove(0))
+    }
+
     pub fn is_healthy(&self) -> bool {
-        !self.0.unhealthy
+        !self.saver.unhealthy
     }
 
     /// One for each model and optimizer among the parts.
     pub fn lineages(&self) -> &[Lineage] {
-        &self.0.lineages
+        &self.saver.lineages
     }
 
     pub fn devices(&self) -> Vec<Device> {
-        let groups = devices::group(self.0.tensors.values(), |tensor| tensor.device());
+        let groups = devices::group(self.saver.tensors.values(), |tensor| tensor.device());
         groups.into_iter().map(|(device, _)| device).collect()
     }
 
     /// Copies the tensors, so that training can go on. A GPU keeps the copies of its own if it has
     /// room to spare, which is quick; else they go to the host.
     pub fn snapshot(mut self) -> Result<Self> {
-        for (device, tensors) in devices::group(self.0.tensors.values_mut(), |tensor| tensor.device()) {
+        let copied = self.copy_tensors();
+        match &self.writers {
+            Some(writers) => writers.exchange(copied.map(|()| String::new())).map(drop),
+            None => copied,
+        }?;
+        Ok(self)
+    }
+
+    fn copy_tensors(&mut self) -> Result<()> {
+        for (device, tensors) in devices::group(self.saver.tensors.values_mut(), |tensor| tensor.device()) {
             let bytes: usize = tensors.iter().map(|t| t.elem_count() * t.dtype().size_in_bytes()).sum();
             // Twice, since the pool may have to grow by more than it is asked for.
             let target = if spare_bytes(&device)? / 2 >= bytes { device.clone() } else { Device::Cpu };
@@ -97,19 +120,69 @@ impl Contents {
             }
             device.synchronize()?;
         }
-        for (name, deferred) in std::mem::take(&mut self.0.deferred) {
-            self.0.tensors.insert(name, (deferred.fetch)()?);
+        for (name, deferred) in std::mem::take(&mut self.saver.deferred) {
+            self.saver.tensors.insert(name, (deferred.fetch)()?);
         }
-        Ok(self)
+        Ok(())
     }
 
     pub fn write(&self, path: &Path, managed: Option<&Managed>, threads: usize) -> Result<()> {
-        let saver @ Saver { tensors, deferred, .. } = &self.0;
+        let header = Header::Whole(&self.saver, managed);
+        match &self.writers {
+            Some(writers) => self.write_sharded(&**writers, path, managed, threads),
+            // A folder cannot be replaced by a file in one step, so the file takes its manifest's place.
+            None if parts::is_folder_of_parts(path) => {
+                self.write_file(&parts::manifest_in(path), &header, threads).map(|_| parts::tidy(path))
+            }
+            None => self.write_file(path, &header, threads).map(drop),
+        }
+    }
+
+    fn write_sharded(
+        &self,
+        writers: &dyn Writers,
+        folder: &Path,
+        managed: Option<&Managed>,
+        threads: usize,
+    ) -> Result<()> {
+        let save = self.on_first(|| parts::begin(folder))?;
+        let shards =
+            BTreeMap::from_iter(self.saver.listing().into_iter().map(|(name, (_, shard))| (name, shard)));
+        let own = folder.join(parts::part_name(&save, writers.rank()));
+        let written =
+            writers.exchange(self.write_file(&own, &Header::Part(&json!(shards).to_string()), threads));
+        let commit = |identities: Vec<String>| {
+            let list = Vec::from_iter(
+                (0..)
+                    .zip(identities)
+                    .map(|(rank, identity)| Part { file: parts::part_name(&save, rank), identity }),
+            );
+            if let Some(rank) = list.iter().position(|part| !folder.join(&part.file).exists()) {
+                bail!(
+                    "cannot save: rank 0 finds no part of rank {rank} in {}; give all ranks one shared folder",
+                    folder.display()
+                );
+            }
+            let (list, infos) = (json!(list).to_string(), BTreeMap::new());
+            let metadata = format::metadata(&infos, &Header::Manifest(&self.saver, managed, &list), |_| 0);
+            Writer::create(&parts::manifest_in(folder), &infos, &metadata)?.finish(&metadata)
+        };
+        let finish = || {
+            let committed = written.and_then(commit);
+            parts::tidy(folder);
+            committed.map(|()| String::new())
+        };
+        self.on_first(finish).map(drop)
+    }
+
+    /// Returns the file's identity.
+    fn write_file(&self, path: &Path, header: &Header, threads: usize) -> Result<String> {
+        let Saver { tensors, deferred, .. } = &self.saver;
         let present = tensors.iter().map(|(name, tensor)| (name.clone(), Layout::of(tensor)));
         let infos = arrange(
             present.chain(deferred.iter().map(|(name, later)| (name.clone(), later.layout.clone()))),
         )?;
-        let writer = Writer::create(path, &infos, &format::metadata(&infos, saver, managed, |_| 0))?;
+        let writer = Writer::create(path, &infos, &format::metadata(&infos, header, |_| 0))?;
         let checksums = Mutex::new(HashMap::new());
         workers::for_each(
             threads,
@@ -125,6 +198,7 @@ impl Contents {
         for (name, later) in deferred {
             checksums.insert(name, writer.put(name, &(later.fetch)()?)?);
         }
-        writer.finish(&format::metadata(&infos, saver, managed, |name| checksums[name]))
+        let metadata = format::metadata(&infos, header, |name| checksums[name]);
+        writer.finish(&metadata).map(|()| format::identity(&metadata).into())
     }
 }

@@ -2,6 +2,7 @@
 
 use super::weight_file::WeightFile;
 use crate::check;
+use crate::state::Layout;
 use candle_core::{DType, Device, Result, Tensor};
 use safetensors::Dtype;
 
@@ -34,11 +35,11 @@ impl Source<'_> {
     }
 
     /// Why it cannot be loaded into `weight`, if it cannot. `twins` map to the same weight.
-    pub fn conflict(&self, twins: &[Self], weight: &Tensor) -> Result<Option<String>> {
-        let wanted = weight.dims();
-        if weight.dtype().is_int() {
+    pub fn conflict(&self, twins: &[Self], weight: &Layout) -> Result<Option<String>> {
+        let wanted = &weight.shape[..];
+        if weight.dtype.is_int() {
             let info = &self.file.tensors()[self.name];
-            let (name, dtype) = (self.name, weight.dtype().as_str());
+            let (name, dtype) = (self.name, weight.dtype.as_str());
             let there = format!("{} {:?}", info.dtype, info.shape);
             return Ok((!self.is_like(weight))
                 .then(|| format!("{name:?} is {there} there but {dtype} {wanted:?} here")));
@@ -64,15 +65,15 @@ impl Source<'_> {
                 )));
             }
         }
-        let may_overflow = saved == Dtype::F64 || (weight.dtype() == DType::F16 && saved != Dtype::F16);
-        let overflows = may_overflow && check::too_large(&self.read()?, weight.dtype())?.is_some();
-        Ok(overflows.then(|| format!("{name:?} has values too large for {}", weight.dtype().as_str())))
+        let may_overflow = saved == Dtype::F64 || (weight.dtype == DType::F16 && saved != Dtype::F16);
+        let overflows = may_overflow && check::too_large(&self.read()?, weight.dtype)?.is_some();
+        Ok(overflows.then(|| format!("{name:?} has values too large for {}", weight.dtype.as_str())))
     }
 
     /// Whether its bytes can go into `target` as they are.
-    pub fn is_like(&self, target: &Tensor) -> bool {
+    pub fn is_like(&self, target: &Layout) -> bool {
         let info = &self.file.tensors()[self.name];
-        info.dtype == target.dtype().into() && info.shape == target.dims() && !self.transposed
+        info.dtype == target.dtype.into() && info.shape == target.shape && !self.transposed
     }
 
     /// On the host, in f64, f32, f16 or bf16.

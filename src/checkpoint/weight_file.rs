@@ -1,7 +1,7 @@
 //! A file of pretrained weights: safetensors, or what `torch.save` writes.
 
 use super::error::Fault;
-use super::file::{TensorFile, open_regular};
+use super::file::{Segment, TensorFile, open_regular, read_segments};
 use super::format;
 use crate::kernels::bytes;
 use crate::state::Shard;
@@ -67,7 +67,7 @@ impl WeightFile {
         match self {
             Self::Safetensors(file) => {
                 let raw = Tensor::zeros(&file.tensors[name].shape[..], dtype, &Device::Cpu)?;
-                self.read_into(name, &raw).map(|()| raw)
+                self.read_into(name, &Shard::whole(raw.dims()), &raw).map(|()| raw)
             }
             Self::Pickle { path, reader, .. } => {
                 unpickle(path, || reader.get(name)?.context("a tensor is gone")?.contiguous())
@@ -75,13 +75,14 @@ impl WeightFile {
         }
     }
 
-    /// Overwrites a `target` of that tensor's dtype and shape, from any thread.
-    pub fn read_into(&self, name: &str, target: &Tensor) -> Result<()> {
+    /// Overwrites a `target` of that tensor's dtype with a shard of it, from any thread.
+    pub fn read_into(&self, name: &str, shard: &Shard, target: &Tensor) -> Result<()> {
         if let Self::Safetensors(file) = self {
-            return file.read_into(name, &Shard::whole(target.dims()), target).map(drop);
+            let segments = shard.runs().into_iter().map(|elements| Segment { file: 0, elements }).collect();
+            return read_segments(std::slice::from_ref(file), name, segments, target);
         }
         let mut all = Vec::with_capacity(target.elem_count() * target.dtype().size_in_bytes());
-        bytes::read(&self.read(name, target.dtype())?, &mut |piece| {
+        bytes::read(&shard.take(&self.read(name, target.dtype())?)?, &mut |piece| {
             all.extend_from_slice(piece);
             Ok(())
         })?;

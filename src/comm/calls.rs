@@ -25,7 +25,9 @@ impl Calls {
             unmatched.push_back(call);
             return Ok(());
         }
-        let Some(other) = unmatched.pop_front().filter(|other| other.what != call.what) else { return Ok(()) };
+        let Some(other) = unmatched.pop_front().filter(|other| other.what != call.what) else {
+            return Ok(());
+        };
         let [a, b] = if call.rank < other.rank { [call, other] } else { [other, call] };
         let detail = format!(
             "rank {} is at {}, and rank {} at {}; all ranks of a group must make the same calls, in the same order",

@@ -19,6 +19,8 @@ pub enum Kind {
     Failure,
     Shutdown,
     Call,
+    /// Of the save with this number, which may go on in the background.
+    Save(u32),
 }
 
 #[derive(Clone)]
@@ -83,7 +85,9 @@ impl Inbox {
     pub fn deliver(&self, Message { from, kind, bytes, .. }: Message) {
         let mut state = self.lock();
         match kind {
-            Kind::Control | Kind::Data => state.queues.entry((from, kind)).or_default().push_back(bytes),
+            Kind::Control | Kind::Data | Kind::Save(_) => {
+                state.queues.entry((from, kind)).or_default().push_back(bytes)
+            }
             Kind::Call => serde_json::from_slice(&bytes).into_iter().for_each(|call| state.note(call)),
             Kind::Shutdown => drop(state.gone.insert(from)),
             Kind::Failure => {
@@ -172,6 +176,9 @@ impl Channel {
         let mut state = self.inbox.wait(limit, ended);
         // Queued messages come before a failure, since the sender may have exited after sending them.
         if let Some(bytes) = state.queues.get_mut(&key).and_then(VecDeque::pop_front) {
+            if matches!(kind, Kind::Save(_)) && state.queues[&key].is_empty() {
+                state.queues.remove(&key);
+            }
             return Ok(bytes);
         }
         drop(state);

@@ -3,10 +3,10 @@
 use super::channel::{Channel, Kind};
 use super::transport::parts_of;
 use super::{Op, Pending, Transport};
-use crate::kernels::{bytes, storage_key};
 use crate::kernels::clock::Mark;
 use crate::kernels::device::{copy_to, empty, overwrite};
 use crate::kernels::transfer::join_threads;
+use crate::kernels::{bytes, storage_key};
 use candle_core::{DType, Device, Result, Tensor, bail};
 use std::sync::Arc;
 
@@ -45,7 +45,8 @@ impl HostTransport {
             Op::Broadcast { tensor, from } => self.broadcast(tensor, self.ranks[*from]),
             Op::Sum(_) | Op::Max(_) if self.ranks.len() == 1 => Ok(()),
             Op::Sum(tensor) | Op::Max(tensor) => {
-                let combine = |a: &Tensor, b: &Tensor| if matches!(op, Op::Sum(_)) { a + b } else { a.maximum(b) };
+                let combine =
+                    |a: &Tensor, b: &Tensor| if matches!(op, Op::Sum(_)) { a + b } else { a.maximum(b) };
                 match channel.rank == first {
                     true => store(tensor, &self.combined(tensor, combine)?),
                     false => send(channel, tensor, first),

@@ -51,6 +51,16 @@ impl Mesh {
         rank - self.index(rank, axis) * self.stride(axis) + index * self.stride(axis)
     }
 
+    /// The ranks of these workers that differ from `rank` only on `axes` besides, in rising order.
+    pub fn across(&self, rank: usize, workers: &[usize], axes: impl Iterator<Item = Axis>) -> Vec<usize> {
+        let mut ranks = Vec::from_iter(workers.iter().map(|&worker| self.peer(rank, Axis::Pipeline, worker)));
+        for axis in axes {
+            ranks = ranks.into_iter().flat_map(|rank| self.along(rank, axis)).collect();
+        }
+        ranks.sort_unstable();
+        ranks
+    }
+
     /// The ranks that differ from `rank` only on `axis`, itself included, in rising order.
     pub fn along(&self, rank: usize, axis: Axis) -> impl Iterator<Item = usize> {
         (0..self.size(axis)).map(move |index| self.peer(rank, axis, index))

@@ -26,6 +26,6 @@ pub use group::Group;
 pub use mesh::{Axis, Mesh};
 pub use start::WorldConfig;
 pub use transport::{Op, Pending};
-pub use world::{World, or_fail};
+pub use world::{World, or_fail, zero_with_graph};
 
 use transport::Transport;

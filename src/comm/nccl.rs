@@ -213,7 +213,9 @@ fn calls_for(op: Op) -> Result<Vec<Call>> {
             let parts = parts_of(&whole, &lengths)?.into_iter().enumerate();
             parts.map(|(to, source)| Call::Reduce { source, target: own.clone(), to, how }).collect()
         }
-        Op::Broadcast { tensor, from } => vec![Call::Broadcast { source: tensor.clone(), target: tensor, from }],
+        Op::Broadcast { tensor, from } => {
+            vec![Call::Broadcast { source: tensor.clone(), target: tensor, from }]
+        }
         Op::Send { tensor, to } => vec![Call::Send(tensor, to)],
         Op::Receive { tensor, from } => vec![Call::Receive(tensor, from)],
     })
@@ -229,7 +231,8 @@ impl Transport for Communicator {
         let compute = device.cuda_stream();
         stream.wait(&compute.record_event(None).w()?).w()?;
         let mark = || timed.then(|| Mark::on(stream)).transpose();
-        let calls = Vec::from_iter(ops.into_iter().map(calls_for).collect::<Result<Vec<_>>>()?.into_iter().flatten());
+        let calls =
+            Vec::from_iter(ops.into_iter().map(calls_for).collect::<Result<Vec<_>>>()?.into_iter().flatten());
         let start = mark()?;
         let queued = self.when_ready(|comm| comm.queue(device, &calls));
         let done = match queued.and_then(|()| stream.record_event(None).w()) {

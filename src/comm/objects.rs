@@ -39,6 +39,26 @@ impl World {
         own: Result<(K, T)>,
         decide: impl FnOnce(Vec<T>) -> Result<R>,
     ) -> Result<(K, R)> {
+        self.all_reduce_as(Kind::Control, call, own, decide)
+    }
+
+    /// Every rank's text, for the save with this number. It may run beside the collectives of another thread.
+    pub(crate) fn all_gather_for_save(
+        &self,
+        number: u32,
+        call: &str,
+        own: Result<String>,
+    ) -> Result<Vec<String>> {
+        self.all_reduce_as(Kind::Save(number), call, own.map(|own| ((), own)), Ok).map(|((), all)| all)
+    }
+
+    fn all_reduce_as<K, T: Serialize + DeserializeOwned, R: Serialize + DeserializeOwned>(
+        &self,
+        kind: Kind,
+        call: &str,
+        own: Result<(K, T)>,
+        decide: impl FnOnce(Vec<T>) -> Result<R>,
+    ) -> Result<(K, R)> {
         let channel = &self.shared.channel;
         self.check()?;
         if self.size() == 1 {
@@ -48,22 +68,22 @@ impl World {
         let brought = encode(&Contribution { call: call.into(), value })?;
         let answer = self.or_fail(call, || {
             if self.rank() != 0 {
-                channel.send(0, Kind::Control, brought)?;
+                channel.send(0, kind, brought)?;
                 // A little longer than rank 0 waits, since it knows who is missing.
                 let grace = (channel.limit / 4).min(Duration::from_secs(5));
-                return channel.receive(0, Kind::Control, call, channel.limit + grace);
+                return channel.receive(0, kind, call, channel.limit + grace);
             }
             let (started, mut all) = (Instant::now(), vec![brought]);
             for rank in 1..self.size() {
                 all.push(channel.receive(
                     rank,
-                    Kind::Control,
+                    kind,
                     call,
                     channel.limit.saturating_sub(started.elapsed()),
                 )?);
             }
             let answer = encode(&values_of(call, &all).and_then(decide).map_err(|error| error.to_string()))?;
-            (1..self.size()).try_for_each(|rank| channel.send(rank, Kind::Control, answer.clone()))?;
+            (1..self.size()).try_for_each(|rank| channel.send(rank, kind, answer.clone()))?;
             Ok(answer)
         })?;
         Ok((own?.0, decode::<std::result::Result<R, String>>(&answer)?.map_err(Error::Msg)?))

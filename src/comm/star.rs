@@ -8,7 +8,7 @@ use std::net::{Shutdown, TcpStream};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-/// A message is four little-endian u32 (sender, receiver, kind, length) and then its bytes.
+/// A message is four little-endian u32 (sender, receiver, kind, length) and then its bytes. Saves have the kinds after these.
 const KINDS: [Kind; 5] = [Kind::Control, Kind::Data, Kind::Failure, Kind::Shutdown, Kind::Call];
 const ALL: u32 = u32::MAX;
 
@@ -83,9 +83,10 @@ impl Star {
         let (from, to, len) = (from as usize, (to != ALL).then_some(to as usize), len as usize);
         let sender_fits = if self.rank == 0 { from == neighbour } else { from < self.size };
         let fits = sender_fits && to.is_none_or(|to| to < self.size) && len <= MAX_MESSAGE_BYTES;
-        let Some(&kind) = KINDS.get(kind as usize).filter(|_| fits) else {
+        if !fits {
             return Err(io::Error::other("it sent a message that is malformed or too large"));
-        };
+        }
+        let kind = KINDS.get(kind as usize).copied().unwrap_or_else(|| Kind::Save(kind - KINDS.len() as u32));
         let mut bytes = vec![0; len];
         link.read_exact(&mut bytes)?;
         Ok(Message { from, to, kind, bytes })
@@ -93,7 +94,10 @@ impl Star {
 
     /// Writes the message to the links on its way, never back to where it `came_from`.
     fn pass_on(&self, message: &Message, came_from: usize) {
-        let kind = KINDS.iter().position(|&kind| kind == message.kind).unwrap_or(0);
+        let kind = match message.kind {
+            Kind::Save(number) => KINDS.len() + number as usize,
+            kind => KINDS.iter().position(|&known| known == kind).unwrap_or(0),
+        };
         let to = message.to.map_or(ALL, |to| to as u32);
         let header = [message.from as u32, to, kind as u32, message.bytes.len() as u32].map(u32::to_le_bytes);
         let next = match message.to {

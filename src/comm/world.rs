@@ -83,7 +83,10 @@ impl World {
     pub fn with_tensor_parallel(&self, ranks: usize) -> Result<Self> {
         let Some(mesh) = self.mesh.with_size(Axis::Tensor, ranks) else {
             let all = ranks * self.workers();
-            bail!("{} ranks cannot form tensor-parallel groups of {ranks}; start a multiple of {all}", self.size());
+            bail!(
+                "{} ranks cannot form tensor-parallel groups of {ranks}; start a multiple of {all}",
+                self.size()
+            );
         };
         Ok(Self { mesh, ..self.clone() })
     }
@@ -129,9 +132,7 @@ impl World {
         match weight {
             _ if total == 0.0 || weight == 1.0 => Ok(loss),
             // The mean of no terms may be NaN, which no weight would cancel.
-            0.0 if self.shared.keeps_empty_graphs.load(Relaxed) => {
-                Tensor::zeros(loss.shape(), DType::U8, loss.device())?.where_cond(&loss, &loss.zeros_like()?)
-            }
+            0.0 if self.keeps_empty_graphs() => zero_with_graph(&loss),
             0.0 => loss.zeros_like(),
             _ => loss * weight,
         }
@@ -154,6 +155,10 @@ impl World {
         self.shared.keeps_empty_graphs.store(true, Relaxed);
     }
 
+    pub(crate) fn keeps_empty_graphs(&self) -> bool {
+        self.shared.keeps_empty_graphs.load(Relaxed)
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         self.shared.channel.check()
     }
@@ -164,16 +169,6 @@ impl World {
 
     pub(crate) fn all_ranks(&self) -> Result<Group> {
         self.group_of((0..self.size()).collect())
-    }
-
-    /// The ranks of these workers, which are in rising order, that differ from this one only along `axes` besides.
-    pub(crate) fn group_of_workers(&self, workers: &[usize], axes: &[Axis]) -> Result<Group> {
-        let mut ranks = Vec::from_iter(workers.iter().map(|&worker| self.mesh.peer(self.rank(), Axis::Pipeline, worker)));
-        for &axis in axes {
-            ranks = ranks.into_iter().flat_map(|rank| self.mesh.along(rank, axis)).collect();
-        }
-        ranks.sort_unstable();
-        self.group_of(ranks)
     }
 
     /// The first time, all of these ranks must call it.
@@ -212,6 +207,11 @@ impl World {
             }
         }
     }
+}
+
+/// Zero whatever the loss is, with a backward pass that still runs.
+pub fn zero_with_graph(loss: &Tensor) -> Result<Tensor> {
+    Tensor::zeros(loss.shape(), DType::U8, loss.device())?.where_cond(loss, &loss.zeros_like()?)
 }
 
 /// [`World::or_fail`] for work that may as well be one process's own.

@@ -19,7 +19,7 @@ impl BatchSync {
     /// All ranks call it.
     pub fn new(world: &World) -> Result<Self> {
         world.keep_empty_graphs();
-        world.group_of_workers(&[world.worker()], &[Axis::Data]).map(|group| Self(Mutex::new(group)))
+        world.group(Axis::Data).map(|replicas| Self(Mutex::new(replicas.0)))
     }
 
     /// It waits for the other replicas' hosts, and not for the device.

@@ -20,6 +20,7 @@ const GRAIN: usize = 8;
 
 pub struct Bucket {
     pub group: Group,
+    pub divisor: usize,
     pub dtype: DType,
     /// Each with the index of its first element.
     pub parameters: Vec<(Arc<Parameter>, usize)>,
@@ -95,7 +96,11 @@ fn merge(call: &str, known: &[Members], all: Vec<Vec<Marks>>) -> Result<Vec<Mark
     Ok(merged.into_iter().map(|(ranks, weights)| Marks { ranks, weights }).collect())
 }
 
-fn fill(Members { group, parameters }: &Members, marks: &[u32], config: &DataParallelConfig) -> Vec<Bucket> {
+fn fill(
+    Members { group, divisor, parameters }: &Members,
+    marks: &[u32],
+    config: &DataParallelConfig,
+) -> Vec<Bucket> {
     // Neighbours by name may lie far apart in the model, and the later would hold up the earlier.
     let reach = marks.iter().max().map_or(0, |last| last / 2).max(8);
     let mut buckets = Vec::<Bucket>::new();
@@ -118,6 +123,7 @@ fn fill(Members { group, parameters }: &Members, marks: &[u32], config: &DataPar
                 let parameters = vec![(parameter.clone(), 0)];
                 buckets.push(Bucket {
                     group: group.clone(),
+                    divisor: *divisor,
                     dtype,
                     parameters,
                     len,

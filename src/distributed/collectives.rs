@@ -57,7 +57,8 @@ impl ProcessGroup {
     /// This member's part along `dim` of the sum of all members' floats. Backward is [`all_gather`](Self::all_gather).
     pub fn reduce_scatter(&self, xs: &Tensor, dim: usize) -> Result<Tensor> {
         const OP: &str = "reduce_scatter";
-        let sizes = self.checked(OP, xs, || check_floats(OP, xs).and_then(|()| self.equal_parts(OP, xs, dim)))?;
+        let sizes =
+            self.checked(OP, xs, || check_floats(OP, xs).and_then(|()| self.equal_parts(OP, xs, dim)))?;
         let (_span, group) = (span(OP, xs), self.clone());
         linked(xs, self.scatter(xs, dim, &sizes)?, move |dy| group.gather(dy, dim, &sizes))
     }
@@ -65,7 +66,9 @@ impl ProcessGroup {
     /// Cuts the tensor along `split_dim` into a part for each member, and joins the parts that come along `join_dim`.
     pub fn all_to_all(&self, xs: &Tensor, split_dim: usize, join_dim: usize) -> Result<Tensor> {
         const OP: &str = "all_to_all";
-        self.checked(OP, xs, || size_along(OP, xs, join_dim).and_then(|_| self.equal_parts(OP, xs, split_dim)))?;
+        self.checked(OP, xs, || {
+            size_along(OP, xs, join_dim).and_then(|_| self.equal_parts(OP, xs, split_dim))
+        })?;
         let (_span, group) = (span(OP, xs), self.clone());
         linked(xs, self.exchange(xs, split_dim, join_dim)?, move |dy| group.exchange(dy, join_dim, split_dim))
     }
@@ -98,14 +101,18 @@ impl ProcessGroup {
     fn checked<R>(&self, op: &str, xs: &Tensor, check: impl FnOnce() -> Result<R>) -> Result<R> {
         let world = &self.0.world;
         world.or_fail(op, || {
-            check::same_device(op, ("the tensor", xs.device()), ("the world", world.device())).and_then(|()| check())
+            check::same_device(op, ("the tensor", xs.device()), ("the world", world.device()))
+                .and_then(|()| check())
         })
     }
 
     fn equal_parts(&self, op: &str, xs: &Tensor, dim: usize) -> Result<Vec<usize>> {
         let (size, members) = (size_along(op, xs, dim)?, self.size());
         if !size.is_multiple_of(members) {
-            bail!("{op}: dimension {dim} of the shape {:?} must be a multiple of the group's {members} ranks", xs.dims());
+            bail!(
+                "{op}: dimension {dim} of the shape {:?} must be a multiple of the group's {members} ranks",
+                xs.dims()
+            );
         }
         Ok(vec![size / members; members])
     }
@@ -132,7 +139,12 @@ impl ProcessGroup {
     fn scatter(&self, xs: &Tensor, dim: usize, sizes: &[usize]) -> Result<Tensor> {
         let parts = Parts::new(xs, dim, sizes);
         let own = empty(parts.shape_of(self.rank()), xs.dtype(), xs.device())?;
-        let op = Op::ReduceScatter { whole: parts.line_up(xs)?, own: own.clone(), lengths: parts.lengths(), is_mean: false };
+        let op = Op::ReduceScatter {
+            whole: parts.line_up(xs)?,
+            own: own.clone(),
+            lengths: parts.lengths(),
+            is_mean: false,
+        };
         self.run(format!("reduce_scatter of {} {:?} along {dim}", xs.dtype().as_str(), xs.dims()), vec![op])?;
         Ok(own)
     }
@@ -150,7 +162,8 @@ impl ProcessGroup {
         let others = || (0..members).filter(|&member| member != own);
         let sends = others().map(|to| Ok(Op::Send { tensor: part(&sent, to)?, to }));
         let receives = others().map(|from| Ok(Op::Receive { tensor: part(&received, from)?, from }));
-        let what = format!("all_to_all of {} {:?} from {split_dim} to {join_dim}", xs.dtype().as_str(), xs.dims());
+        let what =
+            format!("all_to_all of {} {:?} from {split_dim} to {join_dim}", xs.dtype().as_str(), xs.dims());
         self.run(what, sends.chain(receives).collect::<Result<_>>()?)?;
         Parts { shape, dim: join_dim, sizes }.join(&received)
     }
@@ -177,10 +190,6 @@ impl Peers for ProcessGroup {
         let (_span, group, sizes) = (span("all_gather", xs), self.clone(), sizes.to_vec());
         linked(xs, self.gather(xs, dim, &sizes)?, move |dy| group.scatter(dy, dim, &sizes))
     }
-
-    fn sum_in_f64(&self, values: &Tensor) -> Result<Tensor> {
-        self.reduce("a sum for an optimizer", Op::Sum, values)
-    }
 }
 
 fn check_floats(op: &str, xs: &Tensor) -> Result<()> {
@@ -201,7 +210,11 @@ fn linked(
     adjoint: impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static,
 ) -> Result<Tensor> {
     if kernels::check_dtype(xs.dtype(), "").is_err() {
-        return if crate::autograd::wants_grad(xs) { check_floats("a collective", xs).map(|()| result) } else { Ok(result) };
+        return if crate::autograd::wants_grad(xs) {
+            check_floats("a collective", xs).map(|()| result)
+        } else {
+            Ok(result)
+        };
     }
     let backward = move |grads: &[Option<Tensor>], _: &[bool]| Ok(vec![Some(adjoint(only(grads)?)?)]);
     attach(&[Some(xs)], &[], [Output::take(result)?], |_| backward).map(|[ys]| ys)
@@ -232,7 +245,9 @@ impl Parts {
 
     /// Whether the parts lie one after another in the whole too.
     fn are_in_line(&self) -> bool {
-        self.sizes.len() == 1 || self.shape.contains(&0) || self.shape[..self.dim].iter().all(|&size| size == 1)
+        self.sizes.len() == 1
+            || self.shape.contains(&0)
+            || self.shape[..self.dim].iter().all(|&size| size == 1)
     }
 
     fn line_up(&self, whole: &Tensor) -> Result<Tensor> {
@@ -243,7 +258,10 @@ impl Parts {
         let starts = (0..self.sizes.len()).map(|member| self.sizes[..member].iter().sum());
         let parts = match kernels::check_dtype(whole.dtype(), "") {
             Ok(()) => whole.fused_split(&self.sizes, self.dim)?,
-            Err(_) => starts.zip(&self.sizes).map(|(start, &size)| whole.narrow(self.dim, start, size)).collect::<Result<_>>()?,
+            Err(_) => starts
+                .zip(&self.sizes)
+                .map(|(start, &size)| whole.narrow(self.dim, start, size))
+                .collect::<Result<_>>()?,
         };
         Tensor::cat(&parts.iter().map(Tensor::flatten_all).collect::<Result<Vec<_>>>()?, 0)
     }

@@ -1,15 +1,17 @@
-//! A save by several ranks. Rank 0 writes one ordinary file, and fetches what it lacks a tensor at a time.
+//! A save by several ranks. Rank 0 writes one ordinary file, and fetches what it lacks a tensor at a time. But if weights
+//! are split, each rank is told which of its tensors to write itself.
 
 use super::drift::{self, Checksums};
 use super::step::describe;
 use crate::comm::World;
 use crate::kernels::device::{copy_to, empty, overwrite};
 use crate::kernels::flat_view;
-use crate::param::Parameter;
+use crate::param::{Parameter, Write, Writers};
 use crate::state::{Deferred, Layout, Saver, Shard};
-use candle_core::{Device, Error, Result, Tensor, bail};
+use candle_core::{Device, Result, Tensor, bail};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 const CALL: &str = "a checkpoint's save";
 const FIX: &str = "give what differs between ranks a name for each, and make a Generator with `for_replica`";
@@ -19,16 +21,33 @@ const FIX: &str = "give what differs between ranks a name for each, and make a G
 struct Listing {
     values: BTreeMap<String, String>,
     notes: BTreeMap<String, String>,
-    tensors: BTreeMap<String, Listed>,
+    tensors: BTreeMap<String, (Layout, Shard)>,
     weights: Checksums,
     unhealthy: bool,
+    is_split: bool,
 }
 
+/// A save in which every rank writes.
 #[derive(Serialize, Deserialize)]
-struct Listed {
-    /// The full tensor's layout.
-    layout: Layout,
-    shard: Shard,
+struct Shares {
+    number: u32,
+    /// For each rank and each tensor of its listing, 1 if it is to write that.
+    writes: Vec<Vec<u8>>,
+}
+
+struct Ranks {
+    world: World,
+    number: u32,
+}
+
+impl Writers for Ranks {
+    fn rank(&self) -> usize {
+        self.world.rank()
+    }
+
+    fn exchange(&self, own: Result<String>) -> Result<Vec<String>> {
+        self.world.all_gather_for_save(self.number, CALL, own)
+    }
 }
 
 /// Rank 0 asks another for one tensor after another.
@@ -54,15 +73,27 @@ struct Merged {
 }
 
 /// Rank 0 runs `write` on the state of all ranks, while the others serve it. All get its result.
-pub fn save(world: &World, own: Result<Saver>, write: &mut dyn FnMut(Saver) -> Result<()>) -> Result<()> {
+pub fn save(world: &World, own: Result<Saver>, write: &mut Write) -> Result<()> {
     let listed = own.and_then(|saver| list(&saver).map(|listing| (saver, listing)));
     // Only rank 0 decides, and so only it has this.
     let mut merged = None;
-    let (saver, ()) =
-        world.all_reduce_object_with(CALL, listed, |all| merge(all).map(|all| merged = Some(all)))?;
+    let (mut saver, shares) = world.all_reduce_object_with(CALL, listed, |all| {
+        let is_split = all.iter().any(|own| own.is_split);
+        let names = Vec::from_iter(all.iter().map(|own| Vec::from_iter(own.tensors.keys().cloned())));
+        let merged = merged.insert(merge(all)?);
+        Ok(is_split.then(|| merged.share_out(&names)))
+    })?;
+    if let Some(Shares { number, writes }) = shares {
+        let mut writes = writes[world.rank()].iter();
+        saver.tensors.retain(|_, _| writes.next() == Some(&1));
+        if let Some(Merged { values, notes, unhealthy, .. }) = merged {
+            saver = Saver { values, notes, unhealthy, ..saver };
+        }
+        return write(saver, Some(Arc::new(Ranks { world: world.clone(), number })));
+    }
     let outcome = match merged {
         Some(merged) => {
-            let outcome = write(complete(world, saver, merged));
+            let outcome = write(complete(world, saver, merged), None);
             (1..world.size()).try_for_each(|rank| world.send_object(rank, &Request::Done)).and(outcome)
         }
         None => world.or_fail(CALL, || serve(world, &saver)),
@@ -71,13 +102,6 @@ pub fn save(world: &World, own: Result<Saver>, write: &mut dyn FnMut(Saver) -> R
 }
 
 fn list(saver: &Saver) -> Result<Listing> {
-    let listed = |(name, tensor): (&String, &Tensor)| {
-        let shard = saver.shards.get(name).cloned().unwrap_or_else(|| Shard::whole(tensor.dims()));
-        (
-            name.clone(),
-            Listed { layout: Layout { dtype: tensor.dtype(), shape: shard.full_shape.clone() }, shard },
-        )
-    };
     // A weight that is in no DataParallel may differ by rank, and rank 0's is saved.
     let weights = saver.weights.iter().filter_map(|&id| Parameter::in_a_map(id));
     let weights: Vec<_> = weights.filter(|weight| weight.coordinator().is_some()).collect();
@@ -85,17 +109,16 @@ fn list(saver: &Saver) -> Result<Listing> {
     Ok(Listing {
         values: saver.values.clone(),
         notes: saver.notes.clone(),
-        tensors: saver.tensors.iter().map(listed).collect(),
+        tensors: saver.listing(),
         weights: drift::checksums_of(named)?,
         unhealthy: saver.unhealthy,
+        is_split: saver.is_split,
     })
 }
 
 fn serve(world: &World, saver: &Saver) -> Result<()> {
     while let Request::Send { name } = world.recv_object(0, CALL)? {
-        let tensor =
-            saver.tensors.get(&name).ok_or_else(|| Error::msg(format!("it has no tensor {name:?}")))?;
-        world.send_tensor(0, tensor)?;
+        world.send_tensor(0, &saver.fetch(&name)?)?;
     }
     Ok(())
 }
@@ -116,7 +139,7 @@ fn merge(all: Vec<Listing>) -> Result<Merged> {
                 );
             }
         }
-        for (name, Listed { layout, shard }) in listing.tensors {
+        for (name, (layout, shard)) in listing.tensors {
             let new = || Scattered { layout: layout.clone(), sources: Vec::new() };
             let Scattered { layout: known, sources } = merged.tensors.entry(name.clone()).or_insert_with(new);
             if *known != layout {
@@ -149,34 +172,52 @@ fn where_they_differ(texts: [&str; 2]) -> [String; 2] {
 
 /// Rank 0's saver, with what only other ranks have.
 fn complete(world: &World, mut saver: Saver, merged: Merged) -> Saver {
+    let mut own_shards = Saver::default();
+    for name in std::mem::take(&mut saver.shards).into_keys() {
+        own_shards.tensors.extend(saver.tensors.remove_entry(&name));
+        own_shards.deferred.extend(saver.deferred.remove_entry(&name));
+    }
+    let own_shards = Arc::new(own_shards);
     for (name, scattered) in merged.tensors {
-        let own_shard = saver.shards.remove(&name).and_then(|_| saver.tensors.remove(&name));
-        if !saver.tensors.contains_key(&name) {
-            let (world, key, layout) = (world.clone(), name.clone(), scattered.layout.clone());
-            let fetch = Box::new(move || scattered.fetch(&world, &name, own_shard.as_ref()));
+        if !saver.tensors.contains_key(&name) && !saver.deferred.contains_key(&name) {
+            let (world, key, layout, own) =
+                (world.clone(), name.clone(), scattered.layout.clone(), own_shards.clone());
+            let fetch = Box::new(move || scattered.fetch(&world, &name, &own));
             saver.deferred.insert(key, Deferred { layout, fetch });
         }
     }
     Saver { values: merged.values, notes: merged.notes, unhealthy: merged.unhealthy, ..saver }
 }
 
+impl Merged {
+    /// Takes the names that each rank has.
+    fn share_out(&self, names: &[Vec<String>]) -> Shares {
+        let writes =
+            |rank: usize, name: &String| self.tensors[name].sources.iter().any(|(source, _)| *source == rank);
+        let of_rank = |(rank, names): (usize, &Vec<String>)| {
+            names.iter().map(|name| writes(rank, name).into()).collect()
+        };
+        // Any number will do that no other save under way has.
+        Shares {
+            number: (crate::version::now() % (1 << 31)) as u32,
+            writes: names.iter().enumerate().map(of_rank).collect(),
+        }
+    }
+}
+
 impl Scattered {
-    /// Whether each element has exactly one source.
     fn is_covered(&self) -> bool {
-        let mut runs: Vec<_> = self.sources.iter().flat_map(|(_, shard)| shard.runs()).collect();
-        runs.sort_unstable_by_key(|run| run.start);
-        let end = runs.iter().try_fold(0, |end, run| (run.start == end).then_some(run.end));
-        end == Some(self.layout.shape.iter().product())
+        Shard::cover(self.sources.iter().map(|(_, shard)| shard), self.layout.shape.iter().product())
     }
 
     /// The full tensor, on the host.
-    fn fetch(&self, world: &World, name: &str, own_shard: Option<&Tensor>) -> Result<Tensor> {
+    fn fetch(&self, world: &World, name: &str, own: &Saver) -> Result<Tensor> {
         let Layout { dtype, shape } = &self.layout;
         let full = empty(&shape[..], *dtype, &Device::Cpu)?;
         for (rank, shard) in self.sources.iter().filter(|(_, shard)| !shard.elements.is_empty()) {
-            let values = match own_shard.filter(|_| *rank == 0) {
-                Some(own) => copy_to(own, &Device::Cpu)?,
-                None => world.or_fail(CALL, || {
+            let values = match rank {
+                0 => copy_to(&own.fetch(name)?, &Device::Cpu)?,
+                _ => world.or_fail(CALL, || {
                     let values = empty(shard.elements.len(), *dtype, &Device::Cpu)?;
                     world.send_object(*rank, &Request::Send { name: name.into() })?;
                     world.recv_tensor(*rank, &values).map(|()| values)

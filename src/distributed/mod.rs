@@ -21,10 +21,12 @@
 //! # Ok::<(), candle_core::Error>(())
 //! ```
 //!
-//! [`Pipeline::across`](crate::pipeline::Pipeline::across) splits the model over ranks too. Checkpoints
+//! For a model that one GPU cannot hold, [shard its weights](crate::amp::MixedVarMap::shard_weights),
+//! [split its layers](crate::amp::MixedVarMap::split_layers), or use a [pipeline](crate::pipeline::Pipeline::across). Checkpoints
 //! are saved and loaded as in one process, but by all ranks together.
 
 mod batch_sync;
+mod block;
 mod buckets;
 mod collectives;
 mod drift;
@@ -35,12 +37,15 @@ mod parallel;
 mod partition;
 mod placement;
 mod reduction;
-#[cfg(test)]
-mod split_weights;
+mod sharding;
 mod step;
+mod tensor_parallel;
 mod trace;
 
 pub use crate::comm::{Axis, RankFailed, World, WorldConfig};
+pub use block::Block;
 pub use collectives::ProcessGroup;
 pub use parallel::{DataParallel, DataParallelConfig};
+pub use sharding::ShardConfig;
+pub use tensor_parallel::TensorParallel;
 pub use trace::Trace;

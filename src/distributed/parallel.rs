@@ -1,9 +1,10 @@
 use super::batch_sync::BatchSync;
 use super::buckets::{self, Bucket, ReadyOrder};
 use super::members::{self, Members};
-use super::placement::Placement;
-use super::reduction::{Reduction, Timing};
-use super::trace::Trace;
+use super::placement::{Job, Placement};
+use super::reduction::Reduction;
+use super::sharding::Schedule;
+use super::trace::{Span, Trace};
 use crate::amp::{LossScaler, MixedVarMap};
 use crate::autograd::{Pass, Scales, Sums};
 use crate::comm::World;
@@ -68,6 +69,8 @@ pub struct DataParallel {
     vars: MixedVarMap,
     members: Vec<Members>,
     ids: HashSet<TensorId>,
+    /// The weights whose gradients need nothing after their block's reduce-scatter.
+    final_shards: HashSet<TensorId>,
     config: DataParallelConfig,
     sums: Sums,
 }
@@ -76,24 +79,43 @@ pub struct DataParallel {
 struct Averaged {
     grads: GradStore,
     pass_end: Option<Mark>,
-    buckets: Vec<Timing>,
+    buckets: Vec<Span>,
 }
 
 impl DataParallel {
     /// Checks that the ranks have built the same model on the world's device, and gives all rank 0's weights.
     pub fn new(world: &World, vars: &MixedVarMap, config: DataParallelConfig) -> Result<Self> {
-        let members = members::gather(world, vars.parameters(), &config)?;
+        let members = members::gather(world, vars, &config)?;
         let syncs = config.sync_batch_norm && world.replicas() > 1;
         let batch_sync = syncs.then(|| BatchSync::new(world).map(Arc::new)).transpose()?;
+        let job = Job {
+            batch_sync,
+            splits_weights: vars.splits().contains(&true),
+            reduce_in_f32: config.reduce_in_f32,
+        };
+        if job.splits_weights {
+            world.keep_empty_graphs();
+        }
         let mut ids = HashSet::new();
-        for Members { group, parameters } in &members {
+        for Members { group, parameters, .. } in &members {
             for parameter in parameters {
-                let placement = || Arc::new(Placement::new(group.clone(), batch_sync.clone())) as _;
+                let placement = || Arc::new(Placement::new(group.clone(), job.clone())) as _;
                 parameter.join_job((world.size() > 1).then(placement));
                 ids.insert(parameter.var.id());
             }
         }
-        Ok(Self { world: world.clone(), vars: vars.clone(), members, ids, config, sums: Sums::default() })
+        let alone = members.iter().filter(|members| members.group.ranks.len() == 1 && members.divisor == 1);
+        let sharded = alone.flat_map(|members| &members.parameters).filter(|own| own.sharded.is_some());
+        let final_shards = sharded.map(|own| own.var.id()).collect();
+        Ok(Self {
+            world: world.clone(),
+            vars: vars.clone(),
+            members,
+            ids,
+            final_shards,
+            config,
+            sums: Sums::default(),
+        })
     }
 
     /// The gradients of the map's weights: those of `loss` as `scaler` scales it and of what was
@@ -105,7 +127,7 @@ impl DataParallel {
         self.run(loss, scaler, false).map(|averaged| averaged.grads)
     }
 
-    /// Adds the gradients of `loss`, as `scaler` scales it, to f32 sums on this rank, and sends nothing. Give
+    /// Adds the gradients of `loss`, as `scaler` scales it, to f32 sums on this rank. Only split layers and sharded blocks send anything. Give
     /// a step's last micro-batch to [`backward`](Self::backward), and divide each loss by their number.
     ///
     /// If the pass fails midway, the sums so far are dropped.
@@ -129,10 +151,16 @@ impl DataParallel {
         Ok(averages)
     }
 
-    /// [`backward`](Self::backward) that also measures when the pass and each bucket ran. It waits for the device.
+    /// [`backward`](Self::backward) that also measures when the pass, each bucket and each sharded block ran. It waits for the device.
     pub fn trace(&mut self, loss: &Tensor, scaler: &LossScaler) -> Result<(GradStore, Trace)> {
         let origin = Mark::now(self.world.device())?;
-        let Averaged { grads, pass_end, buckets } = self.run(loss, scaler, true)?;
+        let schedule = self.vars.parameters().iter().find_map(|own| Schedule::of(own.sharded.as_ref()?));
+        let trace_blocks = |is_on| schedule.as_ref().map_or(Vec::new(), |schedule| schedule.trace(is_on));
+        trace_blocks(true);
+        let averaged = self.run(loss, scaler, true);
+        let blocks = trace_blocks(false);
+        let Averaged { grads, pass_end, mut buckets } = averaged?;
+        buckets.extend(blocks);
         Ok((grads, Trace::new(self.world.rank(), &origin, pass_end.as_ref().unwrap_or(&origin), &buckets)?))
     }
 
@@ -177,8 +205,8 @@ impl DataParallel {
     }
 
     fn fused_weights(&self, pass: &Pass) -> impl Iterator<Item = TensorId> {
-        // A bucket may be ready earlier on one rank, and would then meet another's sums for a BatchNorm.
-        let overlaps = !self.config.sync_batch_norm;
+        // A bucket may be ready earlier on one rank, and would then meet a collective of another's layer.
+        let overlaps = !self.config.sync_batch_norm && !self.vars.splits().contains(&true);
         pass.fused_variables().into_iter().filter(move |id| overlaps && self.ids.contains(id))
     }
 
@@ -209,6 +237,17 @@ impl DataParallel {
         ))
     }
 
+    fn pass_on_shards(&self, grads: &GradStore, averages: &mut GradStore) {
+        let weights = self.members.iter().flat_map(|members| &members.parameters);
+        for weight in weights.filter(|weight| self.final_shards.contains(&weight.var.id())) {
+            let Some(grad) = grads.get(&weight.var) else { continue };
+            if let Some(placement) = Placement::of(weight) {
+                placement.progress().averaged = Some(grad.id());
+            }
+            averages.insert(&weight.var, grad.clone());
+        }
+    }
+
     /// Adds the average of `grads` to `averages`.
     fn reduce(
         &self,
@@ -216,8 +255,10 @@ impl DataParallel {
         grads: &GradStore,
         averages: &mut GradStore,
         timed: bool,
-    ) -> Result<Vec<Timing>> {
-        let given = self.ids.iter().filter(|&&id| grads.get_id(id).is_some()).map(|&id| (id, 0));
+    ) -> Result<Vec<Span>> {
+        self.pass_on_shards(grads, averages);
+        let is_due = |id: TensorId| grads.get_id(id).is_some() && !self.final_shards.contains(&id);
+        let given = self.ids.iter().filter(|&&id| is_due(id)).map(|&id| (id, 0));
         let ready = self.check_complete().map(|()| ((), given.collect()));
         let ((), buckets) = buckets::agree(&self.world, call, &self.members, &self.config, ready)?;
         let own = buckets.iter().flat_map(|bucket| &bucket.parameters);

@@ -11,10 +11,13 @@ const GRAIN: usize = 8;
 pub fn deal(parameters: &[Arc<Parameter>], elementwise: bool) -> Vec<Partition> {
     // Frozen parameters are dealt out apart, since they have no state yet.
     let mut piles = BTreeMap::<_, Vec<usize>>::new();
-    for (index, parameter) in parameters.iter().enumerate().filter(|(_, own)| own.var.elem_count() != 0) {
-        if let Some(Placement { group, .. }) =
+    // The ranks that share a tensor update it together, if its elements depend on each other.
+    let is_dealt = |own: &Parameter| own.var.elem_count() != 0 && (elementwise || !own.is_split());
+    for (index, parameter) in parameters.iter().enumerate().filter(|(_, own)| is_dealt(own)) {
+        if let Some(placement @ Placement { group, .. }) =
             Placement::of(parameter).filter(|own| own.group.ranks.len() > 1)
         {
+            placement.progress().is_dealt = true;
             piles.entry((&group.ranks, group.rank(), parameter.is_frozen())).or_default().push(index);
         }
     }
@@ -32,13 +35,24 @@ pub fn deal(parameters: &[Arc<Parameter>], elementwise: bool) -> Vec<Partition> 
     partitions
 }
 
-/// Gives each rank a part of each tensor, so that one all-gather joins it. The shorter parts come last.
+/// Gives each rank a part of each tensor, so that one all-gather joins it. What does not divide goes to those that have least.
 fn cut_evenly(lengths: &[usize], ranks: usize) -> Vec<Vec<Owner>> {
-    let cut = |&len: &usize| {
-        let part = len.div_ceil(ranks).next_multiple_of(GRAIN);
-        (0..len.div_ceil(part)).map(|index| Owner { index, elements: index * part..len.min((index + 1) * part) }).collect()
-    };
-    lengths.iter().map(cut).collect()
+    let (mut dealt, mut loads) = (Vec::new(), vec![0; ranks]);
+    for &len in lengths {
+        let (grains, mut by_load) = (len.div_ceil(GRAIN), Vec::from_iter(0..ranks));
+        by_load.sort_by_key(|&index| loads[index]);
+        let mut sizes = vec![grains / ranks * GRAIN; ranks];
+        by_load[..grains % ranks].iter().for_each(|&index| sizes[index] += GRAIN);
+        let (mut owners, mut start) = (Vec::new(), 0);
+        for (index, size) in sizes.into_iter().enumerate().filter(|(_, size)| *size != 0) {
+            let elements = start..len.min(start + size);
+            loads[index] += elements.len();
+            start = elements.end;
+            owners.push(Owner { index, elements });
+        }
+        dealt.push(owners);
+    }
+    dealt
 }
 
 /// Takes the largest tensor first, and gives each to the rank that has least.

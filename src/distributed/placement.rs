@@ -3,7 +3,7 @@
 use super::batch_sync::BatchSync;
 use super::{gather, load, partition, step};
 use crate::comm::{Group, World};
-use crate::param::{Coordinator, Findings, Parameter, Partition, StepPlan};
+use crate::param::{Coordinator, Findings, Parameter, Partition, StepPlan, Write};
 use crate::state::{Restorer, Saver};
 use crate::stateful::Part;
 use candle_core::{Result, Tensor, TensorId};
@@ -14,7 +14,16 @@ pub struct Placement {
     /// The ranks that have the parameter.
     pub group: Group,
     progress: Mutex<Progress>,
-    batch_sync: Option<Arc<BatchSync>>,
+    pub job: Job,
+}
+
+/// What holds for all parameters of a map.
+#[derive(Clone, Default)]
+pub struct Job {
+    pub batch_sync: Option<Arc<BatchSync>>,
+    /// Whether it shards weights or splits layers.
+    pub splits_weights: bool,
+    pub reduce_in_f32: bool,
 }
 
 #[derive(Default)]
@@ -25,11 +34,13 @@ pub struct Progress {
     pub version: Option<usize>,
     /// The steps since its replicas were last compared.
     pub unchecked_steps: u64,
+    /// Whether an optimizer has shared out its state.
+    pub is_dealt: bool,
 }
 
 impl Placement {
-    pub fn new(group: Group, batch_sync: Option<Arc<BatchSync>>) -> Self {
-        Self { group, progress: Mutex::default(), batch_sync }
+    pub fn new(group: Group, job: Job) -> Self {
+        Self { group, progress: Mutex::default(), job }
     }
 
     pub fn of(parameter: &Parameter) -> Option<&Self> {
@@ -55,8 +66,12 @@ impl Coordinator for Placement {
         self.world().fail(call, cause);
     }
 
-    fn model_parts(&self) -> usize {
-        self.world().workers()
+    fn splits_model(&self) -> bool {
+        self.world().workers() > 1 || self.job.splits_weights
+    }
+
+    fn shards_master(&self) -> bool {
+        self.progress().is_dealt
     }
 
     fn partition(&self, parameters: &[Arc<Parameter>], elementwise: bool) -> Result<Vec<Partition>> {
@@ -67,13 +82,13 @@ impl Coordinator for Placement {
         step::begin(self.world(), plan).map(Some)
     }
 
-    /// In a pipeline the workers' sums are added up, so each gradient must be in only one of them.
+    /// With a split model the ranks' sums are added up, so each gradient must be in only one of them.
     fn counts_in_norm(&self, parameter: &Parameter) -> bool {
-        self.model_parts() == 1 || Self::of(parameter).is_none_or(|placement| placement.group.rank() == 0)
+        !self.splits_model() || Self::of(parameter).is_none_or(|placement| placement.group.rank() == 0)
     }
 
     fn total_squares(&self, squares: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        if self.model_parts() == 1 { Ok(squares) } else { step::add_over_workers(self.world(), &squares) }
+        if self.splits_model() { step::add_over_ranks(self.world(), &squares) } else { Ok(squares) }
     }
 
     fn end_step(&self, plan: &StepPlan) -> Result<()> {
@@ -81,18 +96,18 @@ impl Coordinator for Placement {
     }
 
     fn syncs_batch_norm(&self) -> bool {
-        self.batch_sync.is_some()
+        self.job.batch_sync.is_some()
     }
 
     fn sum_over_replicas(&self, what: &str, sums: &Tensor, count: usize) -> Result<(Tensor, usize)> {
-        self.batch_sync.as_ref().map_or(Ok((sums.clone(), count)), |sync| sync.sum(what, sums, count))
+        self.job.batch_sync.as_ref().map_or(Ok((sums.clone(), count)), |sync| sync.sum(what, sums, count))
     }
 
     fn agree(&self, call: &str, own: Result<Findings>) -> Result<Findings> {
         load::agree(self.world(), call, own)
     }
 
-    fn gather(&self, own: Result<Saver>, write: &mut dyn FnMut(Saver) -> Result<()>) -> Result<()> {
+    fn gather(&self, own: Result<Saver>, write: &mut Write) -> Result<()> {
         gather::save(self.world(), own, write)
     }
 }
@@ -101,7 +116,7 @@ impl Part for World {
     fn coordinator(&self) -> Option<Arc<dyn Coordinator>> {
         // The group of all ranks exists from the start, or needs no other rank to be made.
         let group = self.all_ranks().ok().filter(|_| self.size() > 1)?;
-        Some(Arc::new(Placement::new(group, None)))
+        Some(Arc::new(Placement::new(group, Job::default())))
     }
 
     fn save(&self, _: &mut Saver) -> Result<()> {

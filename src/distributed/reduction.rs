@@ -2,21 +2,14 @@
 
 use super::buckets::Bucket;
 use super::placement::Placement;
+use super::trace::Span;
 use crate::check::Pair;
 use crate::comm::{Op, Pending};
-use crate::kernels::clock::Mark;
 use crate::kernels::device::empty;
 use crate::kernels::{axpby, dense, pointwise};
 use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor, TensorId};
 use std::collections::{HashMap, HashSet, VecDeque};
-
-/// When the transport began and ended a bucket.
-pub struct Timing {
-    pub bytes: usize,
-    pub start: Mark,
-    pub end: Mark,
-}
 
 #[derive(Default)]
 pub struct Reduction {
@@ -77,19 +70,20 @@ impl Reduction {
             terms.iter().zip(&views).map(|(terms, view)| [terms.first(), terms.get(1), Some(view)]),
         );
         // Divided before the sum, which might overflow f16 where the mean does not.
-        axpby::pack(world.device(), &rows, 1.0 / (world.size() / world.workers()) as f64)?;
+        axpby::pack(world.device(), &rows, 1.0 / bucket.divisor as f64)?;
         let pending = bucket.group.start(vec![Op::Sum(flat)], self.timed)?;
         self.started.push((bucket, views, pending));
         Ok(())
     }
 
     /// Adds the averages to `grads`. What has not come by now counts as zero.
-    pub fn finish(mut self, grads: &mut GradStore) -> Result<Vec<Timing>> {
+    pub fn finish(mut self, grads: &mut GradStore) -> Result<Vec<Span>> {
         self.awaited.clear();
         self.start_ready()?;
         let mut timings = Vec::new();
         for (Bucket { parameters, len, dtype, .. }, views, mut pending) in self.started {
-            timings.extend(pending.span.take().map(|(start, end)| Timing {
+            timings.extend(pending.span.take().map(|(start, end)| Span {
+                name: "reduce",
                 bytes: len * dtype.size_in_bytes(),
                 start,
                 end,

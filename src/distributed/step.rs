@@ -68,9 +68,9 @@ pub fn begin(world: &World, plan: Result<&StepPlan>) -> Result<bool> {
 
 /// Names replicas alike, and other parts of the same tensor differently.
 pub fn describe(what: &str, parameter: &Parameter) -> String {
-    match &parameter.shard.slice {
-        Some(slice) => format!("{what} {:?} {slice:?}", parameter.name),
-        None => format!("{what} {:?}", parameter.name),
+    match parameter.shard.is_whole() {
+        true => format!("{what} {:?}", parameter.name),
+        false => format!("{what} {:?}, from element {} on,", parameter.name, parameter.shard.first_index()),
     }
 }
 
@@ -175,8 +175,8 @@ fn compare(all: &[Announcement]) -> Result<Flags> {
     })
 }
 
-/// Adds up each optimizer's sum of squares over the workers of a pipeline.
-pub fn add_over_workers(world: &World, squares: &[Tensor]) -> Result<Vec<Tensor>> {
+/// Adds up each optimizer's sum of squares over the ranks that the model is split over.
+pub fn add_over_ranks(world: &World, squares: &[Tensor]) -> Result<Vec<Tensor>> {
     let own = Tensor::cat(squares, 0)?;
     let totals = world.sum(CALL, &copy_to(&own, world.device())?)?;
     copy_to(&totals, own.device())?.chunk(squares.len(), 0)
@@ -202,7 +202,11 @@ pub fn end(plan: &StepPlan) -> Result<()> {
         let mut lengths = vec![0; group.ranks.len()];
         partition.owners.iter().for_each(|owner| lengths[owner.index] = owner.elements.len());
         let (own, whole) = (flat_view(&parameter.var, &partition.own)?, parameter.var.as_detached_tensor());
-        batches.entry(&group.ranks).or_insert((group, Vec::new())).1.push(Op::AllGather { own, whole, lengths });
+        batches.entry(&group.ranks).or_insert((group, Vec::new())).1.push(Op::AllGather {
+            own,
+            whole,
+            lengths,
+        });
     }
     batches.into_values().try_for_each(|(group, ops)| group.run(ops))
 }

@@ -34,6 +34,29 @@ pub fn rows(call: &Rows) -> Result<()> {
     on_device!(call.logits.device(), cross_entropy::rows(call))
 }
 
+/// For each row of a rank's share of the classes: the largest logit, the sum of the exponentials less that, the target's
+/// logit or 0, and the sum of the logits.
+pub const SUMMARY: usize = 4;
+
+/// Rows of which this rank has the classes from `first` on, out of `all_classes`. Targets count among all.
+pub struct Share<'a> {
+    pub rows: &'a Rows<'a>,
+    pub first: usize,
+    pub all_classes: usize,
+}
+
+/// f32 `[rows, SUMMARY]`.
+pub fn summarize(share: &Share) -> Result<Tensor> {
+    let logits = share.rows.logits;
+    let summaries = empty((logits.dim(0)?, SUMMARY), DType::F32, logits.device())?;
+    on_device!(logits.device(), cross_entropy::summarize(share, &summaries)).map(|()| summaries)
+}
+
+/// [`rows`] from the summaries of all ranks, one after another. Its gradients are in place or none.
+pub fn shared_rows(share: &Share, summaries: &Tensor) -> Result<()> {
+    on_device!(summaries.device(), cross_entropy::shared_rows(share, summaries))
+}
+
 pub fn mean(losses: &Tensor, counted: &Tensor) -> Result<Tensor> {
     let mean = empty((), DType::F32, losses.device())?;
     on_device!(losses.device(), cross_entropy::mean(losses, counted, &mean)).map(|()| mean)

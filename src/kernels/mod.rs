@@ -69,7 +69,7 @@ use candle_core::{DType, Device, Error, Result, Tensor};
 pub use cuda::nccl;
 #[cfg(feature = "cuda")]
 pub use cuda::setup;
-pub use storage::{Output, dense, flat_view, storage_key};
+pub use storage::{Output, absent_variable, dense, flat_view, replace_storage, storage_key};
 
 /// A line of a multi-tensor kernel's table: tensors of one length, of which the first sets it.
 /// A row without its first tensor is passed over. A tensor that is written shares its storage

@@ -42,6 +42,39 @@ impl Output {
     }
 }
 
+/// A variable whose values are absent until [`replace_storage`] gives it some.
+pub fn absent_variable(shape: Shape, dtype: DType, device: &Device) -> Result<Tensor> {
+    let variable = Output { storage: super::device::allocate(device, dtype, 0)?, shape }.into_variable();
+    replace_storage(&variable, None).map(|()| variable)
+}
+
+/// Gives a tensor, and so all its views, the storage of `values`, which are like it. With `None` its memory is freed.
+///
+/// What it then holds is of a dtype that no op takes, so that an op which is given it fails before it reads.
+pub fn replace_storage(tensor: &Tensor, values: Option<Output>) -> Result<()> {
+    let storage = match values {
+        Some(Output { storage, shape })
+            if storage.dtype() == tensor.dtype() && shape.elem_count() == tensor.elem_count() =>
+        {
+            storage
+        }
+        Some(Output { shape, .. }) => candle_core::bail!("values of shape {shape:?} do not fit {tensor:?}"),
+        None => on_device!(tensor.device(), device::absent())?,
+    };
+    tensor.inplace_op1(&SwapStorage(RefCell::new(storage)))
+}
+
+pub(super) fn check_present(tensor: &Tensor, storage: &Storage) -> Result<()> {
+    if storage.dtype() != tensor.dtype() {
+        candle_core::bail!(
+            "a weight of shape {:?} is sharded over the ranks, and was used outside `Block::forward`; use it only within \
+             that of the Block that made it",
+            tensor.dims()
+        );
+    }
+    Ok(())
+}
+
 struct SwapStorage(RefCell<Storage>);
 
 impl InplaceOp1 for SwapStorage {
@@ -67,6 +100,7 @@ impl InplaceOp1 for SwapStorage {
 /// The tensor's values, outside any graph, laid out as kernels need: contiguous, and on a GPU
 /// aligned to 16 bytes. Copies only if they are not.
 pub fn dense(tensor: &Tensor) -> Result<Tensor> {
+    check_present(tensor, &tensor.storage_and_layout().0)?;
     let layout = tensor.layout();
     let on_gpu = !tensor.device().is_cpu();
     let aligned = (layout.start_offset() * tensor.dtype().size_in_bytes()).is_multiple_of(16);

@@ -1,5 +1,8 @@
+use crate::ops::embedding::{embedding as look_up, split_embedding};
+use crate::param::{LayerPart, Marks};
 use candle_core::{Module, Result, Tensor};
 use candle_nn::VarBuilder;
+use std::sync::Arc;
 
 /// A table lookup: `candle_nn::Embedding` whose gradient is summed in f32, in a fixed order. A token
 /// that is out of range is an error.
@@ -7,12 +10,14 @@ use candle_nn::VarBuilder;
 pub struct Embedding {
     stock: candle_nn::Embedding,
     padding_idx: Option<usize>,
+    part: Option<Arc<LayerPart>>,
 }
 
 impl Embedding {
     /// From a table of shape `[entries, hidden_size]`.
     pub fn new(embeddings: Tensor, hidden_size: usize) -> Self {
-        Self { stock: candle_nn::Embedding::new(embeddings, hidden_size), padding_idx: None }
+        let part = Marks::of(&embeddings).part;
+        Self { stock: candle_nn::Embedding::new(embeddings, hidden_size), padding_idx: None, part }
     }
 
     setters! {
@@ -39,17 +44,19 @@ impl Module for Embedding {
                 "embedding: the table has shape {shape:?}, but a hidden size of {width} needs [entries, {width}]"
             );
         }
-        if let Some(padding) = self.padding_idx.filter(|&padding| padding >= shape[0]) {
-            candle_core::bail!(
-                "embedding: padding_idx is {padding}; it must be below the {} entries",
-                shape[0]
-            );
+        let entries = self.part.as_ref().map_or(shape[0], |part| part.total());
+        if let Some(padding) = self.padding_idx.filter(|&padding| padding >= entries) {
+            candle_core::bail!("embedding: padding_idx is {padding}; it must be below the {entries} entries");
         }
-        crate::ops::embedding::embedding(self.embeddings(), indexes, self.padding_idx)
+        match &self.part {
+            Some(part) => split_embedding(self.embeddings(), part, indexes, self.padding_idx),
+            None => look_up(self.embeddings(), indexes, self.padding_idx),
+        }
     }
 }
 
 /// An [`Embedding`] of `in_size` entries of width `out_size`, with the tensor `weight`.
 pub fn embedding(in_size: usize, out_size: usize, vb: VarBuilder) -> Result<Embedding> {
-    candle_nn::embedding(in_size, out_size, vb).map(|stock| Embedding { stock, padding_idx: None })
+    candle_nn::embedding(in_size, out_size, vb)
+        .map(|stock| Embedding::new(stock.embeddings().clone(), out_size))
 }

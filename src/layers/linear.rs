@@ -1,21 +1,33 @@
 use crate::ops::linear::{Layer, forward_all, forward_swiglu, linear as plain_linear};
-use crate::ops::{Gelu, silu_mul};
-use crate::param::{Adapted, Fp8Mark, suits_fp8};
-use candle_core::{Module, Result, Tensor};
+use crate::ops::{Fused, Gelu, silu_mul};
+use crate::param::{Adapted, LayerPart, Marks, Style, suits_fp8};
+use candle_core::{Module, Result, Tensor, bail};
 use candle_nn::VarBuilder;
+use std::sync::Arc;
 
 /// `x · weightᵀ + bias`: `candle_nn::Linear` that also runs in bf16 on the CPU, sums the bias's
 /// gradient in f32, and computes no gradient for a frozen weight.
 ///
-/// If its map has given the weight an [adapter](crate::lora) or keeps it in NF4, it applies that too.
+/// If its map has given the weight an [adapter](crate::lora), keeps it in NF4, or has
+/// [split it](crate::amp::MixedVarMap::split_layers) over ranks, it applies that too.
 #[derive(Clone, Debug)]
-pub struct Linear(Layer);
+pub struct Linear {
+    /// What this rank computes by itself.
+    layer: Layer,
+    part: Option<Arc<LayerPart>>,
+    /// The bias of a layer that is split by rows, which is added once, after the ranks' results.
+    late_bias: Option<Tensor>,
+}
 
 impl Linear {
     /// From a weight of shape `[out, in]` and a bias of shape `[out]`.
     pub fn new(weight: Tensor, bias: Option<Tensor>) -> Self {
-        let is_marked = Fp8Mark::is_on(&weight);
-        Self(Layer { adapted: Adapted::claim(&weight), weight, bias, is_fp8: false }).fp8(is_marked)
+        let Marks { is_fp8, is_sharded, part } = Marks::of(&weight);
+        part.iter().for_each(|part| part.claim());
+        let is_late = part.as_ref().is_some_and(|part| part.style == Style::Rows);
+        let (bias, late_bias) = if is_late { (None, bias) } else { (bias, None) };
+        let layer = Layer { adapted: Adapted::claim(&weight), weight, bias, is_fp8: false, is_sharded };
+        Self { layer, part, late_bias }.fp8(is_fp8)
     }
 
     /// Whether its three products take their operands in FP8, each with a scale from its largest magnitude: e4m3 for the
@@ -24,28 +36,28 @@ impl Linear {
     /// It needs a GPU of sm_89 or newer. The CPU rounds alike, and is no faster for it.
     #[must_use]
     pub fn fp8(self, is_on: bool) -> Self {
-        Self(Layer { is_fp8: is_on && suits_fp8(self.weight()), ..self.0 })
+        Self { layer: Layer { is_fp8: is_on && suits_fp8(self.weight()), ..self.layer }, ..self }
     }
 
     /// Whether it multiplies in FP8.
     pub fn is_fp8(&self) -> bool {
-        self.0.is_fp8
+        self.layer.is_fp8
     }
 
     /// The weight, of shape `[out, in]`, without any adapter.
     pub fn weight(&self) -> &Tensor {
-        &self.0.weight
+        &self.layer.weight
     }
 
     /// The bias, if there is one.
     pub fn bias(&self) -> Option<&Tensor> {
-        self.0.bias.as_ref()
+        self.layer.bias.as_ref().or(self.late_bias.as_ref())
     }
 
     /// The layer and a GELU after it, whose backward shares a pass with the bias's.
     pub fn forward_gelu(&self, xs: &Tensor, gelu: Gelu) -> Result<Tensor> {
-        match self.is_plain() {
-            true => plain_linear(xs, self.weight(), self.bias(), Some(gelu)),
+        match self.is_plain() && self.style() != Some(Style::Rows) {
+            true => self.finish(plain_linear(&self.input(xs)?, self.weight(), self.bias(), Some(gelu))?),
             false => crate::ops::gelu(&self.forward(xs)?, gelu),
         }
     }
@@ -64,33 +76,84 @@ impl Linear {
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn forward_all<const N: usize>(layers: [&Self; N], xs: &Tensor) -> Result<[Tensor; N]> {
-        let results = match N > 1 && layers.iter().all(|layer| layer.is_fp8() == layers[0].is_fp8()) {
-            true => forward_all(&layers.map(|layer| &layer.0), xs)?,
-            false => layers.iter().map(|layer| layer.forward(xs)).collect::<Result<_>>()?,
+        let Some(first) = layers
+            .first()
+            .filter(|first| N > 1 && layers.iter().all(|layer| layer.gathers() == first.gathers()))
+        else {
+            let results = layers.iter().map(|layer| layer.forward(xs)).collect::<Result<Vec<_>>>()?;
+            return Ok(std::array::from_fn(|index| results[index].clone()));
         };
+        let xs = first.input(xs)?;
+        let own = match layers.iter().all(|layer| layer.is_fp8() == first.is_fp8()) {
+            true => forward_all(&layers.map(|layer| &layer.layer), &xs)?,
+            false => layers.iter().map(|layer| layer.own_product(&xs)).collect::<Result<_>>()?,
+        };
+        let results =
+            layers.iter().zip(own).map(|(layer, own)| layer.finish(own)).collect::<Result<Vec<_>>>()?;
         Ok(std::array::from_fn(|index| results[index].clone()))
     }
 
     /// `down(silu(gate(xs)) · up(xs))`, the MLP of a Llama. It keeps a third less for backward than the separate calls,
     /// and on Hopper SwiGLU is part of the products.
     pub fn forward_swiglu([gate, up, down]: [&Self; 3], xs: &Tensor) -> Result<Tensor> {
-        match gate.is_fp8() == up.is_fp8() {
-            true => forward_swiglu([&gate.0, &up.0, &down.0], xs),
-            false => down.forward(&silu_mul(&gate.forward(xs)?, &up.forward(xs)?)?),
+        let styles = [gate, up, down].map(Self::style);
+        if !matches!(
+            styles,
+            [None, None, None] | [Some(Style::Columns), Some(Style::Columns), Some(Style::Rows)]
+        ) {
+            bail!(
+                "forward_swiglu: gate, up and down are split as {styles:?}; split the first two by columns, and down by rows"
+            );
         }
+        let xs = gate.input(xs)?;
+        down.finish(match gate.is_fp8() == up.is_fp8() {
+            true => forward_swiglu([&gate.layer, &up.layer, &down.layer], &xs),
+            false => down.own_product(&silu_mul(&gate.own_product(&xs)?, &up.own_product(&xs)?)?),
+        }?)
     }
 
     fn is_plain(&self) -> bool {
-        self.0.adapted.is_none() && !self.0.is_fp8
+        self.layer.adapted.is_none() && !self.layer.is_fp8
+    }
+
+    fn style(&self) -> Option<Style> {
+        self.part.as_ref().map(|part| part.style)
+    }
+
+    /// Whether it takes tokens that other ranks may have.
+    fn gathers(&self) -> bool {
+        self.style().is_some_and(|style| style != Style::Rows)
+    }
+
+    fn input(&self, xs: &Tensor) -> Result<Tensor> {
+        self.part.as_ref().filter(|_| self.gathers()).map_or(Ok(xs.clone()), |part| part.whole_input(xs))
+    }
+
+    fn own_product(&self, xs: &Tensor) -> Result<Tensor> {
+        match self.is_plain() {
+            true => plain_linear(xs, self.weight(), self.layer.bias.as_ref(), None),
+            false => Ok(forward_all(&[&self.layer], xs)?.remove(0)),
+        }
+    }
+
+    /// The layer's result, from this rank's product.
+    fn finish(&self, own: Tensor) -> Result<Tensor> {
+        match &self.part {
+            Some(part) if part.style == Style::Rows => {
+                let sum = part.sum(&own)?;
+                self.late_bias.as_ref().map_or(Ok(sum.clone()), |bias| sum.fused_add(bias))
+            }
+            Some(part) if part.style == Style::Vocabulary => {
+                part.peers().gather_parts(&own, own.rank() - 1, &part.sizes)
+            }
+            _ => Ok(own),
+        }
     }
 }
 
 impl Module for Linear {
     fn forward(&self, xs: &Tensor) -> Result<Tensor> {
-        match self.is_plain() {
-            true => plain_linear(xs, self.weight(), self.bias(), None),
-            false => Ok(forward_all(&[&self.0], xs)?.remove(0)),
-        }
+        self.finish(self.own_product(&self.input(xs)?)?)
     }
 }
 

@@ -2,10 +2,10 @@
 
 use super::Lora;
 use crate::kernels::{bytes, transfer::join_threads};
-use crate::param::{Coordinator, MixedVarMap, Parameter};
+use crate::param::{Coordinator, MixedVarMap};
 use crate::state::{Restorer, Saver};
 use crate::stateful::Part;
-use candle_core::Result;
+use candle_core::{Result, Tensor};
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -28,29 +28,29 @@ impl Lora {
         self.vars.subset(|name| self.vars.parameter(name).is_ok_and(|parameter| !parameter.is_untrained()))
     }
 
-    fn base_checksum(&self) -> Result<String> {
+    /// Each with the name that it is saved under. Those of a split weight are of the full one.
+    fn base_checksums(&self) -> Result<Vec<(String, String)>> {
         self.check_unmerged("a checkpoint of a Lora")?;
         let mut known = self.saved.checksums.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut all = crc32fast::Hasher::new();
+        let mut all = Vec::new();
         for weight in self.vars.parameters().iter().filter(|parameter| parameter.is_untrained()) {
             let written = weight.version.written();
             let crc = match known.get(&weight.name) {
                 Some(&(time, crc)) if time == written => crc,
-                _ => checksum(weight)?,
+                _ => checksum(&weight.gather(&weight.var)?)?,
             };
             known.insert(weight.name.clone(), (written, crc));
-            all.update(weight.name.as_bytes());
-            all.update(&crc.to_le_bytes());
+            all.push((format!("base/{}", weight.name), format!("{crc:08x}")));
         }
-        Ok(format!("{:08x}", all.finalize()))
+        Ok(all)
     }
 }
 
-fn checksum(weight: &Parameter) -> Result<u32> {
-    join_threads(weight.var.device())?;
-    weight.var.device().synchronize()?;
+fn checksum(weight: &Tensor) -> Result<u32> {
+    join_threads(weight.device())?;
+    weight.device().synchronize()?;
     let mut crc = crc32fast::Hasher::new();
-    bytes::read(&weight.var, &mut |piece| {
+    bytes::read(weight, &mut |piece| {
         crc.update(piece);
         Ok(())
     })?;
@@ -63,20 +63,18 @@ impl Part for Lora {
     }
 
     fn save(&self, out: &mut Saver) -> Result<()> {
-        out.value("base", self.base_checksum()?);
+        self.base_checksums()?.into_iter().for_each(|(key, checksum)| out.value(&key, checksum));
         out.numbers("scale", &[self.config.scale()]);
         self.trained().save(out)
     }
 
     fn restore<'a>(&'a mut self, input: &mut Restorer<'a>) -> Result<()> {
-        let (base, scale) = (self.base_checksum()?, self.config.scale());
-        if let Some(saved) = input.value::<String>("base").filter(|saved| *saved != base) {
-            let problem = format!(
-                "has the checksum {saved:?} there but {base:?} here, so the adapters are of another base model, \
-                 precision or quantization"
-            );
-            input.conflict("base", problem);
+        for (key, here) in self.base_checksums()? {
+            if input.value::<String>(&key).is_some_and(|saved| saved != here) {
+                input.conflict(&key, "has another checksum there, so the adapters are of another base model, precision or quantization");
+            }
         }
+        let scale = self.config.scale();
         if let Some([saved]) = input.numbers("scale").filter(|&[saved]| saved != scale) {
             input.conflict(
                 "scale",

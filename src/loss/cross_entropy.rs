@@ -4,13 +4,13 @@ use crate::autograd::{Sink, attach, only, sink, span, wants_grad};
 use crate::check::{self, Pair};
 use crate::kernels::axpby::{Factors, Term, combine, combine_into};
 use crate::kernels::channels::{to_last, view_first};
-use crate::kernels::cross_entropy::{Grads, Rows, mean, rows};
+use crate::kernels::cross_entropy::{Grads, Rows, Share, mean, rows, shared_rows, summarize};
 use crate::kernels::device::empty;
 use crate::kernels::indices::{Checked, Range, with_checked};
 use crate::kernels::matmul::{Product, operand};
 use crate::kernels::{self, Output, dense};
 use crate::ops::linear::check_linear;
-use crate::param::Adapted;
+use crate::param::{Adapted, LayerPart, Marks};
 use candle_core::{DType, Result, Tensor, bail};
 
 /// `candle_nn::loss::cross_entropy`, fused. The result is f32 whatever the logits are. See [`CrossEntropy`].
@@ -125,7 +125,11 @@ impl CrossEntropy {
     ) -> Result<Tensor> {
         let _span = span("linear and cross_entropy", xs);
         Adapted::refuse("cross_entropy", weight)?;
+        let split = Marks::of(weight).part;
+        split.iter().try_for_each(|split| split.check_vocabulary("cross_entropy"))?;
+        let xs = &split.as_ref().map_or(Ok(xs.clone()), |split| split.whole_input(xs))?;
         let (count, width, classes) = check_linear("cross_entropy", xs, weight, bias)?;
+        let classes = split.as_ref().map_or(classes, |split| split.total());
         let (range, dtype, weight_id) = (self.check(xs, classes, targets)?, xs.dtype(), weight.id());
         let inputs = [Some(xs), Some(weight), bias];
         let operands =
@@ -140,11 +144,19 @@ impl CrossEntropy {
                 inputs.into_iter().map(|input| sum_for(input).transpose()).collect::<Result<Vec<_>>>()?;
             // f16 would lose the small probabilities.
             let boost = if dtype == DType::F16 { 16384.0 } else { 1.0 };
-            let loss = Output::take(mean(&self.linear_rows(&operands, &indices, boost, &sums)?, &counted)?)?;
+            let loss = Output::take(mean(
+                &self.linear_rows(&operands, split.as_deref(), &indices, boost, &sums)?,
+                &counted,
+            )?)?;
 
             let backward = move |grads: &[Option<Tensor>], _: &[bool]| {
                 let sink = sink(weight_id)?;
-                let factor = only(grads)?.div(&counted)?.to_dtype(DType::F64)?.reshape(1)?;
+                // Each rank's loss depends on this rank's logits.
+                let upstream = only(grads)?;
+                let upstream = split
+                    .as_ref()
+                    .map_or(Ok(upstream.clone()), |split| split.peers().all_reduce(upstream))?;
+                let factor = upstream.div(&counted)?.to_dtype(DType::F64)?.reshape(1)?;
                 let factors =
                     Factors { on_device: Some(&factor), ..Factors::new(1.0 / f64::from(boost), 1.0) };
                 let mut sums = sums.clone();
@@ -166,6 +178,7 @@ impl CrossEntropy {
     fn linear_rows(
         &self,
         (x, weight, bias): &(Tensor, Tensor, Option<Tensor>),
+        split: Option<&LayerPart>,
         targets: &Tensor,
         boost: f32,
         sums: &[Option<Tensor>],
@@ -175,7 +188,9 @@ impl CrossEntropy {
         let ((count, width), classes, device) = (x.dims2()?, weight.dims2()?.0, x.device());
         // Tensor cores need rows that start on 16 bytes.
         let stride = classes.next_multiple_of(8);
-        let most = (std::env::var("LOGITS").map_or(MAX_LOGITS, |text| text.parse().unwrap()) / stride).max(1);
+        // Ranks that share the classes must take the same rows at a time, and the first has the most.
+        let widest = split.map_or(stride, |split| split.sizes[0].next_multiple_of(8));
+        let most = (std::env::var("LOGITS").map_or(MAX_LOGITS, |text| text.parse().unwrap()) / widest).max(1);
         let part = if most > 128 { most / 128 * 128 } else { most };
         let (losses, buffer) =
             (empty(count, DType::F32, device)?, empty((part.min(count), stride), x.dtype(), device)?);
@@ -184,14 +199,24 @@ impl CrossEntropy {
             let (x, padded) = (x.narrow(0, start, len)?, buffer.narrow(0, 0, len)?);
             let logits = padded.narrow(1, 0, classes)?;
             Product { a: &x, b: &weight.t()?, bias: bias.as_ref(), accumulate: false, out: &logits }.run()?;
-            rows(&Rows {
+            let call = Rows {
                 logits: &padded,
                 classes,
                 targets: &targets.narrow(0, start, len)?,
                 smoothing: self.label_smoothing as f32,
                 losses: Some(&losses.narrow(0, start, len)?),
                 grads: if sums.iter().any(Option::is_some) { Grads::InPlace(boost) } else { Grads::None },
-            })?;
+            };
+            match split {
+                Some(split) => {
+                    let share =
+                        Share { rows: &call, first: split.slice().range.start, all_classes: split.total() };
+                    let all =
+                        split.peers().gather_parts(&summarize(&share)?, 0, &vec![len; split.sizes.len()])?;
+                    shared_rows(&share, &all)
+                }
+                None => rows(&call),
+            }?;
             let multiply = |a: &Tensor, b: &Tensor, out: &Tensor, accumulate| {
                 Product { a, b, bias: None, accumulate, out }.run()
             };

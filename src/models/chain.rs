@@ -2,6 +2,7 @@
 
 use super::dropout::Draws;
 use crate::autograd::recompute;
+use crate::distributed::{Block, TensorParallel};
 use crate::loss::CrossEntropy;
 use crate::{Generator, Linear};
 use candle_core::{DType, Module, Result, Tensor, bail};
@@ -10,7 +11,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 /// Takes the tensors that the part before it gave. The first takes the tokens, and the last gives the hidden states.
-pub type Part = Box<dyn Fn(&[Tensor], &Draws) -> Result<Vec<Tensor>> + Send + Sync>;
+pub type Forward = Arc<dyn Fn(&[Tensor], &Draws) -> Result<Vec<Tensor>> + Send + Sync>;
+pub type Part = Block<Forward>;
+
+/// A part whose weights were made outside it, and so are never sharded. The embeddings may be the output layer too.
+pub fn unsharded(forward: Forward) -> Result<Part> {
+    Block::new(|| Ok(forward))
+}
 
 pub trait Parts {
     /// Refuses a config that describes no model.
@@ -26,6 +33,8 @@ pub trait Parts {
 
     /// The name of that weight, if the first part has it too.
     fn tied_weight(&self) -> Option<&'static str>;
+
+    fn tensor_parallel(&self) -> TensorParallel;
 }
 
 #[derive(Clone)]
@@ -44,12 +53,11 @@ impl Chain {
         let mut xs = inputs.to_vec();
         for (index, part) in self.parts.iter().enumerate() {
             // The first part and the last keep next to nothing.
-            xs = if self.recomputes && index > 0 && index + 1 < self.parts.len() {
-                let Self { parts, draws, .. } = self.clone();
-                recompute(&xs, move |xs| parts[index](xs, &draws))?
-            } else {
-                part(&xs, &self.draws)?
-            };
+            let recomputes = self.recomputes && index > 0 && index + 1 < self.parts.len();
+            xs = part.forward(&xs, |forward, xs| {
+                let (forward, draws) = (forward.clone(), self.draws.clone());
+                if recomputes { recompute(xs, move |xs| forward(xs, &draws)) } else { forward(xs, &draws) }
+            })?;
         }
         Ok(xs)
     }

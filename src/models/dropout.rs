@@ -25,6 +25,16 @@ impl Draws {
         }
     }
 
+    /// For a block of which this rank has only some heads.
+    pub fn refuse_split(&self, probabilities: &[f32]) -> Result<()> {
+        match probabilities.iter().find(|&&drop_p| self.are_on() && drop_p != 0.0) {
+            Some(drop_p) => bail!(
+                "the model has a dropout of {drop_p}, which tensor parallelism lacks; turn one of them off"
+            ),
+            None => Ok(()),
+        }
+    }
+
     pub fn attention(&self, attention: Attention, drop_p: f32) -> Attention {
         match &self.0 {
             Some(generator) => attention.dropout(drop_p, generator),

@@ -3,11 +3,13 @@
 use super::LanguageModel;
 use super::chain::{self, INIT_STDEV, Part, Parts, Whole, linear, normal};
 use super::dropout::{self, Draws};
+use crate::distributed::TensorParallel;
 use crate::ops::{self, Attention, Gelu};
 use crate::{Embedding, Generator, LayerNorm, Linear, layer_norm};
 use candle_core::{Module, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 use std::ops::Range;
+use std::sync::Arc;
 
 /// The sizes of a [`Gpt2`]. Start from a preset, and change what differs.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -78,7 +80,7 @@ impl Gpt2Config {
             let tokens = Embedding::new(self.head(vb)?, width);
             let positions = Embedding::new(normal((context, width), INIT_STDEV, &vb.pp("wpe"))?, width);
             let counting = Tensor::arange(0, context as u32, vb.device())?;
-            return Ok(Box::new(move |inputs, draws| {
+            return chain::unsharded(Arc::new(move |inputs, draws| {
                 let ids = chain::tokens(inputs, context)?;
                 let position_ids = counting.narrow(0, 0, ids.dim(1)?)?.broadcast_as(ids.shape())?;
                 let terms = vec![positions.forward(&position_ids)?, tokens.forward(ids)?];
@@ -90,11 +92,17 @@ impl Gpt2Config {
             }));
         }
         if index <= self.layers {
-            let block = Block::new(self, vb.pp("h").pp(index - 1))?;
-            return Ok(Box::new(move |inputs, draws| block.forward(&inputs[0], &inputs[1], draws)));
+            return Part::new(|| {
+                let block = Block::new(self, vb.pp("h").pp(index - 1))?;
+                Ok(Arc::new(move |inputs: &[Tensor], draws: &Draws| {
+                    block.forward(&inputs[0], &inputs[1], draws)
+                }))
+            });
         }
         let norm = layer_norm(width, self.norm_eps, vb.pp("ln_f"))?;
-        Ok(Box::new(move |inputs, _| Ok(vec![norm.forward_residual(&inputs[0], &inputs[1])?.0])))
+        chain::unsharded(Arc::new(move |inputs, _| {
+            Ok(vec![norm.forward_residual(&inputs[0], &inputs[1])?.0])
+        }))
     }
 }
 
@@ -172,6 +180,12 @@ impl Parts for Gpt2Config {
     fn tied_weight(&self) -> Option<&'static str> {
         Some("wte.weight")
     }
+
+    /// The positions are split like the tokens, so that both come out as the same share of a sequence.
+    fn tensor_parallel(&self) -> TensorParallel {
+        let plan = TensorParallel::new().heads("c_attn", self.width / self.heads.max(1), 3);
+        plan.columns("c_fc").rows("c_proj").vocabulary("wte").vocabulary("wpe")
+    }
 }
 
 struct Block {
@@ -203,7 +217,11 @@ impl Block {
     /// Takes and gives the residual stream with the branch that is still to be added to it, so that
     /// each addition is fused into the next norm.
     fn forward(&self, branch: &Tensor, stream: &Tensor, draws: &Draws) -> Result<Vec<Tensor>> {
-        let Gpt2Config { heads, attention_dropout, residual_dropout, .. } = self.config;
+        let Gpt2Config { width, attention_dropout, residual_dropout, embedding_dropout, .. } = self.config;
+        let heads = self.config.heads * self.project.weight().dim(1)? / width;
+        if heads != self.config.heads {
+            draws.refuse_split(&[attention_dropout, residual_dropout, embedding_dropout])?;
+        }
         let (xs, stream) = self.attention_norm.forward_residual(branch, stream)?;
         let attention = draws.attention(Attention::new(heads).causal(true), attention_dropout);
         let mixed = attention.forward_packed(&self.qkv.forward(&xs)?)?;

@@ -2,6 +2,7 @@
 
 use super::chain::{self, Part, Parts};
 use super::{Decoder, DecoderConfig, LanguageModel};
+use crate::distributed::TensorParallel;
 use candle_core::{Result, Tensor, bail};
 use candle_nn::VarBuilder;
 use std::ops::Range;
@@ -141,5 +142,9 @@ impl Parts for LlamaConfig {
 
     fn tied_weight(&self) -> Option<&'static str> {
         DecoderConfig::from(*self).tied_weight()
+    }
+
+    fn tensor_parallel(&self) -> TensorParallel {
+        DecoderConfig::from(*self).tensor_parallel()
     }
 }

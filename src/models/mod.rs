@@ -50,3 +50,8 @@ pub trait LanguageModel {
 pub trait Architecture: chain::Parts {}
 
 impl<T: chain::Parts> Architecture for T {}
+
+/// The plan that splits the model's attention by heads, its MLPs, and its embeddings and output layer by tokens.
+pub fn tensor_parallel(config: &impl Architecture) -> crate::distributed::TensorParallel {
+    config.tensor_parallel()
+}

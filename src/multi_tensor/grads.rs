@@ -4,6 +4,7 @@ use crate::check::{self, Pair};
 use crate::kernels::axpby::{Factors, Term};
 use crate::kernels::step::{Clip, decide_step, decision, new_decision};
 use crate::kernels::{self, dense};
+use crate::param::Parameter;
 use crate::version::{self, Version};
 use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor, Var};
@@ -38,6 +39,9 @@ fn present(op: &str, vars: &[Var], grads: &GradStore) -> Result<Vec<(usize, Tens
 /// no pass of its own and unscales a scaled loss's gradients first. This refuses those.
 pub fn clip_grad_norm(vars: &[Var], grads: &mut GradStore, max_norm: f64) -> Result<Tensor> {
     check::positive("clip_grad_norm: max_norm", max_norm)?;
+    for parameter in vars.iter().filter_map(|var| Parameter::in_a_map(var.id())) {
+        parameter.refuse_split("clip_grad_norm", "set `clip_norm` in the optimizer's config")?;
+    }
     Scales::of_store(grads, vars.iter().map(Var::as_tensor)).refuse_scaled(
         "clip_grad_norm",
         "set `clip_norm` in the optimizer's config, or unscale them first",

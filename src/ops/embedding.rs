@@ -1,18 +1,43 @@
 //! A table lookup whose gradient is summed in f32.
 
+use super::Fused;
 use crate::autograd::{Sink, attach, only, sink, span};
 use crate::check::Pair;
 use crate::kernels::device::{copy_of, overwrite};
 use crate::kernels::embedding::{gather, scatter_add, table_grad};
 use crate::kernels::indices::{Range, with_checked};
 use crate::kernels::{self, Output, dense};
-use crate::param::Adapted;
+use crate::param::{Adapted, LayerPart};
 use candle_core::{Result, Tensor};
 
 /// The rows of `table` that `ids` name. candle's own backward sums in the table's dtype, where a
 /// bf16 gradient stops growing after 256 uses of one id.
 pub fn embedding(table: &Tensor, ids: &Tensor, padding: Option<usize>) -> Result<Tensor> {
     rows_of("embedding", "embedding: the token", table, ids, padding)
+}
+
+/// The same where this rank has only its `part` of the table. It gives zeros for the other ranks' tokens, and they add up.
+pub fn split_embedding(
+    table: &Tensor,
+    part: &LayerPart,
+    ids: &Tensor,
+    padding: Option<usize>,
+) -> Result<Tensor> {
+    part.check_vocabulary("embedding")?;
+    let own = part.slice().range;
+    let range =
+        Range { what: "embedding: the token", limit: part.total(), ignored: None, is_comparison: false };
+    let terms = with_checked(ids, range, |checked| {
+        let tokens = checked.indices.reshape(ids.shape())?;
+        let all = |value: usize| Tensor::full(value as u32, ids.shape(), ids.device());
+        // The others' tokens are spread over all rows, since many uses of one row make backward slow.
+        let shifted = (&tokens + all(own.len() - own.start % own.len())?)?;
+        let rows = (&shifted - shifted.div(&all(own.len())?)?.mul(&all(own.len())?)?)?;
+        let is_own = tokens.ge(&all(own.start)?)?.mul(&tokens.lt(&all(own.end)?)?)?;
+        let padding = padding.filter(|row| own.contains(row)).map(|row| row - own.start);
+        embedding(table, &rows, padding)?.fused_mul(&is_own.to_dtype(table.dtype())?.unsqueeze(ids.rank())?)
+    })?;
+    part.sum(&terms)
 }
 
 /// The same for another op. `what` names an index in errors.

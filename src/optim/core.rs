@@ -103,7 +103,7 @@ impl Core {
         let (settings, unmatched_groups) = config.resolve(&parameters, named, &*rule)?;
         let coordinator = parameters.iter().find_map(|parameter| parameter.coordinator());
         let coordinator = coordinator.map_or(&OneProcess as &dyn Coordinator, Arc::as_ref);
-        if coordinator.model_parts() == 1 {
+        if !coordinator.splits_model() {
             refuse_unmatched(unmatched_groups.iter().copied())?;
         }
         rule.check(&parameters)?;

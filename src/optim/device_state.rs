@@ -27,9 +27,9 @@ pub fn settings_of(slot: &Slot, hyper: Hyper, rule: &dyn Rule) -> [f64; Settings
         grad_weight: rule.grad_weight(beta1),
         eps,
         weight_decay,
-        update_scale: rule.update_scale(slot.parameter.var.dims()),
+        update_scale: rule.update_scale(&slot.parameter.shard.full_shape),
         stream: (Stream::new(0, &slot.key).0 >> 12) as f64,
-        first_element: slot.partition.own.start as f64,
+        first_element: slot.shard().first_index() as f64,
     }
     .to_array()
 }
@@ -138,23 +138,46 @@ impl DeviceState {
                 table,
             )?;
         }
+        let lr = if schedule.is_some() { &self.scheduled_lr } else { &self.lr };
+        let needs_gather = |slot: &Slot| !rule.is_elementwise() && !slot.parameter.shard.is_whole();
+        // One at a time, so that only one full tensor's state exists.
+        for (index, (slot, grad)) in self.slots.iter_mut().zip(grads).enumerate() {
+            let Some(grad) = grad.as_ref().filter(|_| needs_gather(slot)) else { continue };
+            let (whole, grad) = (slot.gathered(rule)?, slot.parameter.gather(grad)?);
+            let update = Update {
+                device: &self.device,
+                workspace: &mut Workspace::default(),
+                rows: &[whole.row(Some(&grad))],
+                decision,
+                lr,
+                settings: &self.settings.narrow(0, index, 1)?,
+                steps: &self.steps.narrow(0, index, 1)?,
+            };
+            rule.apply(update, std::slice::from_ref(&whole))?;
+            slot.take_back(whole, rule)?;
+        }
+
         let cut = |(slot, grad): (&Slot, &Option<Tensor>)| {
             let own = &slot.partition.own;
-            grad.as_ref().filter(|_| !own.is_empty()).map(|grad| flat_view(grad, own)).transpose()
+            grad.as_ref()
+                .filter(|_| !own.is_empty() && !needs_gather(slot))
+                .map(|grad| flat_view(grad, own))
+                .transpose()
         };
-        let sharded = self.slots.iter().any(|slot| !slot.is_whole());
+        let sharded = self.slots.iter().any(|slot| !slot.is_whole() || needs_gather(slot));
         let shards =
             sharded.then(|| self.slots.iter().zip(grads).map(cut).collect::<Result<Grads>>()).transpose()?;
-        let rows = self.slots.iter().zip(shards.as_ref().unwrap_or(grads)).map(|(slot, grad)| {
-            let Slot { weight, master, moments, .. } = slot;
-            [grad.as_ref(), Some(weight), master.as_ref(), moments.first(), moments.get(1), moments.get(2)]
-        });
+        let rows = self
+            .slots
+            .iter()
+            .zip(shards.as_ref().unwrap_or(grads))
+            .map(|(slot, grad)| slot.row(grad.as_ref()));
         let update = Update {
             device: &self.device,
             workspace: &mut self.update_workspace,
             rows: &rows.collect::<Vec<_>>(),
             decision,
-            lr: if schedule.is_some() { &self.scheduled_lr } else { &self.lr },
+            lr,
             settings: &self.settings,
             steps: &self.steps,
         };

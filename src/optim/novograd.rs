@@ -68,6 +68,10 @@ impl Rule for NovoGrad {
         Ok(vec![zeros_like(weight)?, Tensor::zeros(1, DType::F32, weight.device())?])
     }
 
+    fn is_scalar(&self, moment: usize) -> bool {
+        moment == 1
+    }
+
     fn is_elementwise(&self) -> bool {
         false
     }

@@ -25,6 +25,11 @@ pub trait Rule: std::fmt::Debug + Send + Sync {
         self.moments().iter().map(|_| zeros_like(weight)).collect()
     }
 
+    /// Whether this moment is one number for the whole parameter.
+    fn is_scalar(&self, _moment: usize) -> bool {
+        false
+    }
+
     /// The format of half weights' masters.
     fn format(&self) -> MasterFormat {
         MasterFormat::Full

@@ -28,8 +28,13 @@ impl Core {
                 }
                 out.value(&format!("step/{key}"), step as u64);
                 out.numbers(&format!("settings/{key}"), &hyper.to_numbers());
-                for (name, moment) in self.rule.moments().iter().zip(moments) {
-                    out.shard(&format!("{name}/{key}"), &shard_of(&slot.shard(), moment), moment)?;
+                out.is_split |= !parameter.shard.is_whole();
+                for (index, (name, moment)) in self.rule.moments().iter().zip(moments).enumerate() {
+                    out.shard(
+                        &format!("{name}/{key}"),
+                        &shard_of(&slot.shard(), &*self.rule, index),
+                        moment,
+                    )?;
                 }
                 if self.source.is_none() {
                     parameter.save_master(key, out)?;
@@ -83,8 +88,8 @@ impl Core {
 }
 
 /// A moment is shaped like its parameter, or is one number for the whole of it.
-fn shard_of(parameter: &Shard, moment: &Tensor) -> Shard {
-    if parameter.is_whole() { Shard::whole(moment.dims()) } else { parameter.clone() }
+fn shard_of(parameter: &Shard, rule: &dyn Rule, moment: usize) -> Shard {
+    if rule.is_scalar(moment) { Shard::whole(&[1]) } else { parameter.clone() }
 }
 
 /// What a config chose, and a load may replace.
@@ -181,8 +186,8 @@ fn restore_state<'a>(
             continue;
         }
         let targets = if moments.is_empty() { rule.new_moments(weight)? } else { moments.clone() };
-        for (key, target) in keys.iter().zip(&targets) {
-            input.fill_shard(key, &shard_of(&shard, target), target)?;
+        for (index, (key, target)) in keys.iter().zip(&targets).enumerate() {
+            input.fill_shard(key, &shard_of(&shard, rule, index), target)?;
         }
         input.assign(move || *moments = targets);
     }

@@ -2,12 +2,15 @@
 
 use super::group::Hyper;
 use super::rule::Rule;
+use crate::kernels::device::overwrite;
 use crate::kernels::flat_view;
+use crate::kernels::step::COLUMNS;
 use crate::param::{Parameter, Partition};
 use crate::state::Shard;
 use candle_core::{Result, Tensor, bail};
 use std::sync::Arc;
 
+#[derive(Clone)]
 pub struct Slot {
     pub parameter: Arc<Parameter>,
     /// Its name in a checkpoint.
@@ -70,6 +73,12 @@ impl Slot {
     }
 
     pub fn check_current(&self) -> Result<()> {
+        if !self.parameter.is_in_a_job() {
+            self.parameter.refuse_split(
+                "step",
+                "give the map to `DataParallel::new`, and get the gradients from that",
+            )?;
+        }
         if self.times_reformed != self.parameter.times_reformed() {
             bail!(
                 "a later optimizer keeps the master of {:?} in another format than this one; make this one anew",
@@ -77,6 +86,33 @@ impl Slot {
             );
         }
         Ok(())
+    }
+
+    /// A slot with copies of the full tensors. All ranks that share the weight call it.
+    pub fn gathered(&self, rule: &dyn Rule) -> Result<Self> {
+        let mut whole = self.clone();
+        for tensor in whole.tensors_like_weight(rule) {
+            *tensor = self.parameter.gather(tensor)?;
+        }
+        Ok(whole)
+    }
+
+    /// Takes its own part of what [`gathered`](Self::gathered) gave.
+    pub fn take_back(&mut self, mut whole: Self, rule: &dyn Rule) -> Result<()> {
+        let parameter = self.parameter.clone();
+        let mut pairs = self.tensors_like_weight(rule).zip(whole.tensors_like_weight(rule));
+        pairs.try_for_each(|(own, whole)| overwrite(own, &parameter.own_part(whole)?))
+    }
+
+    fn tensors_like_weight(&mut self, rule: &dyn Rule) -> impl Iterator<Item = &mut Tensor> {
+        let moments = self.moments.iter_mut().enumerate().filter(|(index, _)| !rule.is_scalar(*index));
+        [&mut self.weight].into_iter().chain(&mut self.master).chain(moments.map(|(_, moment)| moment))
+    }
+
+    /// Its line of an update's table.
+    pub fn row<'a>(&'a self, grad: Option<&'a Tensor>) -> [Option<&'a Tensor>; COLUMNS] {
+        let Self { weight, master, moments, .. } = self;
+        [grad, Some(weight), master.as_ref(), moments.first(), moments.get(1), moments.get(2)]
     }
 
     pub fn allocate(&mut self, rule: &dyn Rule) -> Result<()> {

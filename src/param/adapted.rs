@@ -5,9 +5,10 @@
 use super::Parameter;
 use super::builder::NameTest;
 use crate::kernels::axpby::cast;
+use crate::kernels::matmul::Product;
 use crate::kernels::nf4::{self, Nf4};
 use crate::random::Generator;
-use candle_core::{Result, Tensor, TensorId, bail};
+use candle_core::{Device, Result, Tensor, TensorId, bail};
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError, Weak};
@@ -157,4 +158,10 @@ pub fn quantize(name: &str, values: &Tensor) -> Result<Nf4> {
         bail!("{name:?} has a value that is not finite, which NF4 cannot hold");
     }
     Ok(quantized)
+}
+
+/// Adds an adapter to a `weight` on the host. All are f32.
+pub fn merge(weight: &Tensor, a: &Tensor, b: &Tensor, scale: f64) -> Result<()> {
+    let (a, b) = ((a.to_device(&Device::Cpu)? * scale)?, b.to_device(&Device::Cpu)?);
+    Product { a: &b, b: &a, bias: None, accumulate: true, out: weight }.run()
 }

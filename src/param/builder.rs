@@ -1,9 +1,10 @@
 //! Makes a map's parameters as a model asks for them.
 
 use super::adapted::{Adapted, Adapter, AdapterRules, Quantized};
-use super::{Fp8Mark, MixedVarMap, Parameter, Role, init};
+use super::{LayerPlan, Marks, MixedVarMap, Parameter, Replicas, Role, Sharded, Style, init, sharded};
 use crate::kernels::nf4::{self, Nf4};
 use crate::kernels::{self, axpby::cast};
+use crate::state::{Layout, Shard};
 use crate::{check, devices};
 use candle_core::{DType, Device, Result, Shape, Tensor, Var, bail};
 use candle_nn::Init;
@@ -25,6 +26,8 @@ pub struct Rules {
     pub adapters: Option<Arc<AdapterRules>>,
     /// The names whose values are about to be imported, and so are not drawn.
     pub pending: Option<NameTest>,
+    pub layers: Option<Arc<LayerPlan>>,
+    pub replicas: Option<Replicas>,
 }
 
 pub struct Backend(pub MixedVarMap);
@@ -44,10 +47,11 @@ impl Rules {
         self.freezes.iter().rfind(|(test, _)| test(name)).is_some_and(|rule| rule.1)
     }
 
-    /// In f32. `None` if they are to be imported.
+    /// Those of the `shard`, in f32 and in the request's shape. `None` if they are to be imported.
     fn initial_values(
         &self,
         Request { name, shape, init, dtype, device }: Request,
+        shard: &Shard,
     ) -> Result<Option<Tensor>> {
         if self.pending.as_ref().is_some_and(|test| test(name)) {
             return Ok(None);
@@ -55,9 +59,14 @@ impl Rules {
         if init::is_zero(init) {
             return Tensor::zeros(shape, DType::F32, device).map(Some);
         }
-        let exact = Tensor::from_vec(init::values(self.seed, name, shape, init)?, shape, &Device::Cpu)?;
+        let exact = Tensor::from_vec(init::values(self.seed, name, shard, init)?, shape, &Device::Cpu)?;
         check::fits(format_args!("the initial value of {name:?}, {init:?},"), &exact, dtype)?;
         exact.to_device(device).map(Some)
+    }
+
+    /// Those that shard a weight which is made now.
+    fn sharding_replicas(&self) -> Option<&Replicas> {
+        self.replicas.as_ref().filter(|_| sharded::is_building_block())
     }
 }
 
@@ -67,15 +76,27 @@ impl Backend {
         Parameter::adopt(name.into(), var, role, buffers)
     }
 
-    fn plain(
-        &self,
-        rules: &Rules,
-        request @ Request { name, shape, init, dtype, device }: Request,
-    ) -> Result<Parameter> {
+    fn plain(&self, rules: &Rules, request: Request, replicas: Option<&Replicas>) -> Result<Parameter> {
+        let Request { name, init, dtype, device, .. } = request;
+        let role = match rules.buffers.iter().any(|test| test(name)) {
+            true => Role::Buffer,
+            false => Role::by_convention(name, dtype),
+        };
+        let plan = rules.layers.as_ref().filter(|_| role == Role::Weight);
+        let part = plan.map_or(Ok(None), |plan| plan.part_of(name, request.shape.dims()))?;
+        let mut shard = Shard::new(request.shape.dims(), part.as_ref().map(|part| part.slice()));
+        let mut shape = Shape::from(shard.slice_shape());
+        let replicas = replicas.filter(|_| role == Role::Weight);
+        let sharded =
+            replicas.map_or(Ok(None), |replicas| Sharded::new(replicas, shape.dims(), dtype, device))?;
+        if let Some(sharded) = &sharded {
+            (shard, shape) = (shard.narrow(&sharded.own_elements()), sharded.own_shape().into());
+        }
+        let shape = &shape;
         let is_frozen = rules.is_frozen(name);
         let (var, exact) = if dtype.is_int() {
             (Var::from_tensor(&init::integers(name, shape, init, dtype)?.to_device(device)?)?, None)
-        } else if let Some(exact) = rules.initial_values(request)? {
+        } else if let Some(exact) = rules.initial_values(Request { shape, ..request }, &shard)? {
             let value = if dtype == DType::F32 { exact.clone() } else { cast(&exact, dtype)? };
             (Var::from_tensor(&value)?, Some(exact))
         } else {
@@ -83,11 +104,8 @@ impl Backend {
                 (dtype != DType::F32 && !is_frozen).then(|| Tensor::zeros(shape, DType::F32, device));
             (Var::zeros(shape, dtype, device)?, master.transpose()?)
         };
-        let role = match rules.buffers.iter().any(|test| test(name)) {
-            true => Role::Buffer,
-            false => Role::by_convention(name, dtype),
-        };
-        let parameter = self.adopt(name, var, role);
+        let mut parameter = self.adopt(name, var, role);
+        (parameter.shard, parameter.part, parameter.sharded) = (shard, part, sharded);
         parameter.set_frozen(is_frozen);
         exact.into_iter().for_each(|exact| parameter.start_master(exact));
         Ok(parameter)
@@ -97,7 +115,13 @@ impl Backend {
     fn quantized(&self, rules: &Rules, request: Request) -> Result<(Parameter, Quantized)> {
         let (Request { name, device, .. }, blocks) =
             (request, request.shape.elem_count().div_ceil(nf4::BLOCK));
-        let (codes, absmax) = match rules.initial_values(request)? {
+        let part = rules.layers.as_ref().map_or(Ok(None), |plan| plan.part_of(name, request.shape.dims()))?;
+        if part.is_some() || rules.sharding_replicas().is_some() {
+            bail!(
+                "{name:?} is to be in NF4, which can be neither sharded nor split by tensor parallelism; use one or the other"
+            );
+        }
+        let (codes, absmax) = match rules.initial_values(request, &Shard::whole(request.shape.dims()))? {
             Some(values) => {
                 let Nf4 { codes, absmax } = super::adapted::quantize(name, &values)?;
                 (Var::from_tensor(&codes)?, Var::from_tensor(&absmax)?)
@@ -121,10 +145,17 @@ impl Backend {
         weight: Request,
     ) -> Result<Adapter> {
         let (outs, ins) = weight.shape.dims2()?;
+        if shared.dropout != 0.0
+            && rules.layers.as_ref().and_then(|plan| plan.style_of(layer)) == Some(Style::Rows)
+        {
+            bail!(
+                "{layer:?} is split by tensor parallelism, and its ranks would all drop the same inputs of its adapter; set LoRA's dropout to 0"
+            );
+        }
         let make = |name: &str, shape: (usize, usize), init| {
             let request =
                 Request { name: &format!("{layer}.{name}.weight"), shape: &shape.into(), init, ..weight };
-            self.plain(rules, request).map(|parameter| parameter.register(true))
+            self.plain(rules, request, None).map(|parameter| parameter.register(true))
         };
         let bound = (ins as f64).sqrt().recip();
         Ok(Adapter {
@@ -145,7 +176,7 @@ impl Backend {
         let is_matrix = dtype.is_float() && shape.rank() == 2 && shape.elem_count() != 0;
         let (mut parameter, quantized) = match is_matrix && rules.nf4.iter().any(|test| test(name)) {
             true => self.quantized(rules, request).map(|(codes, quantized)| (codes, Some(quantized)))?,
-            false => (self.plain(rules, request)?, None),
+            false => (self.plain(rules, request, rules.sharding_replicas())?, None),
         };
         let target = rules.adapters.as_ref().zip(name.strip_suffix(".weight"));
         let target = target.filter(|(shared, layer)| is_matrix && (shared.targets)(layer));
@@ -153,14 +184,16 @@ impl Backend {
             target.map(|(shared, layer)| self.adapter(rules, shared, layer, request)).transpose()?;
         let handed = match (&quantized, &adapter) {
             (None, None) => None,
-            (None, Some(_)) => Some(parameter.var.as_detached_tensor()),
+            (None, Some(_)) => Some(parameter.like().detach()),
             (Some(_), _) => Some(Tensor::new(f32::NAN, device)?.to_dtype(dtype)?.broadcast_as(shape)?),
         };
         parameter.adapted = handed.map(|handed| Adapted::new(name, handed, quantized, adapter));
-        if is_matrix && rules.fp8.iter().any(|test| test(name)) {
+        let is_fp8 = is_matrix && rules.fp8.iter().any(|test| test(name));
+        if is_fp8 {
             kernels::fp8::check_device(device)?;
-            parameter.fp8 = Some(Fp8Mark::new(parameter.like()));
         }
+        let marks = Marks { is_fp8, is_sharded: parameter.sharded.is_some(), part: parameter.part.clone() };
+        parameter.marked = marks.put_on(parameter.like());
         Ok(parameter)
     }
 
@@ -201,17 +234,16 @@ impl SimpleBackend for Backend {
             Some(parameter) => parameter,
             None => self.add(self.make(&rules, Request { name, shape: &shape, init, dtype, device })?)?,
         };
-        let has = parameter.like();
-        if has.shape() != &shape || has.dtype() != dtype || !kernels::device::same_queue(has.device(), device)
-        {
-            let describe = |dtype: DType, shape: &Shape, device| {
-                format!("{} {:?} on {}", dtype.as_str(), shape.dims(), devices::name(device))
-            };
+        let (has, wanted) = (parameter.full_layout(), Layout { dtype, shape: shape.into_dims() });
+        if has != wanted || !kernels::device::same_queue(parameter.var.device(), device) {
             bail!(
-                "{name:?} exists as {} but is asked for as {}; use one builder for it, or another name",
-                describe(has.dtype(), has.shape(), has.device()),
-                describe(dtype, &shape, device)
+                "{name:?} exists as {has} on {} but is asked for as {wanted} on {}; use one builder for it, or another name",
+                devices::name(parameter.var.device()),
+                devices::name(device)
             );
+        }
+        if parameter.sharded.is_some() {
+            sharded::add_to_block(&parameter)?;
         }
         if parameter.adapted.is_some() && parameter.is_trainable() {
             bail!(
@@ -222,7 +254,7 @@ impl SimpleBackend for Backend {
     }
 
     fn get_unchecked(&self, name: &str, dtype: DType, device: &Device) -> Result<Tensor> {
-        self.get(self.0.parameter(name)?.like().shape().clone(), name, Init::default(), dtype, device)
+        self.get(self.0.parameter(name)?.full_layout().shape.into(), name, Init::default(), dtype, device)
     }
 
     fn contains_tensor(&self, name: &str) -> bool {

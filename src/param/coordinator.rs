@@ -22,9 +22,14 @@ pub trait Coordinator: Any + Send + Sync {
     /// Ends the job, because work that others wait for has failed here.
     fn abort(&self, _call: &str, _cause: &str) {}
 
-    /// The number of processes that one copy of the model is split over.
-    fn model_parts(&self) -> usize {
-        1
+    /// Whether one copy of the model is split over several processes.
+    fn splits_model(&self) -> bool {
+        false
+    }
+
+    /// Whether the parameter's master is shared out among processes.
+    fn shards_master(&self) -> bool {
+        false
     }
 
     /// Divides the optimizer state of `parameters` among the processes that have them. Unless the update is
@@ -69,9 +74,21 @@ pub trait Coordinator: Any + Send + Sync {
     }
 
     /// Runs `write` once in the job, on the state of all processes, and gives all its result.
-    fn gather(&self, own: Result<Saver>, write: &mut dyn FnMut(Saver) -> Result<()>) -> Result<()> {
-        write(own?)
+    ///
+    /// If weights are split, every process runs it instead: on the tensors that it is to write, and with the other writers.
+    fn gather(&self, own: Result<Saver>, write: &mut Write) -> Result<()> {
+        write(own?, None)
     }
+}
+
+pub type Write<'a> = dyn FnMut(Saver, Option<Arc<dyn Writers>>) -> Result<()> + 'a;
+
+/// The processes that write one checkpoint together. They may talk from any thread, while training goes on.
+pub trait Writers: Send + Sync {
+    fn rank(&self) -> usize;
+
+    /// The text of each. An error of one is an error of all.
+    fn exchange(&self, own: Result<String>) -> Result<Vec<String>>;
 }
 
 pub struct OneProcess;

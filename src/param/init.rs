@@ -5,13 +5,17 @@
 //! which a model makes its parameters.
 
 use crate::kernels::random::Stream;
+use crate::state::Shard;
 use candle_core::{DType, Device, Result, Shape, Tensor, bail};
 use candle_nn::Init;
 use candle_nn::init::NormalOrUniform;
+use rayon::prelude::*;
+use std::ops::Range;
 
-pub fn values(seed: u64, name: &str, shape: &Shape, init: Init) -> Result<Vec<f32>> {
+/// Those of the shard alone.
+pub fn values(seed: u64, name: &str, shard: &Shard, init: Init) -> Result<Vec<f32>> {
     use NormalOrUniform::{Normal, Uniform};
-    let len = shape.elem_count();
+    let (shape, len) = (&Shape::from(&shard.full_shape[..]), shard.elements.len());
     // Each value is `offset + spread · draw`.
     let (distribution, offset, spread) = match init {
         _ if len == 0 => return Ok(Vec::new()),
@@ -37,7 +41,18 @@ pub fn values(seed: u64, name: &str, shape: &Shape, init: Init) -> Result<Vec<f3
             "cannot initialise {name:?} with {init:?}: the numbers must be finite, and the spread not negative"
         );
     }
-    Ok(Stream::new(seed, name).values(len, matches!(distribution, Normal), offset, spread))
+    // Values are drawn in pairs, so a run starts from the pair that its first is in.
+    let draw = |run: &Range<usize>| {
+        let (before, is_normal) = (run.start % 2, matches!(distribution, Normal));
+        let stream = Stream::new(seed, name).skip((run.start - before) as u64);
+        let mut values = stream.values(before + run.len(), is_normal, offset, spread);
+        values.drain(..before);
+        values
+    };
+    Ok(match &shard.runs()[..] {
+        [run] => draw(run),
+        runs => runs.par_iter().flat_map_iter(draw).collect(),
+    })
 }
 
 /// Such values need not go through the host.

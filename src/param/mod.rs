@@ -4,24 +4,29 @@ mod adapted;
 mod buffers;
 mod builder;
 mod coordinator;
-mod fp8;
 mod init;
+mod layer_part;
+mod marks;
 mod master;
 mod parameter;
 mod peers;
 mod precision;
 mod registry;
 mod saved;
+mod sharded;
 mod value;
 mod var_map;
 
-pub use adapted::{Adapted, Adapter, AdapterRules, Mode};
+pub use adapted::{Adapted, Adapter, AdapterRules, Mode, merge};
 pub use buffers::{Buffers, Snapshot};
 pub use coordinator::{
-    Coordinator, Findings, OneProcess, OptimizerPlan, Owner, ParameterPlan, Partition, StepPlan, or_abort,
+    Coordinator, Findings, OneProcess, OptimizerPlan, Owner, ParameterPlan, Partition, StepPlan, Write,
+    Writers, or_abort,
 };
-pub use fp8::{Fp8Mark, suits_fp8};
+pub use layer_part::{LayerPart, LayerPlan, Style};
+pub use marks::{Marks, suits_fp8};
 pub use parameter::{Parameter, Role};
 pub use peers::Peers;
 pub use precision::Precision;
+pub use sharded::{Replicas, Sharded, build_block};
 pub use var_map::MixedVarMap;

@@ -1,7 +1,8 @@
 //! One weight or buffer with its master, shared by a variable map and its optimizers.
 
+use super::marks::Marked;
 use super::master::Master;
-use super::{Adapted, Buffers, Coordinator, Fp8Mark};
+use super::{Adapted, Buffers, Coordinator, LayerPart, Sharded};
 use crate::access::Storages;
 use crate::kernels::axpby::cast;
 use crate::kernels::device::overwrite;
@@ -41,7 +42,10 @@ pub struct Parameter {
     /// The buffers of its model.
     pub buffers: Buffers,
     pub adapted: Option<Arc<Adapted>>,
-    pub fp8: Option<Fp8Mark>,
+    /// Under tensor parallelism.
+    pub part: Option<Arc<LayerPart>>,
+    pub sharded: Option<Sharded>,
+    pub(super) marked: Option<Marked>,
     master: Mutex<Master>,
     /// How often the master has been replaced by one of another format or extent.
     reformed: AtomicUsize,
@@ -63,7 +67,9 @@ impl Parameter {
             master: Mutex::new(Master { format, elements: 0..var.elem_count(), tensor: None }),
             reformed: 0.into(),
             adapted: None,
-            fp8: None,
+            part: None,
+            sharded: None,
+            marked: None,
             frozen: false.into(),
             was_unfrozen: false.into(),
             detached: false.into(),
@@ -108,6 +114,22 @@ impl Parameter {
         self.detached.load(Relaxed)
     }
 
+    /// Whether collectives stand between it and the model. With one rank, it is whole all the same.
+    pub fn is_split(&self) -> bool {
+        self.part.is_some() || self.sharded.is_some()
+    }
+
+    /// For a `call` that needs the whole weight.
+    pub fn refuse_split(&self, call: &str, fix: &str) -> Result<()> {
+        if self.is_split() {
+            bail!(
+                "{call}: {:?} is split over the ranks, by sharding or tensor parallelism; {fix}",
+                self.name
+            );
+        }
+        Ok(())
+    }
+
     pub fn is_in_a_job(&self) -> bool {
         self.coordinator.get().is_some()
     }
@@ -126,7 +148,7 @@ impl Parameter {
     pub fn hand_out(&self) -> Tensor {
         let detached = self.is_frozen() && self.role == Role::Weight;
         self.detached.store(detached, Relaxed);
-        if detached && self.adapted.is_none() { self.var.detach() } else { self.like().clone() }
+        if detached && self.adapted.is_none() { self.like().detach() } else { self.like().clone() }
     }
 
     pub fn master(&self) -> Master {

@@ -14,7 +14,4 @@ pub trait Peers: Send + Sync {
 
     /// An all-gather in which the members have these `sizes` along `dim`.
     fn gather_parts(&self, xs: &Tensor, dim: usize, sizes: &[usize]) -> Result<Tensor>;
-
-    /// An all-reduce of control values.
-    fn sum_in_f64(&self, values: &Tensor) -> Result<Tensor>;
 }

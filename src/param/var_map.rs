@@ -1,9 +1,9 @@
 use super::builder::{Backend, NameTest, Rules};
-use super::{Buffers, Parameter, Precision, suits_fp8};
+use super::{Buffers, Marks, Parameter, Precision, suits_fp8};
 use crate::access::Storages;
 use crate::check::{self, Pair};
 use crate::kernels;
-use crate::state::Lineage;
+use crate::state::{Layout, Lineage};
 use candle_core::{DType, Device, Error, Result, Tensor, Var};
 use candle_nn::VarBuilder;
 use std::collections::{BTreeMap, HashSet};
@@ -95,7 +95,7 @@ impl MixedVarMap {
     /// The matrices that [`fp8`](Self::fp8) chose and that stay in the map's precision, since a side is no multiple of 16.
     pub fn unsuited_to_fp8(&self) -> Vec<String> {
         let is_unsuited =
-            |parameter: &Arc<Parameter>| parameter.fp8.is_some() && !suits_fp8(parameter.like());
+            |parameter: &Arc<Parameter>| Marks::of(parameter.like()).is_fp8 && !suits_fp8(parameter.like());
         self.parameters().into_iter().filter(is_unsuited).map(|parameter| parameter.name.clone()).collect()
     }
 
@@ -148,7 +148,7 @@ impl MixedVarMap {
         self.parameters().iter().map(|parameter| parameter.var.clone()).collect()
     }
 
-    /// The weight called `name`, as the model has it.
+    /// The weight called `name`, as the model has it. Of one that is split over ranks, it is this rank's part.
     pub fn var(&self, name: &str) -> Result<Var> {
         Ok(self.parameter(name)?.var.clone())
     }
@@ -162,7 +162,9 @@ impl MixedVarMap {
     /// weight rounds away. A finite value that is too large for the weight's dtype is an error.
     pub fn set(&self, name: &str, value: &Tensor) -> Result<()> {
         let parameter = self.parameter(name)?;
-        let (dtype, like) = (parameter.like().dtype(), (format_args!("{name:?}"), parameter.like()));
+        let Layout { dtype, shape } = parameter.full_layout();
+        let full = Tensor::zeros((), dtype, &Device::Cpu)?.broadcast_as(shape)?;
+        let like = (format_args!("{name:?}"), &full);
         let pair = Pair { op: "MixedVarMap::set", given: ("the value", value), like };
         pair.same_shape()?;
         if dtype.is_int() {
@@ -220,6 +222,25 @@ impl MixedVarMap {
         built
     }
 
+    /// Changes how an empty map will make its parameters.
+    pub(crate) fn before_building(&self, call: &str, change: impl FnOnce(&mut Rules)) -> Result<()> {
+        let mut shared = self.lock();
+        if !shared.parameters.is_empty() {
+            candle_core::bail!(
+                "{call}: the map has {} parameters already; call it before the model is built",
+                shared.parameters.len()
+            );
+        }
+        change(&mut shared.rules);
+        Ok(())
+    }
+
+    /// Whether it was told to shard weights, and to split layers.
+    pub(crate) fn splits(&self) -> [bool; 2] {
+        let rules = &self.lock().rules;
+        [rules.replicas.is_some(), rules.layers.is_some()]
+    }
+
     /// The number of parameters.
     pub(crate) fn len(&self) -> usize {
         self.lock().parameters.len()
@@ -256,25 +277,5 @@ impl std::fmt::Debug for MixedVarMap {
             .field("precision", &self.precision)
             .field("names", &self.names())
             .finish()
-    }
-}
-
-/// No public call splits a weight yet.
-#[cfg(test)]
-impl MixedVarMap {
-    /// Adds the slice `range` along `dim` of an f32 matrix.
-    pub(crate) fn add_slice(
-        &self,
-        name: &str,
-        full: &Tensor,
-        dim: usize,
-        range: std::ops::Range<usize>,
-    ) -> Result<()> {
-        let var =
-            Var::from_tensor(&full.narrow(dim, range.start, range.len())?.to_dtype(self.precision.dtype())?)?;
-        let mut parameter = Parameter::adopt(name.into(), var, super::Role::Weight, Buffers::default());
-        parameter.shard = crate::state::Shard::along(full.dims(), dim, range);
-        self.lock().parameters.insert(name.into(), parameter.register(true));
-        Ok(())
     }
 }

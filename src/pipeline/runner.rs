@@ -165,6 +165,11 @@ impl<'a> Pipeline<'a> {
         &self.stages[&action.stage]
     }
 
+    /// Whether other replicas wait for the backward pass of a micro-batch that is left out here.
+    pub(super) fn keeps_empty_graphs(&self) -> bool {
+        self.world().is_some_and(World::keeps_empty_graphs)
+    }
+
     fn world(&self) -> Option<&World> {
         self.parallel.map(DataParallel::world)
     }

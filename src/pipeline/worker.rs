@@ -9,6 +9,7 @@ use super::{Action, transfer_via};
 use crate::access::Storages;
 use crate::autograd::{Pass, Recording, Sums, has_fused_consumer, scalar_loss, variables_of};
 use crate::check;
+use crate::comm::zero_with_graph;
 use crate::error::panic_message;
 use crate::kernels::clock::Mark;
 use crate::kernels::transfer::join_threads;
@@ -169,6 +170,7 @@ impl Worker<'_, '_> {
             let targets = [&self.fetch(&batch.targets, action)?, tied].concat();
             let loss = scalar_loss(&(pipeline.loss)(&outputs, &targets)?)?.reshape(())?;
             outputs = vec![match batch.is_left_out {
+                true if pipeline.keeps_empty_graphs() => zero_with_graph(&loss)?,
                 true => loss.zeros_like()?,
                 // By a tensor, since candle cuts the graph at a product with the number 0.
                 false => (&loss * Tensor::full(batch.weight as f32, (), loss.device())?)?,
@@ -197,7 +199,10 @@ impl Worker<'_, '_> {
         let mut found = match outputs {
             Outputs::Kept(outputs) => run(&outputs),
             // No gradient has come for a micro-batch that is left out.
-            Outputs::ToRecompute(_) if self.step.micro_batches[action.micro_batch].is_left_out => {
+            Outputs::ToRecompute(_)
+                if self.step.micro_batches[action.micro_batch].is_left_out
+                    && !self.step.pipeline.keeps_empty_graphs() =>
+            {
                 Ok(Default::default())
             }
             Outputs::ToRecompute(recording) => {

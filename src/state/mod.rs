@@ -6,7 +6,7 @@ mod shard;
 
 pub use restorer::{Fill, Restorer};
 pub use saver::{Deferred, Saver};
-pub use shard::Shard;
+pub use shard::{Shard, Slice};
 
 use candle_core::{DType, Tensor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};

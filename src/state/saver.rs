@@ -23,6 +23,8 @@ pub struct Saver {
     pub lineages: Vec<Lineage>,
     /// Whether training may not be able to go on from this state.
     pub unhealthy: bool,
+    /// Whether this process has only a part of some weight.
+    pub is_split: bool,
 }
 
 /// A tensor that is fetched only when it is needed, so that few exist at a time.
@@ -32,6 +34,26 @@ pub struct Deferred {
 }
 
 impl Saver {
+    /// Of each tensor, deferred or not: the full layout, and the part that is here.
+    pub fn listing(&self) -> BTreeMap<String, (Layout, Shard)> {
+        let present = self.tensors.iter().map(|(name, tensor)| (name, Layout::of(tensor)));
+        let all = present.chain(self.deferred.iter().map(|(name, later)| (name, later.layout.clone())));
+        let listed = |(name, layout): (&String, Layout)| {
+            let shard = self.shards.get(name).cloned().unwrap_or_else(|| Shard::whole(&layout.shape));
+            (name.clone(), (Layout { shape: shard.full_shape.clone(), ..layout }, shard))
+        };
+        all.map(listed).collect()
+    }
+
+    /// The tensor with this full name, or the part of it that is here.
+    pub fn fetch(&self, name: &str) -> Result<Tensor> {
+        match (self.tensors.get(name), self.deferred.get(name)) {
+            (Some(tensor), _) => Ok(tensor.clone()),
+            (None, Some(later)) => (later.fetch)(),
+            (None, None) => candle_core::bail!("there is no tensor {name:?} to write"),
+        }
+    }
+
     pub fn tensor(&mut self, key: &str, tensor: &Tensor) -> Result<()> {
         crate::kernels::check_device(tensor.device())?;
         self.tensors.insert(full_name(&self.part, key), tensor.detach().contiguous()?);

@@ -24,6 +24,7 @@ impl Part for MixedVarMap {
         for parameter in self.parameters() {
             let name = &parameter.name;
             out.shard(&format!("weight/{name}"), &parameter.shard, &parameter.var)?;
+            out.is_split |= !parameter.shard.is_whole();
             out.weights.extend((parameter.role == Role::Weight).then(|| parameter.var.id()));
             if parameter.role == Role::Buffer {
                 out.allow_infinity(&format!("weight/{name}"));

@@ -9,7 +9,7 @@ use candle_apex::optim::*;
 use candle_core::{DType, Device};
 use candle_nn::Optimizer;
 
-on_each_device!(version_1_still_loads_and_continues, version_1_has_every_algorithm);
+on_each_device!(version_1_still_loads_and_continues, version_1_has_every_algorithm, version_2_still_loads);
 
 /// The file is of `Run::new("amsgrad", Bf16, 0, cpu)` after `train(5, &[5])`.
 fn version_1_still_loads_and_continues(device: &Device) -> Result<()> {
@@ -82,4 +82,30 @@ fn version_1_has_every_algorithm(device: &Device) -> Result<()> {
     (0..)
         .zip(&mut optimizers)
         .try_for_each(|(index, optimizer): (u8, _)| load(&mut [(&index.to_string(), &mut **optimizer)]))
+}
+
+/// The folder is of this model after one such step on four ranks, with `heads("qkv", 2, 3)` and `rows("out")` split over two,
+/// and a sharded block around both layers.
+fn version_2_still_loads(device: &Device) -> Result<()> {
+    let build = |seed: u64| {
+        let vars = candle_apex::amp::MixedVarMap::new(Precision::Bf16).seed(seed);
+        let vb = vars.var_builder(device);
+        candle_apex::linear(3, 12, vb.pp("qkv"))?;
+        candle_apex::linear(4, 3, vb.pp("out"))?;
+        anyhow::Ok((FusedAdam::for_vars(&vars, AdamConfig::new(0.1))?, vars))
+    };
+    let ((mut expected, vars), (mut optimizer, mut loaded)) = (build(0)?, build(1)?);
+    let weights = vars.all_vars();
+    expected.step(&store(weights.iter().map(|var| (var, var.as_detached_tensor()))))?;
+    let folder = std::path::Path::new("tests/fixtures/checkpoint-v2");
+    checkpoint::load(folder, &mut [("model", &mut loaded), ("optimizer", &mut optimizer)])?;
+    for (own, other) in loaded.all_vars().iter().zip(&weights) {
+        assert_within(
+            &whole_state(&optimizer, own),
+            &whole_state(&expected, other),
+            (1e-5, 1e-7),
+            "a weight's state",
+        );
+    }
+    Ok(())
 }

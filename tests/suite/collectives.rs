@@ -35,7 +35,9 @@ const CASES: [(&str, Ours, Reference); 7] = [
     (
         "all_to_all",
         |group, xs| group.all_to_all(xs, 1, 2),
-        |all, own| Tensor::cat(&all.iter().map(|xs| part(xs, 1, own, all.len())).collect::<Result<Vec<_>, _>>()?, 2),
+        |all, own| {
+            Tensor::cat(&all.iter().map(|xs| part(xs, 1, own, all.len())).collect::<Result<Vec<_>, _>>()?, 2)
+        },
     ),
     (
         "all_reduce_max",
@@ -59,7 +61,8 @@ fn check_group(group: &ProcessGroup, device: &Device) -> Result<()> {
         let input = |member| Ok(Var::from_tensor(&eighths(&[6, 12, 5], member)?)?.into_inner());
         let all = (0..members).map(input).collect::<Result<Vec<_>>>()?;
         let results = (0..members).map(|member| reference(&all, member)).collect::<Result<Vec<_>, _>>()?;
-        let grads = (0..members).map(|member| eighths(results[0].dims(), 9 + member)).collect::<Result<Vec<_>>>()?;
+        let grads =
+            (0..members).map(|member| eighths(results[0].dims(), 9 + member)).collect::<Result<Vec<_>>>()?;
         let expected = (Tensor::stack(&results, 0)? * Tensor::stack(&grads, 0)?)?.sum_all()?.backward()?;
         for dtype in DTYPES {
             let here = |tensor: &Tensor| tensor.detach().to_dtype(dtype)?.to_device(device);
@@ -67,7 +70,11 @@ fn check_group(group: &ProcessGroup, device: &Device) -> Result<()> {
             let ys = ours(group, &xs)?;
             assert_eq!(ys.dims(), results[own].dims(), "{name}");
             assert_close(&ys, &values(&results[own]), name);
-            assert_close(grad(&backward(&ys, &here(&grads[own])?)?, &xs), &values(grad(&expected, &all[own])), name);
+            assert_close(
+                grad(&backward(&ys, &here(&grads[own])?)?, &xs),
+                &values(grad(&expected, &all[own])),
+                name,
+            );
         }
     }
     let tokens = Tensor::new(&[[own as u32], [7]], device)?;
@@ -93,7 +100,9 @@ fn each_gives_its_result_and_its_adjoint(device: &Device) -> Result<()> {
 fn processes_on_two_axes(device: &Device) -> Result<()> {
     in_processes(4, device, |world, _| {
         let world = world.with_tensor_parallel(2)?;
-        [Axis::Tensor, Axis::Data].into_iter().try_for_each(|axis| check_group(&world.group(axis)?, world.device()))
+        [Axis::Tensor, Axis::Data]
+            .into_iter()
+            .try_for_each(|axis| check_group(&world.group(axis)?, world.device()))
     })
 }
 

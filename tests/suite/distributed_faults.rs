@@ -236,8 +236,10 @@ fn a_worker_knows_that_it_has_only_a_part_of_the_model() -> Result<()> {
         assert_eq!(values(layer.weight()) == before, world.worker() == 1);
 
         let path = folder.path().join("model.safetensors");
-        assert_error(checkpoint::Export::new(DType::F32).save(&path, &vars), &["2 workers", "one process"]);
-        assert!(!path.exists());
+        checkpoint::Export::new(DType::F32).save(&path, &vars)?;
+        let exported = candle_core::safetensors::load(&path, CPU)?;
+        assert_eq!(exported.len(), 2 * vars.names().len());
+        assert_eq!(values(&exported[&format!("layer{}.weight", world.worker())]), values(layer.weight()));
         Ok(())
     })
     .map(drop)

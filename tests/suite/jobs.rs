@@ -44,14 +44,21 @@ pub fn free_port() -> Result<u16> {
 }
 
 /// The running test again in `size` processes, with the variables that torchrun sets.
+///
+/// They share one GPU, or take turns at as many as `GPUS` says. Those on one GPU must seem to be on different machines.
 pub fn spawn_ranks(size: usize, task: &str) -> Result<Vec<Child>> {
     let port = free_port()?.to_string();
+    let gpus: usize = std::env::var("GPUS").map_or(Ok(1), |count| count.parse())?;
     let spawn = |rank: usize| {
         let mut command = child(task, "")?;
+        if gpus > 1 {
+            let own_first = Vec::from_iter((rank..rank + gpus).map(|gpu| (gpu % gpus).to_string()));
+            command.env("CUDA_VISIBLE_DEVICES", own_first.join(","));
+        }
         command.envs([
             ("RANK", rank.to_string()),
             ("WORLD_SIZE", size.to_string()),
-            ("NCCL_HOSTID", format!("rank{rank}")),
+            ("NCCL_HOSTID", format!("machine{}", rank / gpus)),
         ]);
         command.envs([
             ("MASTER_ADDR", "127.0.0.1"),

@@ -42,6 +42,7 @@ mod jobs;
 mod oracle;
 mod reference;
 mod small_run;
+mod split_run;
 mod support;
 
 mod arithmetic;
@@ -108,6 +109,9 @@ mod scaled_gradients;
 mod scaler;
 mod schedules;
 mod sequences;
+mod sharded_checkpoints;
+mod sharding;
+mod sharding_faults;
 mod sync_batch_norm;
 mod threads;
 mod tokenizers;

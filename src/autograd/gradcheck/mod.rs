@@ -38,6 +38,9 @@ pub fn check_gradients(
     mut loss: impl FnMut() -> Result<Tensor>,
 ) -> Result<GradientCheck> {
     let parameters = vars.parameters();
+    parameters.iter().try_for_each(|own| {
+        own.refuse_split("check_gradients", "check the model in a map that splits nothing")
+    })?;
     let trainable = parameters.iter().filter(|parameter| parameter.is_trainable());
     let mut weights = trainable.map(|parameter| Weight::of(parameter)).collect::<Result<Vec<_>>>()?;
     if weights.is_empty() {

@@ -2,45 +2,112 @@ use super::bands::for_each_band;
 use super::math::exponentiate;
 use super::simd::sum;
 use super::table::{reading, required, writing};
-use crate::kernels::cross_entropy::{Grads, Rows};
+use crate::kernels::cross_entropy::{Grads, Rows, SUMMARY, Share};
 use crate::kernels::indices::IGNORED;
 use candle_core::{Result, Tensor};
 
 pub fn rows(call: &Rows) -> Result<()> {
+    let losses = for_each_row(
+        call,
+        &call.grads,
+        #[inline(always)]
+        |_, values, target, factor| row_loss(values, target, call.smoothing, factor),
+    )?;
+    store(call.losses, &losses)
+}
+
+pub fn summarize(Share { rows: call, first, .. }: &Share, summaries: &Tensor) -> Result<()> {
+    let rows = for_each_row(
+        call,
+        &Grads::None,
+        #[inline(always)]
+        |_, values, target, _| {
+            let chosen = values.get((target as usize).wrapping_sub(*first)).copied().unwrap_or(0.0);
+            let total = sum([values], |[x]| f64::from(x)) as f32;
+            let (largest, exponentials) = exponentiate(values);
+            [if exponentials == 0.0 { f32::MIN } else { largest }, exponentials, chosen, total]
+        },
+    )?;
+    store(Some(summaries), rows.as_flattened())
+}
+
+pub fn shared_rows(Share { rows: call, first, all_classes }: &Share, summaries: &Tensor) -> Result<()> {
+    let (count, summaries) = (call.logits.dim(0)?, summaries.flatten_all()?.to_vec1::<f32>()?);
+    let (kept, spread) = (1.0 - call.smoothing, call.smoothing / *all_classes as f32);
+    let losses = for_each_row(
+        call,
+        &call.grads,
+        #[inline(always)]
+        |row, values, target, factor| {
+            if target == IGNORED {
+                values.fill(0.0);
+                return 0.0;
+            }
+            let of_ranks = || summaries.as_chunks::<SUMMARY>().0[row..].iter().step_by(count);
+            let largest = of_ranks().fold(f32::MIN, |largest, own| largest.max(own[0]));
+            let exponentials: f32 = of_ranks().map(|own| own[1] * (own[0] - largest).exp()).sum();
+            let [chosen, total] = [2, 3].map(|field| of_ranks().map(|own| own[field]).sum::<f32>());
+            let each = factor / exponentials * (exponentiate(values).0 - largest).min(0.0).exp();
+            values.iter_mut().for_each(|value| *value = *value * each - factor * spread);
+            if let Some(value) = values.get_mut((target as usize).wrapping_sub(*first)) {
+                *value -= factor * kept;
+            }
+            let smoothed =
+                if call.smoothing == 0.0 { 0.0 } else { call.smoothing * largest - spread * total };
+            exponentials.ln() + kept * (largest - chosen) + smoothed
+        },
+    )?;
+    store(call.losses, &losses)
+}
+
+/// `work` takes a row's index, its logits, its target and the gradient's factor. It leaves any gradient in the logits' place.
+#[inline(always)]
+fn for_each_row<R: Send>(
+    call: &Rows,
+    grads: &Grads,
+    work: impl Fn(usize, &mut [f32], u32, f32) -> R + Sync,
+) -> Result<Vec<R>> {
     let ((rows, stride), targets) = (call.logits.dims2()?, call.targets.to_vec1::<u32>()?);
-    let (logits, grads, factor) = match call.grads {
+    let (logits, grads, factor) = match *grads {
         Grads::None => (Some(call.logits), None, 0.0),
         Grads::InPlace(factor) => (None, Some(call.logits), factor),
         Grads::Into { out, upstream, counted } => {
             (Some(call.logits), Some(out), upstream.to_scalar::<f32>()? / counted.to_scalar::<f32>()?)
         }
     };
+    let mut all = Vec::new();
     reading([logits], |[logits]| {
-        writing([grads, call.losses], |[grads, out]| {
-            let losses = for_each_band(
+        writing([grads], |[grads]| {
+            let bands = for_each_band(
                 (rows, stride),
                 [grads],
                 #[inline(always)]
                 |band, [mut grads]| {
-                    let (mut values, mut losses) = (vec![0.0; call.classes], Vec::new());
+                    let (mut values, mut results) = (vec![0.0; call.classes], Vec::new());
                     for (index, row) in band.enumerate() {
                         let (source, start) = match logits {
                             Some(logits) => (logits, row * stride),
                             None => (required(grads.as_ref())?.as_floats(), index * stride),
                         };
                         source.read_into(start..start + call.classes, &mut values);
-                        losses.push(row_loss(&mut values, targets[row], call.smoothing, factor));
+                        results.push(work(row, &mut values, targets[row], factor));
                         if let Some(grads) = &mut grads {
                             grads.write(index * stride, &values);
                         }
                     }
-                    Ok(losses)
+                    Ok(results)
                 },
             );
-            let losses = losses.into_iter().collect::<Result<Vec<_>>>()?.concat();
-            out.into_iter().for_each(|mut out| out.write(0, &losses));
-            Ok(())
+            bands.into_iter().try_for_each(|band: Result<Vec<R>>| band.map(|band| all.extend(band)))
         })
+    })?;
+    Ok(all)
+}
+
+fn store(out: Option<&Tensor>, values: &[f32]) -> Result<()> {
+    writing([out], |[out]| {
+        out.into_iter().for_each(|mut out| out.write(0, values));
+        Ok(())
     })
 }
 

@@ -60,3 +60,7 @@ pub fn spare_bytes() -> Result<usize> {
 pub fn overwrite(target: &Tensor, source: &Tensor) -> Result<()> {
     target.flatten_all()?.slice_set(&source.flatten_all()?, 0, 0)
 }
+
+pub fn absent() -> Result<Storage> {
+    Ok(Storage::Cpu(CpuStorage::F4(Vec::new())))
+}

@@ -1,5 +1,5 @@
 use super::{Gpu, Launch, Module, WARP, dtype_code};
-use crate::kernels::cross_entropy::{Grads, Rows};
+use crate::kernels::cross_entropy::{Grads, Rows, Share};
 use candle_core::{Result, Tensor};
 
 const MODULE: Module = module!("cross_entropy");
@@ -23,14 +23,23 @@ struct CrossEntropyArgs {
     dtype: u32,
 }
 
-pub fn rows(gpu: &Gpu, call: &Rows) -> Result<()> {
+#[repr(C)]
+struct ShareArgs {
+    own: CrossEntropyArgs,
+    summaries: u64,
+    first: u32,
+    all_classes: u32,
+    ranks: u32,
+}
+
+fn args_of(gpu: &Gpu, call: &Rows) -> Result<CrossEntropyArgs> {
     let (rows, stride) = call.logits.dims2()?;
     let (grads, upstream, counted, factor) = match call.grads {
         Grads::None => (None, None, None, 0.0),
         Grads::InPlace(factor) => (Some(call.logits), None, None, factor),
         Grads::Into { out, upstream, counted } => (Some(out), Some(upstream), Some(counted), 1.0),
     };
-    let args = CrossEntropyArgs {
+    Ok(CrossEntropyArgs {
         rows,
         classes: call.classes,
         stride,
@@ -43,14 +52,42 @@ pub fn rows(gpu: &Gpu, call: &Rows) -> Result<()> {
         factor,
         smoothing: call.smoothing,
         dtype: dtype_code(call.logits.dtype()),
-    };
-    let threads = call.classes.div_ceil(32).next_power_of_two().clamp(WARP, 1024);
+    })
+}
+
+fn block_for_each_row(args: &CrossEntropyArgs) -> Launch {
+    Launch::linear(args.rows, args.classes.div_ceil(32).next_power_of_two().clamp(WARP, 1024))
+}
+
+pub fn rows(gpu: &Gpu, call: &Rows) -> Result<()> {
+    let args = args_of(gpu, call)?;
     let (kernel, launch) = match call.classes <= NARROW {
-        true => ("cross_entropy_narrow", Launch::linear(rows.div_ceil(256), 256)),
-        false => ("cross_entropy", Launch::linear(rows, threads)),
+        true => ("cross_entropy_narrow", Launch::linear(args.rows.div_ceil(256), 256)),
+        false => ("cross_entropy", block_for_each_row(&args)),
     };
     // SAFETY: the logits and gradients are dense and alike; each row has a loss, and a target that is a class or marked as none.
     unsafe { gpu.launch(&MODULE, kernel, launch, &args) }
+}
+
+pub fn summarize(gpu: &Gpu, share: &Share, summaries: &Tensor) -> Result<()> {
+    launch_on_share(gpu, "summarize_share", share, summaries)
+}
+
+pub fn shared_rows(gpu: &Gpu, share: &Share, summaries: &Tensor) -> Result<()> {
+    launch_on_share(gpu, "cross_entropy_of_share", share, summaries)
+}
+
+fn launch_on_share(gpu: &Gpu, kernel: &str, share: &Share, summaries: &Tensor) -> Result<()> {
+    let own = args_of(gpu, share.rows)?;
+    let args = ShareArgs {
+        summaries: gpu.address(summaries)?,
+        first: share.first as u32,
+        all_classes: share.all_classes as u32,
+        ranks: (summaries.dim(0)? / own.rows) as u32,
+        own,
+    };
+    // SAFETY: as for `rows`, and each rank has a summary of each row. The kernels check that a target is this rank's.
+    unsafe { gpu.launch(&MODULE, kernel, block_for_each_row(&args.own), &args) }
 }
 
 pub fn mean(gpu: &Gpu, losses: &Tensor, counted: &Tensor, mean: &Tensor) -> Result<()> {

@@ -4,7 +4,7 @@ use super::Gpu;
 use crate::error::{self, OutOfMemory};
 use crate::kernels::Output;
 use candle_core::backend::BackendDevice;
-use candle_core::cuda::WrapErr;
+use candle_core::cuda::{CudaStorage, CudaStorageSlice, WrapErr};
 use candle_core::{CudaDevice, DType, Device, Error, Result, Storage, Tensor};
 use cudarc::driver::sys::{self, CUmemPool_attribute};
 use cudarc::driver::{CudaContext, result};
@@ -14,6 +14,11 @@ pub fn allocate(gpu: &Gpu, dtype: DType, len: usize) -> Result<Storage> {
     unsafe { gpu.device.alloc_uninit(&len.into(), dtype) }
         .map(Storage::Cuda)
         .map_err(explain(gpu, len.saturating_mul(dtype.size_in_bytes())))
+}
+
+pub fn absent(gpu: &Gpu) -> Result<Storage> {
+    let slice = CudaStorageSlice::F4(gpu.stream.null().w()?);
+    Ok(Storage::Cuda(CudaStorage { slice, device: gpu.device.clone() }))
 }
 
 /// A tensor of control values, which a kernel is about to fill.

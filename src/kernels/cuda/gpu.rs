@@ -100,6 +100,7 @@ impl<'a> Gpu<'a> {
     /// The address of the tensor's first element.
     pub fn address(&self, tensor: &Tensor) -> Result<u64> {
         let (storage, layout) = tensor.storage_and_layout();
+        crate::kernels::storage::check_present(tensor, &storage)?;
         Ok(self.storage_address(&storage)? + (layout.start_offset() * tensor.dtype().size_in_bytes()) as u64)
     }
 

@@ -157,7 +157,8 @@ impl Comm {
         if tensor.elem_count() == 0 {
             return Ok(());
         }
-        let address = |tensor| gpu.address(tensor).map(|address| std::ptr::without_provenance_mut(address as usize));
+        let address =
+            |tensor| gpu.address(tensor).map(|address| std::ptr::without_provenance_mut(address as usize));
         let at = address(tensor)?;
         let op = |how: &Reduction| match how {
             Reduction::Sum => ncclRedOp_t::ncclSum,
@@ -177,16 +178,25 @@ impl Comm {
         let result = unsafe {
             match call {
                 Call::AllReduce(_, how) => sys::ncclAllReduce(at, at, len, float()?, op(how), comm, stream),
-                Call::AllGather { whole, .. } => sys::ncclAllGather(at, address(whole)?, bytes, byte, comm, stream),
+                Call::AllGather { whole, .. } => {
+                    sys::ncclAllGather(at, address(whole)?, bytes, byte, comm, stream)
+                }
                 Call::ReduceScatter { whole, how, .. } => {
                     sys::ncclReduceScatter(address(whole)?, at, len, float()?, op(how), comm, stream)
                 }
                 Call::Broadcast { source, from, .. } => {
                     sys::ncclBroadcast(address(source)?, at, bytes, byte, (*from).try_into()?, comm, stream)
                 }
-                Call::Reduce { target, to, how, .. } => {
-                    sys::ncclReduce(at, address(target)?, len, float()?, op(how), (*to).try_into()?, comm, stream)
-                }
+                Call::Reduce { target, to, how, .. } => sys::ncclReduce(
+                    at,
+                    address(target)?,
+                    len,
+                    float()?,
+                    op(how),
+                    (*to).try_into()?,
+                    comm,
+                    stream,
+                ),
                 Call::Send(_, to) => sys::ncclSend(at, bytes, byte, (*to).try_into()?, comm, stream),
                 Call::Receive(_, from) => sys::ncclRecv(at, bytes, byte, (*from).try_into()?, comm, stream),
             }

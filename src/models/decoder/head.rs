@@ -5,15 +5,16 @@ use crate::autograd::recompute;
 use crate::loss::CrossEntropy;
 use crate::models::Packed;
 use crate::ops::Fused;
-use candle_core::{DType, Module, Result, Tensor, bail};
+use candle_core::{DType, Module, Result, Tensor};
 
 /// Capped logits exist in several f32 copies, so no more than this many are made at a time.
 const MAX_CAPPED_LOGITS: usize = 1 << 26;
 
 #[derive(Clone)]
 pub struct Head {
-    /// `[vocabulary, width]`.
+    /// `[vocabulary, width]`, or this rank's rows of it.
     pub weight: Tensor,
+    pub vocabulary: usize,
     pub cap: Option<f64>,
 }
 
@@ -29,19 +30,13 @@ impl Head {
 
     pub fn loss(&self, hidden: &Tensor, targets: &Tensor) -> Result<Tensor> {
         let loss = CrossEntropy::new().ignore_index(Packed::IGNORED);
-        let (count, part) = (targets.elem_count(), (MAX_CAPPED_LOGITS / self.weight.dim(0)?).max(1));
+        let (count, part) = (targets.elem_count(), (MAX_CAPPED_LOGITS / self.vocabulary).max(1));
         if self.cap.is_none() {
             return loss.forward_linear(hidden, &self.weight, None, targets);
         }
-        if count <= part {
+        // The shapes differ if this rank has only its share of each sequence, or for bad targets, which the loss refuses.
+        if count <= part || hidden.dims()[..2] != *targets.dims() {
             return loss.forward(&self.logits(hidden)?, targets);
-        }
-        if hidden.dims()[..2] != *targets.dims() {
-            bail!(
-                "the tokens have shape {:?} and the targets {:?}; they must be equal",
-                &hidden.dims()[..2],
-                targets.dims()
-            );
         }
         let (hidden, targets) = (hidden.flatten_to(1)?, targets.flatten_all()?);
         let counted = targets.to_dtype(DType::I64)?.ne(Packed::IGNORED)?.to_dtype(DType::F32)?;

@@ -80,6 +80,8 @@ pub type Past = Option<[Tensor; 2]>;
 
 pub struct Block {
     sizes: LlamaConfig,
+    /// The heads of queries and of keys that this rank has.
+    own_heads: [usize; 2],
     attention_norm: Norm,
     qkv: [Linear; 3],
     qk_norms: Option<[Norm; 2]>,
@@ -107,20 +109,24 @@ impl Block {
         let norm = |name: &str, width: usize| Norm::new(config, width, vb.pp(name));
         let norms =
             |first, second, width| Ok::<_, candle_core::Error>([norm(first, width)?, norm(second, width)?]);
+        let attention_norm = norm("input_layernorm", width)?;
+        let qkv = [
+            linear("self_attn.q_proj", width, heads * head_size, biases.qkv)?,
+            linear("self_attn.k_proj", width, kv_heads * head_size, biases.qkv)?,
+            linear("self_attn.v_proj", width, kv_heads * head_size, biases.qkv)?,
+        ];
+        let own_heads = [qkv[0].weight().dim(0)? / head_size, qkv[1].weight().dim(0)? / head_size];
         let window = config.windows.get(index).copied().flatten();
-        let mut attention = Attention::new(heads).kv_heads(kv_heads).causal(true);
+        let mut attention = Attention::new(own_heads[0]).kv_heads(own_heads[1]).causal(true);
         attention = window.into_iter().fold(attention, Attention::window);
         attention = config.attention_scale.into_iter().fold(attention, Attention::scale);
         attention = config.attention_cap.into_iter().fold(attention, Attention::soft_cap);
         const AFTER_ATTENTION: &str = "post_attention_layernorm";
         Ok(Self {
             sizes,
-            attention_norm: norm("input_layernorm", width)?,
-            qkv: [
-                linear("self_attn.q_proj", width, heads * head_size, biases.qkv)?,
-                linear("self_attn.k_proj", width, kv_heads * head_size, biases.qkv)?,
-                linear("self_attn.v_proj", width, kv_heads * head_size, biases.qkv)?,
-            ],
+            own_heads,
+            attention_norm,
+            qkv,
             qk_norms: config
                 .has_qk_norms
                 .then(|| norms("self_attn.q_norm", "self_attn.k_norm", head_size))
@@ -166,6 +172,9 @@ impl Block {
     }
 
     fn attend(&self, xs: &Tensor, pass: &Pass, past: Option<&mut Past>) -> Result<Tensor> {
+        if self.own_heads[0] != self.sizes.heads {
+            pass.draws.refuse_split(&[self.attention_dropout])?;
+        }
         let [q, k, v] = Linear::forward_all(self.qkv.each_ref(), xs)?;
         let turned = |mut xs: Tensor, index: usize, heads: usize| {
             if let Some(norms) = &self.qk_norms {
@@ -175,8 +184,8 @@ impl Block {
             }
             pass.ropes[usize::from(self.has_window)].forward_flat(&xs, heads)
         };
-        let q = turned(q, 0, self.sizes.heads)?;
-        let (mut k, mut v) = (turned(k, 1, self.sizes.kv_heads)?, v);
+        let q = turned(q, 0, self.own_heads[0])?;
+        let (mut k, mut v) = (turned(k, 1, self.own_heads[1])?, v);
         if let Some(past) = past {
             if let Some([keys, values]) = past {
                 (k, v) = (Tensor::fused_cat(&[&*keys, &k], 1)?, Tensor::fused_cat(&[&*values, &v], 1)?);

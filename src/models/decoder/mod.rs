@@ -14,6 +14,7 @@ use super::dropout::Draws;
 use super::{LanguageModel, LlamaConfig, Packed};
 use crate::Generator;
 use crate::autograd::{no_grad, recompute};
+use crate::distributed::{self, TensorParallel};
 use crate::ops::add;
 use crate::rotary_emb::Rope;
 use candle_core::{Result, Tensor, bail};
@@ -43,7 +44,7 @@ pub struct Decoder {
     context: usize,
     tokens: Tokens,
     tables: [Tables; 2],
-    blocks: Vec<Arc<Block>>,
+    blocks: Vec<distributed::Block<Arc<Block>>>,
     norm: Norm,
     head: Head,
     draws: Draws,
@@ -61,14 +62,18 @@ impl Decoder {
     /// Takes its weights from `vb`. Dropout is off.
     pub fn new(config: &DecoderConfig, vb: VarBuilder) -> Result<Self> {
         config.check()?;
-        let block = |index| Block::new(config, index, &vb).map(Arc::new);
+        let block = |index| distributed::Block::new(|| Block::new(config, index, &vb).map(Arc::new));
         Ok(Self {
             context: config.sizes.context,
             tokens: Tokens::new(config, &vb)?,
             tables: config.tables(&vb)?,
             blocks: (0..config.sizes.layers).map(block).collect::<Result<_>>()?,
             norm: config.last_norm(&vb)?,
-            head: Head { weight: config.head(&vb)?, cap: config.logit_cap },
+            head: Head {
+                weight: config.head(&vb)?,
+                vocabulary: config.sizes.vocabulary,
+                cap: config.logit_cap,
+            },
             draws: Draws::default(),
             recomputes: false,
         })
@@ -110,8 +115,11 @@ impl Decoder {
         layers.resize(self.blocks.len(), None);
         let logits = no_grad(|| {
             let mut xs = vec![self.tokens.forward(tokens)?];
+            if xs[0].dim(1)? != time {
+                bail!("Decoder::next_logits cannot run under sequence parallelism; turn `sequence` off");
+            }
             for (block, past) in self.blocks.iter().zip(&mut layers) {
-                xs = block.forward(&xs, &pass, Some(past))?;
+                xs = block.forward(&xs, |block, xs| block.forward(xs, &pass, Some(past)))?;
             }
             self.head.logits(&self.norm.of_stream(&xs)?.0.narrow(1, time - 1, 1)?.squeeze(1)?)
         })?;
@@ -128,16 +136,17 @@ impl Decoder {
         let pass = Pass { ropes, documents: documents.cloned(), draws: self.draws.clone() };
         let mut xs = vec![self.tokens.forward(tokens)?];
         for block in &self.blocks {
-            xs = if self.recomputes {
+            xs = block.forward(&xs, |block, xs| {
+                if !self.recomputes {
+                    return block.forward(xs, &pass, None);
+                }
                 let (block, pass) = (block.clone(), pass.clone());
                 // Summed here, so that one tensor is kept for a block and not two.
-                recompute(&xs, move |xs| {
+                recompute(xs, move |xs| {
                     let ys = block.forward(xs, &pass, None)?;
                     Ok(vec![add(&ys[0], &ys[1])?])
-                })?
-            } else {
-                block.forward(&xs, &pass, None)?
-            };
+                })
+            })?;
         }
         Ok(self.norm.of_stream(&xs)?.0)
     }
@@ -196,22 +205,24 @@ impl Parts for DecoderConfig {
         let part = |index: usize| -> Result<Part> {
             if index == 0 {
                 let tokens = Tokens::new(self, vb)?;
-                return Ok(Box::new(move |inputs, _| {
+                return chain::unsharded(Arc::new(move |inputs, _| {
                     Ok(vec![tokens.forward(chain::tokens(inputs, context)?)?])
                 }));
             }
             if index <= self.sizes.layers {
-                let (block, ropes) = (Block::new(self, index - 1, vb)?, ropes.clone());
-                return Ok(Box::new(move |inputs, draws| {
-                    block.forward(
-                        inputs,
-                        &Pass { ropes: ropes.clone(), documents: None, draws: draws.clone() },
-                        None,
-                    )
-                }));
+                return Part::new(|| {
+                    let (block, ropes) = (Block::new(self, index - 1, vb)?, ropes.clone());
+                    Ok(Arc::new(move |inputs: &[Tensor], draws: &Draws| {
+                        block.forward(
+                            inputs,
+                            &Pass { ropes: ropes.clone(), documents: None, draws: draws.clone() },
+                            None,
+                        )
+                    }))
+                });
             }
             let norm = self.last_norm(vb)?;
-            Ok(Box::new(move |inputs, _| Ok(vec![norm.of_stream(inputs)?.0])))
+            chain::unsharded(Arc::new(move |inputs, _| Ok(vec![norm.of_stream(inputs)?.0])))
         };
         indices.map(part).collect()
     }
@@ -223,5 +234,13 @@ impl Parts for DecoderConfig {
 
     fn tied_weight(&self) -> Option<&'static str> {
         self.sizes.tied.then_some("model.embed_tokens.weight")
+    }
+
+    fn tensor_parallel(&self) -> TensorParallel {
+        let size = self.sizes.head_size;
+        let plan =
+            TensorParallel::new().heads("q_proj", size, 1).heads("k_proj", size, 1).heads("v_proj", size, 1);
+        let plan = plan.rows("o_proj").columns("gate_proj").columns("up_proj").rows("down_proj");
+        plan.vocabulary(EMBEDDINGS).vocabulary("lm_head")
     }
 }

@@ -142,6 +142,8 @@ pub struct Group {
     dtype: DType,
     pub is_fp8: bool,
     pub wants_input_grad: bool,
+    /// Whether a weight is sharded, so that its cast must not outlast a pass either.
+    is_sharded: bool,
     /// The forward pass leaves these two for backward.
     low_rank: Option<LowRank>,
     fp8_columns: Vec<Factor>,
@@ -187,6 +189,7 @@ impl Group {
             dtype,
             is_fp8,
             wants_input_grad,
+            is_sharded: layers.iter().any(|layer| layer.is_sharded),
             low_rank: None,
             fp8_columns: Vec::new(),
         };
@@ -239,6 +242,12 @@ impl Group {
         Matrices { plain, fp8: x.fp8.map(|cast| Cast { rows: Vec::new(), ..cast }) }
     }
 
+    fn cast_weights(&self, ways: Ways) -> Result<Cast> {
+        let weights =
+            self.layers.iter().map(|layer| layer.weight_in(self.dtype)).collect::<Result<Vec<_>>>()?;
+        fp8::cast(&weights, Join::Stacked, Format::E4m3, ways)
+    }
+
     /// The product that gives the results.
     pub fn forward(&mut self, x: &Matrices) -> Result<Gemm> {
         if self.has_adapters() {
@@ -246,10 +255,8 @@ impl Group {
             self.low_rank = LowRank::new(&adapters, &x.plain[0])?;
         }
         let weights = if self.is_fp8 {
-            let weights =
-                self.layers.iter().map(|layer| layer.weight_in(self.dtype)).collect::<Result<Vec<_>>>()?;
-            let ways = Ways { rows: true, columns: self.wants_input_grad };
-            let Cast { rows, columns } = fp8::cast(&weights, Join::Stacked, Format::E4m3, ways)?;
+            let Cast { rows, columns } =
+                self.cast_weights(Ways { rows: true, columns: self.wants_input_grad && !self.is_sharded })?;
             self.fp8_columns = columns;
             rows
         } else {
@@ -289,6 +296,7 @@ impl Group {
     /// The product that gives the input's gradient.
     pub fn input_grad(&self, Upstream { dy, dhidden }: &Upstream) -> Result<Gemm> {
         let weights = match self.is_fp8 {
+            true if self.is_sharded => self.cast_weights(Ways { rows: false, columns: true })?.columns,
             true => self.fp8_columns.clone(),
             false => {
                 self.layers.iter().map(|layer| Ok(layer.operand()?.t()?.into())).collect::<Result<_>>()?

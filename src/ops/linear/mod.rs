@@ -25,6 +25,7 @@ pub struct Layer {
     pub bias: Option<Tensor>,
     pub adapted: Option<Arc<Adapted>>,
     pub is_fp8: bool,
+    pub is_sharded: bool,
 }
 
 /// `gelu(xs · weightᵀ + bias)` over the last dimension.

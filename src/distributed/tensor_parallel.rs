@@ -1,0 +1,82 @@
+//! Says from outside which layers of a model are split, and how.
+
+use crate::amp::MixedVarMap;
+use crate::comm::{Axis, World};
+use crate::param::{LayerPlan, Style};
+use candle_core::Result;
+use std::sync::Arc;
+
+/// How [`MixedVarMap::split_layers`] splits a model, as Megatron-LM does. Each method takes the end of layers' names.
+///
+/// A layer that is split by its outputs must lead, through ops on each head or column alone, to one that is split by
+/// [`rows`](Self::rows). Between them a rank has only its own heads, so take their number from the tensors.
+/// [`models::tensor_parallel`](crate::models::tensor_parallel) has the plans of this crate's language models.
+///
+/// ```
+/// # use candle_apex::distributed::TensorParallel;
+/// let plan = TensorParallel::new().heads("qkv", 64, 3).rows("project").columns("up").rows("down").vocabulary("tokens");
+/// ```
+#[derive(Clone, Debug, Default)]
+pub struct TensorParallel {
+    styles: Vec<(String, Style)>,
+    sequence: bool,
+}
+
+impl TensorParallel {
+    /// A plan that splits nothing yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Splits a `Linear` by its outputs, which need not divide evenly.
+    #[must_use]
+    pub fn columns(self, layer: &str) -> Self {
+        self.with(layer, Style::Columns)
+    }
+
+    /// Splits a `Linear` by its heads of this size, which must divide evenly. It has 3 `sections` if it gives q, k and v
+    /// one after another, and else 1.
+    #[must_use]
+    pub fn heads(self, layer: &str, size: usize, sections: usize) -> Self {
+        self.with(layer, Style::Heads { size, sections })
+    }
+
+    /// Splits a `Linear` by its inputs. The ranks add up their results.
+    #[must_use]
+    pub fn rows(self, layer: &str) -> Self {
+        self.with(layer, Style::Rows)
+    }
+
+    /// Splits an `Embedding` or an output layer by its tokens. [`forward_linear`](crate::loss::CrossEntropy::forward_linear)
+    /// then leaves the logits split, and a `Linear` gathers them.
+    #[must_use]
+    pub fn vocabulary(self, layer: &str) -> Self {
+        self.with(layer, Style::Vocabulary)
+    }
+
+    setters! {
+        /// Sequence parallelism: outside the split layers, each rank has only its share of each sequence's tokens. Tensors
+        /// there are `[.., time, width]`, start from a split embedding, and the ranks must divide `time`.
+        sequence: bool,
+    }
+
+    fn with(mut self, layer: &str, style: Style) -> Self {
+        self.styles.push((layer.into(), style));
+        self
+    }
+}
+
+impl MixedVarMap {
+    /// Has each rank of a world that was arranged [`with_tensor_parallel`](World::with_tensor_parallel) make only its slice of
+    /// the plan's layers. Their initial values are those of the whole model.
+    ///
+    /// All ranks call it, before the model is built. Then train with a [`DataParallel`](super::DataParallel) as usual.
+    pub fn split_layers(&self, world: &World, plan: TensorParallel) -> Result<()> {
+        const CALL: &str = "MixedVarMap::split_layers";
+        world
+            .agree(CALL, self.before_building(CALL, |_| ()), |()| format!("{plan:?} on {:?}", world.mesh))?;
+        let peers = Arc::new(world.group(Axis::Tensor)?);
+        let plan = Arc::new(LayerPlan { peers, styles: plan.styles, splits_sequence: plan.sequence });
+        self.before_building(CALL, |rules| rules.layers = Some(plan))
+    }
+}

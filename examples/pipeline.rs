@@ -64,6 +64,10 @@ fn main() -> Result<ExitCode> {
     let workers = args.devices.len();
     ensure!((1..=MAX_DEVICES).contains(&workers), "--devices lists {workers}; give from 1 to {MAX_DEVICES}");
     if !World::is_launched()? {
+        ensure!(
+            !args.job.text.splits_weights(),
+            "--shard-weights and --tensor-parallel need a process for each device; start this with torchrun"
+        );
         return as_rank(&args.job.run, Some(&args.devices[0]), |world| train(&args, world));
     }
     let kind = |name: &String| name.split(':').next().unwrap_or_default().trim().to_ascii_lowercase();
@@ -72,7 +76,9 @@ fn main() -> Result<ExitCode> {
         args.devices.iter().all(|name| kind(name) == first),
         "under a launcher, --devices must be all cpu or all cuda"
     );
-    as_rank(&args.job.run, Some(&first), |world| train(&args, &world.with_workers(workers)?))
+    as_rank(&args.job.run, Some(&first), |world| {
+        train(&args, &args.job.text.arrange(&world.with_workers(workers)?)?)
+    })
 }
 
 fn train(args: &Args, world: &World) -> Result<ExitCode> {
@@ -110,7 +116,7 @@ fn train(args: &Args, world: &World) -> Result<ExitCode> {
     let devices = args.devices.iter().enumerate().map(device_of).collect::<Result<Vec<_>, _>>()?;
     let builders = devices.iter().map(|device| device.as_ref().map(|device| run.vars.var_builder(device)));
     let model = config.split(&Vec::from_iter(builders.cycle().take(schedule.stages())))?;
-    let parallel = (world.size() > 1)
+    let parallel = (world.size() > 1 || args.job.text.splits_weights())
         .then(|| DataParallel::new(world, &run.vars, model.tie(DataParallelConfig::default())))
         .transpose()?;
     let pipeline = match &parallel {

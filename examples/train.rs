@@ -36,7 +36,7 @@ fn main() -> Result<ExitCode> {
     if let Some(peak) = args.peak_tflops {
         ensure!(peak.is_finite() && peak > 0.0, "--peak-tflops is {peak}; it must be finite and above 0");
     }
-    as_rank(&args.job.run, args.device.as_deref(), |world| train(&args, world))
+    as_rank(&args.job.run, args.device.as_deref(), |world| train(&args, &args.job.text.arrange(world)?))
 }
 
 fn train(args: &Args, world: &World) -> Result<ExitCode> {

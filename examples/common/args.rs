@@ -3,6 +3,7 @@
 use super::outputs::Named;
 use anyhow::{Context, Result};
 use candle_apex::amp::{MixedVarMap, Precision};
+use candle_apex::distributed::{ShardConfig, TensorParallel, World};
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, ValueEnum};
 use std::path::PathBuf;
@@ -19,6 +20,12 @@ pub struct TextArgs {
     /// Multiply in FP8 in the blocks' linear layers, which pays from a width of about 1,024
     #[arg(long)]
     pub fp8: bool,
+    /// Under a launcher, keep only a shard of the blocks' weights, and of all optimizer state, on each replica
+    #[arg(long)]
+    pub shard_weights: bool,
+    /// Under a launcher, split each layer over N neighbouring ranks, which together are one replica
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = count(1 << 12))]
+    pub tensor_parallel: usize,
 }
 
 #[derive(Args, Clone)]
@@ -91,11 +98,33 @@ pub enum KeptState {
 }
 
 impl TextArgs {
-    /// An empty map, with any FP8.
-    pub fn map(&self, precision: Precision, seed: u64) -> MixedVarMap {
+    /// The world with its ranks in groups for --tensor-parallel.
+    pub fn arrange(&self, world: &World) -> Result<World> {
+        world.with_tensor_parallel(self.tensor_parallel).context("--tensor-parallel does not fit the job")
+    }
+
+    /// An empty map, with any FP8, sharding and tensor parallelism. The world has been arranged.
+    pub fn map(
+        &self,
+        precision: Precision,
+        seed: u64,
+        world: &World,
+        plan: TensorParallel,
+    ) -> Result<MixedVarMap> {
         let is_fp8 = self.fp8;
         let is_in_a_block = |name: &str| name.split('.').any(|part| part.parse::<usize>().is_ok());
-        MixedVarMap::new(precision).seed(seed).fp8(move |name| is_fp8 && is_in_a_block(name))
+        let vars = MixedVarMap::new(precision).seed(seed).fp8(move |name| is_fp8 && is_in_a_block(name));
+        if self.shard_weights {
+            vars.shard_weights(world, ShardConfig::default())?;
+        }
+        if self.tensor_parallel > 1 {
+            vars.split_layers(world, plan)?;
+        }
+        Ok(vars)
+    }
+
+    pub fn splits_weights(&self) -> bool {
+        self.shard_weights || self.tensor_parallel > 1
     }
 
     /// The file that no output may replace.

@@ -1,6 +1,7 @@
 //! The models that are trained from scratch.
 
-use candle_apex::models::{Decoder, Gpt2, Gpt2Config, LanguageModel, LlamaConfig, Split};
+use candle_apex::distributed::TensorParallel;
+use candle_apex::models::{Decoder, Gpt2, Gpt2Config, LanguageModel, LlamaConfig, Split, tensor_parallel};
 use candle_core::Result;
 use candle_nn::VarBuilder;
 use clap::ValueEnum;
@@ -101,6 +102,13 @@ impl Config {
         match self {
             Self::Gpt2(config) => Split::new(config, builders),
             Self::Llama(config) => Split::new(config, builders),
+        }
+    }
+
+    pub fn tensor_parallel(&self) -> TensorParallel {
+        match self {
+            Self::Gpt2(config) => tensor_parallel(config),
+            Self::Llama(config) => tensor_parallel(config),
         }
     }
 

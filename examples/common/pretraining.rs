@@ -34,7 +34,7 @@ pub struct PretrainingArgs {
     #[arg(long)]
     shard_optimizer: bool,
     #[command(flatten)]
-    text: TextArgs,
+    pub text: TextArgs,
     #[command(flatten)]
     pub run: RunArgs,
 }
@@ -67,13 +67,18 @@ impl PretrainingArgs {
         let run = Run {
             args,
             world: world.clone(),
-            vars: self.text.map(args.precision.unwrap_or(Precision::Bf16), args.seed),
+            vars: self.text.map(
+                args.precision.unwrap_or(Precision::Bf16),
+                args.seed,
+                world,
+                config.tensor_parallel(),
+            )?,
             data,
             model_flag,
             classes: sizes.vocabulary,
             default_steps: 1500,
             default_lr: self.preset.learning_rate(),
-            shard_optimizer: self.shard_optimizer,
+            shard_optimizer: self.shard_optimizer || self.text.shard_weights,
             lora: None,
             peak_speed: None,
         };

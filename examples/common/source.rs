@@ -143,8 +143,9 @@ impl Source {
         for file in self.companions.iter().copied().chain(loaded) {
             // Writing through a link could overwrite the pretrained model, and a leftover would be loaded with this one.
             let path = out.join(file);
+            let is_replaced = written.contains(&file) || (file == INDEX && written.contains(&WEIGHTS));
             ensure!(
-                !path.is_symlink() && (written.contains(&file) || !path.exists()),
+                !path.is_symlink() && (is_replaced || !path.exists()),
                 "{} is a link, or of another model; use an empty --out folder",
                 path.display()
             );

@@ -92,7 +92,7 @@ impl<D: Data> Run<'_, D> {
         self.vars.subset(|name| self.lora.is_none() || name.contains(".lora_"))
     }
 
-    /// The pass of a model that each rank has whole. `loss` takes a step's number, and the index and the rows of one of
+    /// The pass of a model that is in no pipeline. `loss` takes a step's number, and the index and the rows of one of
     /// its `parts`.
     pub fn pass_of(
         &self,
@@ -152,10 +152,16 @@ impl<D: Data> Run<'_, D> {
         let parameters: usize = weights.iter().map(|var| var.elem_count()).sum();
         let devices: std::collections::BTreeSet<_> =
             weights.iter().map(|var| device::name(var.device())).collect();
-        let others = match (world.size(), world.workers()) {
-            (1, _) => String::new(),
-            (ranks, 1) => format!(", as rank 0 of {ranks} replicas"),
-            (_, workers) => format!(", as rank 0 of {workers} workers × {} replicas", world.replicas()),
+        let axes = [
+            (world.workers() > 1).then(|| format!("{} workers", world.workers())),
+            Some(format!("{} replicas", world.replicas())),
+            Some(world.size() / world.workers() / world.replicas())
+                .filter(|&size| size > 1)
+                .map(|size| format!("{size} tensor-parallel ranks")),
+        ];
+        let others = match world.size() {
+            1 => String::new(),
+            _ => format!(", as rank 0 of {}", Vec::from_iter(axes.into_iter().flatten()).join(" × ")),
         };
         let (precision, devices) = (self.vars.precision(), Vec::from_iter(devices).join(", "));
         say!(world, "training {parameters} parameters in {precision} on {devices}{others}");

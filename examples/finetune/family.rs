@@ -4,8 +4,9 @@ use crate::common::data::Batch;
 use anyhow::{Context, Result, ensure};
 use candle_apex::Generator;
 use candle_apex::checkpoint::{Export, Import};
+use candle_apex::distributed::TensorParallel;
 use candle_apex::lora::LoraConfig;
-use candle_apex::models::{Decoder, DecoderConfig, Gpt2, Gpt2Config, LanguageModel, Packed};
+use candle_apex::models::{Decoder, DecoderConfig, Gpt2, Gpt2Config, LanguageModel, Packed, tensor_parallel};
 use candle_core::{DType, Tensor};
 use candle_nn::VarBuilder;
 use serde_json::{Value, json};
@@ -97,6 +98,13 @@ impl Family {
         match self {
             Self::Gpt2(_) => &["c_attn", "c_proj", "c_fc"],
             Self::Decoder(_) => &DecoderConfig::PROJECTIONS,
+        }
+    }
+
+    pub fn tensor_parallel(&self) -> TensorParallel {
+        match self {
+            Self::Gpt2(config) => tensor_parallel(config),
+            Self::Decoder(config) => tensor_parallel(&**config),
         }
     }
 

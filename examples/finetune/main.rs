@@ -116,12 +116,19 @@ impl Args {
 
 fn main() -> Result<ExitCode> {
     let args = Args::parse();
-    as_rank(&args.run, args.device.as_deref(), |world| finetune(&args, world))
+    as_rank(&args.run, args.device.as_deref(), |world| finetune(&args, &args.text.arrange(world)?))
 }
 
 fn finetune(args: &Args, world: &World) -> Result<ExitCode> {
     let (device, seed) = (world.device(), args.run.seed);
-    let [out, probe] = [&args.out, &args.probe].map(|path| path.as_deref().filter(|_| world.rank() == 0));
+    let (is_first, is_split) = (world.rank() == 0, args.text.splits_weights());
+    // Rank 0 writes an export, and needs the others only if they have parts of the weights.
+    let (out, probe) =
+        (args.out.as_deref().filter(|_| is_first || is_split), args.probe.as_deref().filter(|_| is_first));
+    ensure!(
+        args.probe.is_none() || !is_split,
+        "--probe needs whole weights; leave out --shard-weights and --tensor-parallel"
+    );
     ensure!(
         args.out_dtype.is_none() || args.lora.is_none() || args.merge,
         "--out-dtype is for a whole model, and adapters are exported in f32; add --merge, or leave it out"
@@ -140,7 +147,7 @@ fn finetune(args: &Args, world: &World) -> Result<ExitCode> {
         say!(world, "training without dropout, though config.json has {dropouts}; --dropout turns it on");
     }
     let mut outputs = Vec::from_iter(probe.map(|path| ("--probe", path.into())));
-    for (folder, contents) in exports.iter().rev() {
+    for (folder, contents) in exports.iter().rev().filter(|_| is_first) {
         outputs.extend(source.prepare_export(folder, *contents)?);
     }
     common::outputs::check(&args.run, outputs, [source.inputs()?, inputs].concat())?;
@@ -152,7 +159,7 @@ fn finetune(args: &Args, world: &World) -> Result<ExitCode> {
     }
     let precision =
         args.run.precision.unwrap_or(if device.is_cpu() { Precision::F32 } else { Precision::Bf16 });
-    let vars = args.text.map(precision, seed);
+    let vars = args.text.map(precision, seed, world, family.tensor_parallel())?;
     let (model, lora) = load(args, &family, &source, &vars, device)?;
     let run = Run {
         args: &args.run,
@@ -163,7 +170,7 @@ fn finetune(args: &Args, world: &World) -> Result<ExitCode> {
         classes: family.limits().0,
         default_steps: 40,
         default_lr: if lora.is_some() { 5e-4 } else { 5e-5 },
-        shard_optimizer: false,
+        shard_optimizer: args.text.shard_weights,
         lora,
         peak_speed: None,
     };
@@ -189,17 +196,19 @@ fn finetune(args: &Args, world: &World) -> Result<ExitCode> {
         return Ok(status);
     }
     for (folder, contents) in &exports {
-        std::fs::create_dir_all(folder)
-            .with_context(|| format!("cannot make --out {} again", folder.display()))?;
         if let (Contents::Adapters, Some(lora)) = (contents, &run.lora) {
             lora.save_peft(folder)?;
         } else {
             let dtype: DType =
                 args.out_dtype.map_or_else(|| stored_dtype(source.weights()), |own| Ok(own.dtype()))?;
-            family.export(dtype).save(folder.join("model.safetensors"), &run.vars)?;
-            common::source::export_config(folder, config.clone(), dtype)?;
+            family.export(dtype).save_folder(folder, &run.vars)?;
+            if is_first {
+                common::source::export_config(folder, config.clone(), dtype)?;
+            }
         }
-        source.export_companions(folder)?;
+        if is_first {
+            source.export_companions(folder)?;
+        }
         say!(world, "exported to {}", folder.display());
     }
     if let Some((probe, path)) = probe {

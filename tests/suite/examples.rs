@@ -82,6 +82,27 @@ fn a_run_is_the_same_however_it_is_spread_and_resumed() -> Result<()> {
 }
 
 #[test]
+fn a_run_is_the_same_however_its_weights_are_split() -> Result<()> {
+    let (folder, flags) = (tempfile::tempdir()?, "--precision f32 --steps 10 --batch-size 4 --context 8");
+    run(folder.path(), 1, &format!("train {flags} --metrics whole"))?;
+    let flags = format!("{flags} --metrics parts --checkpoint saved");
+    run(folder.path(), 2, &format!("train {flags} --shard-weights --save-every 1 --stop-after 3"))?;
+    run(folder.path(), 3, &format!("train {flags} --tensor-parallel 3 --recompute --stop-after 5"))?;
+    run(folder.path(), 4, &format!("pipeline {flags} --shard-weights --micro-batches 2 --stop-after 7"))?;
+    run(folder.path(), 1, &format!("train {flags} --stop-after 8"))?;
+    assert!(run(folder.path(), 6, &format!("pipeline {flags} --tensor-parallel 3"))?.contains("sample:"));
+    let [parts, whole] = ["parts", "whole"].map(|name| losses(&folder.path().join(name)));
+    assert_within(&parts?, &whole?, (1e-5, 0.0), "losses");
+    for (ranks, words) in [(1, "--tensor-parallel does not fit"), (2, "3 heads")] {
+        assert!(
+            run(folder.path(), ranks, "train --tensor-parallel 2")
+                .is_err_and(|error| error.to_string().contains(words))
+        );
+    }
+    Ok(())
+}
+
+#[test]
 fn a_resumed_run_keeps_its_rate_unless_a_flag_changes_it() -> Result<()> {
     let (folder, flags) =
         (tempfile::tempdir()?, "--batch-size 2 --context 4 --checkpoint saved --metrics log");

@@ -58,6 +58,27 @@ fn a_run_on_chats_is_the_same_however_it_is_spread_and_resumed() -> Result<()> {
 }
 
 #[test]
+fn a_split_run_exports_what_one_process_does() -> Result<()> {
+    let (folder, _) = model_folder()?;
+    let go = |ranks, out: &str, flags: &str| {
+        run(
+            folder.path(),
+            ranks,
+            &format!("finetune --model . {FLAGS} --lora 2 --merge --out {out} --out-dtype f32 {flags}"),
+        )?;
+        let load =
+            |file: &str| candle_core::safetensors::load(folder.path().join(out).join(file), &Device::Cpu);
+        anyhow::Ok([load("model.safetensors")?, load("adapter/adapter_model.safetensors")?])
+    };
+    let (whole, split) = (go(1, "whole", "")?, go(4, "split", "--shard-weights --tensor-parallel 2")?);
+    for (whole, split) in whole.iter().zip(&split) {
+        assert_eq!(whole.len(), split.len());
+        whole.iter().for_each(|(name, expected)| assert_near(&split[name], expected, 5e-3, name));
+    }
+    Ok(())
+}
+
+#[test]
 fn exports_hold_the_tuned_model_and_its_tokenizer() -> Result<()> {
     let ((folder, config), device) = (model_folder()?, &Device::Cpu);
     let go = |flags: &str| run(folder.path(), 1, &format!("finetune --model . {FLAGS} {flags}"));

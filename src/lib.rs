@@ -81,6 +81,7 @@ pub use random::Generator;
 #[doc = include_str!("../docs/distributed.md")]
 #[doc = include_str!("../docs/extending.md")]
 #[doc = include_str!("../docs/finetuning.md")]
+#[doc = include_str!("../docs/large-models.md")]
 #[doc = include_str!("../docs/migrating.md")]
 #[doc = include_str!("../docs/optimizers.md")]
 #[doc = include_str!("../docs/pipelines.md")]

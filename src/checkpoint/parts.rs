@@ -38,19 +38,19 @@ pub fn is_part(name: &str) -> bool {
     })
 }
 
-fn names_in(folder: &Path) -> Vec<String> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    entries.map(|entry| entry.file_name().to_string_lossy().into()).collect()
+/// `None` for what is no folder, or cannot be listed.
+fn names_in(folder: &Path) -> Option<Vec<String>> {
+    fs::read_dir(folder).ok()?.map(|entry| Some(entry.ok()?.file_name().to_string_lossy().into())).collect()
 }
 
 /// Whether it is a folder that a sharded save has begun, with or without success.
 pub fn is_folder_of_parts(path: &Path) -> bool {
-    path.is_dir() && names_in(path).iter().any(|name| name == MANIFEST || is_part(name))
+    names_in(path).is_some_and(|names| names.iter().any(|name| name == MANIFEST || is_part(name)))
 }
 
 /// Whether it is a folder with nothing but what a save leaves before its manifest.
 pub fn is_unfinished(path: &Path) -> bool {
-    path.is_dir() && names_in(path).iter().all(|name| is_part(name) || is_temporary(name))
+    names_in(path).is_some_and(|names| names.iter().all(|name| is_part(name) || is_temporary(name)))
 }
 
 /// Makes the folder, and returns a name for this save. A file that was at `path` becomes the folder's manifest.
@@ -82,11 +82,11 @@ pub fn tidy(folder: &Path) {
     let manifest = manifest_in(folder);
     let list = match format::open_sharded(&manifest) {
         Ok(manifest) => format::parts_of(&manifest).cloned().unwrap_or_default(),
-        Err(_) if manifest.exists() => return,
-        Err(_) => String::new(),
+        Err(_) if is_unfinished(folder) => String::new(),
+        Err(_) => return,
     };
     // What cannot be removed now does no harm, and the next save tries again.
-    for name in names_in(folder).iter().filter(|name| is_part(name) && !list.contains(*name)) {
+    for name in names_in(folder).iter().flatten().filter(|name| is_part(name) && !list.contains(*name)) {
         fs::remove_file(folder.join(name)).ok();
     }
     remove_leftovers(folder);
@@ -95,9 +95,12 @@ pub fn tidy(folder: &Path) {
 
 /// Deletes a checkpoint of either kind.
 pub fn remove(path: &Path) -> std::io::Result<()> {
-    if path.is_dir() {
-        fs::remove_file(manifest_in(path)).map(|()| tidy(path))
-    } else {
-        fs::remove_file(path)
+    if !path.is_dir() {
+        return fs::remove_file(path);
     }
+    fs::remove_file(manifest_in(path))?;
+    let names = names_in(path).unwrap_or_default();
+    names.iter().filter(|name| is_part(name)).try_for_each(|name| fs::remove_file(path.join(name)))?;
+    tidy(path);
+    Ok(())
 }

@@ -131,7 +131,7 @@ impl Contents {
         match &self.writers {
             Some(writers) => self.write_sharded(&**writers, path, managed, threads),
             // A folder cannot be replaced by a file in one step, so the file takes its manifest's place.
-            None if parts::is_folder_of_parts(path) => {
+            None if parts::is_folder_of_parts(path) || (managed.is_some() && parts::is_unfinished(path)) => {
                 self.write_file(&parts::manifest_in(path), &header, threads).map(|_| parts::tidy(path))
             }
             None => self.write_file(path, &header, threads).map(drop),

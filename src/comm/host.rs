@@ -61,6 +61,7 @@ impl HostTransport {
                 }
                 self.others().try_for_each(|(index, rank)| receive(channel, &parts[index], rank))
             }
+            Op::ReduceScatter { whole, own, .. } if self.ranks.len() == 1 => overwrite(own, whole),
             Op::ReduceScatter { whole, own, lengths, is_mean } => {
                 let parts = parts_of(whole, lengths)?;
                 self.others().try_for_each(|(index, rank)| send(channel, &parts[index], rank))?;

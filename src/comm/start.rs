@@ -118,7 +118,7 @@ impl World {
             #[cfg(feature = "nccl")]
             nccl: None,
             transports: Default::default(),
-            keeps_empty_graphs: false.into(),
+            has_collectives_in_backward: false.into(),
         };
         Self { shared: shared.into(), mesh }
     }

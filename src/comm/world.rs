@@ -29,7 +29,7 @@ pub(super) struct Shared {
     pub nccl: Option<Arc<super::nccl::Nccl>>,
     pub transports: Mutex<HashMap<Vec<usize>, Arc<dyn Transport>>>,
     /// Whether backward passes exchange sums, so that a rank with no targets must run its own too.
-    pub keeps_empty_graphs: AtomicBool,
+    pub has_collectives_in_backward: AtomicBool,
 }
 
 impl Drop for Shared {
@@ -132,7 +132,7 @@ impl World {
         match weight {
             _ if total == 0.0 || weight == 1.0 => Ok(loss),
             // The mean of no terms may be NaN, which no weight would cancel.
-            0.0 if self.keeps_empty_graphs() => zero_with_graph(&loss),
+            0.0 if self.has_collectives_in_backward() => zero_with_graph(&loss),
             0.0 => loss.zeros_like(),
             _ => loss * weight,
         }
@@ -151,12 +151,16 @@ impl World {
         })
     }
 
-    pub(crate) fn keep_empty_graphs(&self) {
-        self.shared.keeps_empty_graphs.store(true, Relaxed);
+    pub(crate) fn note_collectives_in_backward(&self) {
+        self.shared.has_collectives_in_backward.store(true, Relaxed);
     }
 
-    pub(crate) fn keeps_empty_graphs(&self) -> bool {
-        self.shared.keeps_empty_graphs.load(Relaxed)
+    pub(crate) fn has_collectives_in_backward(&self) -> bool {
+        self.shared.has_collectives_in_backward.load(Relaxed)
+    }
+
+    pub(crate) fn timeout(&self) -> std::time::Duration {
+        self.shared.channel.limit
     }
 
     pub(crate) fn check(&self) -> Result<()> {

@@ -18,7 +18,6 @@ struct Share {
 impl BatchSync {
     /// All ranks call it.
     pub fn new(world: &World) -> Result<Self> {
-        world.keep_empty_graphs();
         world.group(Axis::Data).map(|replicas| Self(Mutex::new(replicas.0)))
     }
 

@@ -31,8 +31,14 @@ pub struct ProcessGroup(pub(super) Group);
 
 impl World {
     /// The ranks along `axis` that this one is among. The first time, all of them must call it.
+    ///
+    /// From then on, this world's gradients are averaged after a backward pass and not during it, since a bucket on one rank
+    /// could meet a layer's collective on another.
     pub fn group(&self, axis: Axis) -> Result<ProcessGroup> {
-        let ranks = self.mesh.along(self.rank(), axis).collect();
+        let ranks = Vec::from_iter(self.mesh.along(self.rank(), axis));
+        if ranks.len() > 1 {
+            self.note_collectives_in_backward();
+        }
         self.or_fail("World::group", || self.group_of(ranks)).map(ProcessGroup)
     }
 }
@@ -101,8 +107,9 @@ impl ProcessGroup {
     fn checked<R>(&self, op: &str, xs: &Tensor, check: impl FnOnce() -> Result<R>) -> Result<R> {
         let world = &self.0.world;
         world.or_fail(op, || {
-            check::same_device(op, ("the tensor", xs.device()), ("the world", world.device()))
-                .and_then(|()| check())
+            check::same_device(op, ("the tensor", xs.device()), ("the world", world.device()))?;
+            kernels::check_copyable(xs, &format!("{op}: the tensor"))?;
+            check()
         })
     }
 

@@ -93,9 +93,6 @@ impl DataParallel {
             splits_weights: vars.splits().contains(&true),
             reduce_in_f32: config.reduce_in_f32,
         };
-        if job.splits_weights {
-            world.keep_empty_graphs();
-        }
         let mut ids = HashSet::new();
         for Members { group, parameters, .. } in &members {
             for parameter in parameters {
@@ -206,7 +203,7 @@ impl DataParallel {
 
     fn fused_weights(&self, pass: &Pass) -> impl Iterator<Item = TensorId> {
         // A bucket may be ready earlier on one rank, and would then meet a collective of another's layer.
-        let overlaps = !self.config.sync_batch_norm && !self.vars.splits().contains(&true);
+        let overlaps = !self.world.has_collectives_in_backward() && !self.vars.splits().contains(&true);
         pass.fused_variables().into_iter().filter(move |id| overlaps && self.ids.contains(id))
     }
 

@@ -166,8 +166,8 @@ impl<'a> Pipeline<'a> {
     }
 
     /// Whether other replicas wait for the backward pass of a micro-batch that is left out here.
-    pub(super) fn keeps_empty_graphs(&self) -> bool {
-        self.world().is_some_and(World::keeps_empty_graphs)
+    pub(super) fn has_collectives_in_backward(&self) -> bool {
+        self.world().is_some_and(World::has_collectives_in_backward)
     }
 
     fn world(&self) -> Option<&World> {

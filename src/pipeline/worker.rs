@@ -170,7 +170,7 @@ impl Worker<'_, '_> {
             let targets = [&self.fetch(&batch.targets, action)?, tied].concat();
             let loss = scalar_loss(&(pipeline.loss)(&outputs, &targets)?)?.reshape(())?;
             outputs = vec![match batch.is_left_out {
-                true if pipeline.keeps_empty_graphs() => zero_with_graph(&loss)?,
+                true if pipeline.has_collectives_in_backward() => zero_with_graph(&loss)?,
                 true => loss.zeros_like()?,
                 // By a tensor, since candle cuts the graph at a product with the number 0.
                 false => (&loss * Tensor::full(batch.weight as f32, (), loss.device())?)?,
@@ -201,7 +201,7 @@ impl Worker<'_, '_> {
             // No gradient has come for a micro-batch that is left out.
             Outputs::ToRecompute(_)
                 if self.step.micro_batches[action.micro_batch].is_left_out
-                    && !self.step.pipeline.keeps_empty_graphs() =>
+                    && !self.step.pipeline.has_collectives_in_backward() =>
             {
                 Ok(Default::default())
             }

@@ -148,3 +148,26 @@ fn processes_that_differ_end_the_job(device: &Device) -> Result<()> {
         Ok(())
     })
 }
+
+/// Each weight has a bucket, and only rank 0 uses `late`. Rank 1 has no targets either.
+#[test]
+fn buckets_and_ranks_without_targets_keep_in_step_with_a_layers_collective() -> Result<()> {
+    use candle_apex::amp::{MixedVarMap, Precision};
+    use candle_apex::distributed::{DataParallel, DataParallelConfig};
+    crate::jobs::in_threads(2, &Device::Cpu, |world| {
+        let (vars, device) = (MixedVarMap::new(Precision::F32), &Device::Cpu);
+        let layer = |name: &str, value: f64| {
+            let weight = vars.var_builder(device).get_with_hints((1, 1), name, candle_nn::Init::Const(value));
+            weight.map(|weight| candle_apex::Linear::new(weight, None))
+        };
+        let (early, late) = (layer("early", 2.0)?, layer("late", 5.0)?);
+        let mut parallel = DataParallel::new(&world, &vars, DataParallelConfig::default().bucket_bytes(1))?;
+        let own = one(1.0 + world.rank() as f64, DType::F32, device)?.apply(&early)?;
+        let sum = world.group(Axis::Data)?.all_reduce(&own)?;
+        let loss = if world.rank() == 0 { sum.apply(&late)? } else { sum };
+        let grads = parallel.backward(&world.weigh_loss(&loss, 1 - world.rank())?, &unscaled(device)?)?;
+        assert_eq!([&early, &late].map(|layer| values(grad(&grads, layer.weight()))), [[15.0], [6.0]]);
+        Ok(())
+    })
+    .map(drop)
+}

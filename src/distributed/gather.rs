@@ -11,7 +11,7 @@ use crate::state::{Deferred, Layout, Saver, Shard};
 use candle_core::{Device, Result, Tensor, bail};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 
 const CALL: &str = "a checkpoint's save";
 const FIX: &str = "give what differs between ranks a name for each, and make a Generator with `for_replica`";
@@ -53,7 +53,11 @@ impl Writers for Ranks {
 /// Rank 0 asks another for one tensor after another.
 #[derive(Serialize, Deserialize)]
 enum Request {
-    Send { name: String },
+    Send {
+        name: String,
+    },
+    /// Tells a rank that has had nothing to send that rank 0 is still at work.
+    Wait,
     Done,
 }
 
@@ -93,7 +97,7 @@ pub fn save(world: &World, own: Result<Saver>, write: &mut Write) -> Result<()> 
     }
     let outcome = match merged {
         Some(merged) => {
-            let outcome = write(complete(world, saver, merged), None);
+            let outcome = keeping_others_waiting(world, || write(complete(world, saver, merged), None));
             (1..world.size()).try_for_each(|rank| world.send_object(rank, &Request::Done)).and(outcome)
         }
         None => world.or_fail(CALL, || serve(world, &saver)),
@@ -117,10 +121,28 @@ fn list(saver: &Saver) -> Result<Listing> {
 }
 
 fn serve(world: &World, saver: &Saver) -> Result<()> {
-    while let Request::Send { name } = world.recv_object(0, CALL)? {
-        world.send_tensor(0, &saver.fetch(&name)?)?;
+    loop {
+        match world.recv_object(0, CALL)? {
+            Request::Send { name } => world.send_tensor(0, &saver.fetch(&name)?)?,
+            Request::Wait => {}
+            Request::Done => return Ok(()),
+        }
     }
-    Ok(())
+}
+
+/// Runs `work` on rank 0, and keeps the others' waits from running out meanwhile.
+fn keeping_others_waiting<R>(world: &World, work: impl FnOnce() -> R) -> R {
+    let (done, is_done) = mpsc::channel::<()>();
+    std::thread::scope(|scope| {
+        scope.spawn(move || {
+            while is_done.recv_timeout(world.timeout() / 4) == Err(mpsc::RecvTimeoutError::Timeout) {
+                // A failure reaches the work too.
+                (1..world.size()).try_for_each(|rank| world.send_object(rank, &Request::Wait)).ok();
+            }
+        });
+        let _done = done;
+        work()
+    })
 }
 
 fn merge(all: Vec<Listing>) -> Result<Merged> {

@@ -184,3 +184,32 @@ fn a_split_model_imports_and_exports_hugging_faces_shards() -> Result<()> {
     assert_eq!(files_in(&out)?, [out.join("model.safetensors")]);
     Ok(())
 }
+
+#[test]
+fn one_process_saves_a_step_whose_sharded_save_was_killed_at_its_start() -> Result<()> {
+    let (folder, mut run) = (tempfile::tempdir()?, Run::new(&alone(CPU)?, Recipe::QWEN, Layout::PLAIN)?);
+    let mut manager = Manager::open(&folder, 1)?;
+    fs::create_dir(manager.path(5))?;
+    assert_eq!(manager.load_latest(&mut run.parts_mut())?, None);
+    manager.save(5, &run.parts())?;
+    assert_eq!(manager.load_latest(&mut run.parts_mut())?, Some(5));
+    Ok(())
+}
+
+#[test]
+fn an_export_may_take_longer_than_the_timeout() -> Result<()> {
+    let (folder, timeout) = (tempfile::tempdir()?, std::time::Duration::from_secs(2));
+    let outcomes = crate::jobs::outcomes(2, crate::jobs::config(CPU).timeout(timeout), |world| {
+        let (world, vars) = (world.with_workers(2)?, candle_apex::amp::MixedVarMap::new(Precision::F32));
+        vars.var_builder(CPU).get(1, &world.worker().to_string())?;
+        let _parallel = candle_apex::distributed::DataParallel::new(&world, &vars, Default::default())?;
+        let slowly = |name: &str| {
+            std::thread::sleep(timeout * 3 / 4);
+            Some(name.into())
+        };
+        Export::new(DType::F32).rename(slowly).save(folder.path().join("weights"), &vars)
+    })?;
+    outcomes.into_iter().collect::<candle_core::Result<()>>()?;
+    assert_eq!(candle_core::safetensors::load(folder.path().join("weights"), CPU)?.len(), 2);
+    Ok(())
+}

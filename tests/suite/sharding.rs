@@ -358,3 +358,28 @@ fn a_block_has_its_weights_only_while_it_needs_them() -> Result<()> {
     }
     Ok(())
 }
+
+/// More logits than a capped head makes at a time.
+#[test]
+fn capped_logits_of_a_split_sequence_are_taken_in_parts() -> Result<()> {
+    use candle_apex::models::{DecoderConfig, LanguageModel};
+    let config = DecoderConfig::from_json(
+        r#"{"model_type": "gemma2", "vocab_size": 1048576, "hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1,
+        "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 2, "max_position_embeddings": 34}"#,
+    )?;
+    // Each target is its token, whose logit stands out in a tied model.
+    let tokens = Tensor::from_iter((1..69u32).map(|index| index * 15_013), &Device::Cpu)?.reshape((2, 34))?;
+    let loss = |world: World| {
+        let (world, vars) = (world.with_tensor_parallel(world.size())?, MixedVarMap::new(Precision::F32));
+        vars.split_layers(&world, tensor_parallel(&config).sequence(true))?;
+        let model = Decoder::new(&config, vars.var_builder(&Device::Cpu))?;
+        Ok(values(&no_grad(|| model.loss(&tokens, &tokens))?))
+    };
+    assert_within(
+        &in_threads(2, &Device::Cpu, loss)?[1],
+        &loss(alone(&Device::Cpu)?)?,
+        (1e-6, 0.0),
+        "the loss",
+    );
+    Ok(())
+}

@@ -34,17 +34,21 @@ impl Head {
         if self.cap.is_none() {
             return loss.forward_linear(hidden, &self.weight, None, targets);
         }
-        // The shapes differ if this rank has only its share of each sequence, or for bad targets, which the loss refuses.
-        if count <= part || hidden.dims()[..2] != *targets.dims() {
+        // Under sequence parallelism each of several ranks has a share of each row, and the logits are of all their tokens.
+        let (batch, time, _) = hidden.dims3()?;
+        let ranks = count / (batch * time).max(1);
+        if count <= part || targets.dims() != [batch, ranks * time] {
             return loss.forward(&self.logits(hidden)?, targets);
         }
-        let (hidden, targets) = (hidden.flatten_to(1)?, targets.flatten_all()?);
+        let (hidden, count, part) = (hidden.flatten_to(1)?, batch * time, part.div_ceil(ranks));
+        let targets = targets.reshape((batch, ranks, time))?.transpose(0, 1)?.reshape((ranks, count))?;
         let counted = targets.to_dtype(DType::I64)?.ne(Packed::IGNORED)?.to_dtype(DType::F32)?;
         let mut sums = Vec::new();
         for start in (0..count).step_by(part) {
-            let [hidden, targets, counted] =
-                [&hidden, &targets, &counted].map(|all| all.narrow(0, start, part.min(count - start)));
-            let (head, loss, targets) = (self.clone(), loss.clone(), targets?);
+            let len = part.min(count - start);
+            let [targets, counted] = [&targets, &counted].map(|all| all.narrow(1, start, len)?.flatten_all());
+            let (head, loss, targets, hidden) =
+                (self.clone(), loss.clone(), targets?, hidden.narrow(0, start, len));
             let mean = recompute(&[hidden?], move |hidden| {
                 Ok(vec![loss.forward(&head.logits(&hidden[0])?, &targets)?])
             })?;

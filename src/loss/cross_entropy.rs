@@ -111,7 +111,8 @@ impl CrossEntropy {
         })
     }
 
-    /// From the logits `xs · weightᵀ + bias`, of which at most 144 million exist at a time.
+    /// From the logits `xs · weightᵀ + bias`, of which at most 144 million exist at a time, or 530 million
+    /// for a large weight.
     ///
     /// Gradients are worked out on the way, while each part of the logits is there. So a call whose
     /// inputs want gradients costs three products even if no backward follows: evaluate under
@@ -184,13 +185,15 @@ impl CrossEntropy {
         sums: &[Option<Tensor>],
     ) -> Result<Tensor> {
         // At GPT-2's sizes, this makes the input's gradient one wave of tiles on an H100.
-        const MAX_LOGITS: usize = 144_000_000;
+        const USUAL_LOGITS: usize = 144_000_000;
+        const MAX_LOGITS: usize = 530_000_000;
         let ((count, width), classes, device) = (x.dims2()?, weight.dims2()?.0, x.device());
         // Tensor cores need rows that start on 16 bytes.
         let stride = classes.next_multiple_of(8);
         // Ranks that share the classes must take the same rows at a time, and the first has the most.
         let widest = split.map_or(stride, |split| split.sizes[0].next_multiple_of(8));
-        let most = (std::env::var("LOGITS").map_or(MAX_LOGITS, |text| text.parse().unwrap()) / widest).max(1);
+        // Each part reads and writes the weight's f32 gradient, which a large one repays only over many rows.
+        let most = ((2 * width * widest).clamp(USUAL_LOGITS, MAX_LOGITS) / widest).max(1);
         let part = if most > 128 { most / 128 * 128 } else { most };
         let (losses, buffer) =
             (empty(count, DType::F32, device)?, empty((part.min(count), stride), x.dtype(), device)?);

@@ -48,6 +48,10 @@ KERNEL(add, PointwiseArgs, THREADS) {
   map<2, 1>(args, [](u64, auto& in, auto& out) { out[0] = in[0] + in[1]; });
 }
 
+KERNEL(mul, PointwiseArgs, THREADS) {
+  map<2, 1>(args, [](u64, auto& in, auto& out) { out[0] = in[0] * in[1]; });
+}
+
 #define GELU(name, KIND)                                                                       \
   KERNEL(name, PointwiseArgs, THREADS) {                                                       \
     map<1, 1>(args, [](u64, auto& in, auto& out) { out[0] = in[0] * gelu_gate(KIND, in[0]); }); \

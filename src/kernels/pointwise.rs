@@ -29,6 +29,7 @@ pub enum Activation {
 #[derive(Clone, Copy)]
 pub enum Op<'a> {
     Add,
+    Mul,
     Activate(Activation),
     ActivateBackward(Activation),
     Gelu(Gelu),

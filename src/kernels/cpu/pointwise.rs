@@ -49,6 +49,11 @@ fn apply<'a>(op: Op, first: usize, [a, b, c]: [&'a mut [f32]; 3]) -> [&'a [f32];
                 *a += b;
             }
         }
+        Op::Mul => {
+            for (a, b) in a.iter_mut().zip(&*b) {
+                *a *= b;
+            }
+        }
         Op::Activate(kind) => activate(kind, a),
         Op::ActivateBackward(kind) => {
             activate_backward(kind, a, b);

@@ -5,6 +5,7 @@ use crate::autograd::{span, wants_grad};
 use crate::check::{self, Pair};
 use crate::kernels::axpby::{Factors, Term, cast, combine};
 use crate::kernels::matmul::narrowed;
+use crate::kernels::pointwise::{self, Op};
 use crate::kernels::reduce::sum_to;
 use crate::kernels::{self, dense};
 use candle_core::{Context, DType, Result, Shape, Tensor, bail};
@@ -48,7 +49,7 @@ impl Binary {
         let terms = match (self, index) {
             (Self::Add, _) | (Self::Sub, 0) => return sum_to(dy, shape),
             (Self::Sub, _) => return scaled(&sum_to(dy, shape)?, -1.0),
-            (Self::Mul, _) if dy.shape() == shape => return dy.broadcast_mul(operand(1 - index)?),
+            (Self::Mul, _) if dy.shape() == shape => return product(dy, operand(1 - index)?),
             // In f32, since a term may overflow or vanish in f16 where the sum does not.
             (Self::Mul, _) => wide(dy)?.broadcast_mul(&wide(operand(1 - index)?)?)?,
             (Self::Div, 0) => wide(dy)?.broadcast_div(&wide(operand(1)?)?)?,
@@ -59,6 +60,14 @@ impl Binary {
         };
         narrowed(sum_to(&terms, shape)?, dy.dtype())
     }
+}
+
+/// candle's kernel takes an element at a time, so it is only for operands that need broadcasting.
+fn product(a: &Tensor, b: &Tensor) -> Result<Tensor> {
+    if a.shape() != b.shape() {
+        return a.broadcast_mul(b);
+    }
+    pointwise::map(Op::Mul, &[a, b]).map(|[product]| product.into_tensor())
 }
 
 /// The shape that two operands broadcast to.
@@ -105,7 +114,7 @@ pub fn binary(op: Binary, a: &Tensor, b: &Tensor) -> Result<Tensor> {
     let apply = match op {
         Binary::Add => Tensor::broadcast_add,
         Binary::Sub => Tensor::broadcast_sub,
-        Binary::Mul => Tensor::broadcast_mul,
+        Binary::Mul => product,
         Binary::Div => Tensor::broadcast_div,
     };
     let is_read = |operand: usize| (0..2).any(|index| wants_grad(inputs[index]) && op.reads(index)[operand]);

@@ -111,6 +111,13 @@ pub fn dense(tensor: &Tensor) -> Result<Tensor> {
         return super::channels::to_first(tensor);
     }
     super::check_copyable(tensor, "a view")?;
+    #[cfg(feature = "cuda")]
+    if let Device::Cuda(gpu) = tensor.device()
+        && super::check_dtype(tensor.dtype(), "").is_ok()
+        && let Some(copy) = super::cuda::strided::copy_rows(&super::cuda::Gpu::new(gpu), tensor)?
+    {
+        return Ok(copy);
+    }
     if on_gpu && !layout.is_contiguous() {
         // candle's strided copy counts in 32 bits, and would wrap around in silence.
         let spans = layout.dims().iter().zip(layout.stride());

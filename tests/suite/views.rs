@@ -13,6 +13,7 @@ use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{Rng, SeedableRng};
 
 on_each_device!(
+    a_copy_of_a_view_has_its_values,
     random_graphs_give_the_gradients_of_stock_ops,
     heads_are_laid_out_with_no_stock_edge,
     views_of_images,
@@ -188,5 +189,26 @@ fn a_sequence_is_taken_a_step_at_a_time(device: &Device) -> Result<()> {
     let state =
         (1..steps).try_fold(all.narrow(1, 0, 1)?, |state, step| state.fused_add(&all.narrow(1, step, 1)?))?;
     assert_eq!(values(grad(&backward(&state, &state.ones_like()?)?, &xs)), vec![3.0; 2 * steps]);
+    Ok(())
+}
+
+fn a_copy_of_a_view_has_its_values(device: &Device) -> Result<()> {
+    use candle_apex::ops::Fused;
+    let views = |base: Tensor| -> candle_core::Result<_> {
+        Ok([
+            base.transpose(1, 2)?,
+            base.permute((2, 0, 1, 3))?.narrow(0, 1, 5)?.narrow(3, 8, 16)?,
+            base.flatten_to(2)?.narrow(1, 4, 8)?,
+            base.narrow(1, 2, 1)?.broadcast_as((3, 4, 7, 24))?,
+            base.reshape((3, 5, 7, 3, 8))?.transpose(0, 3)?,
+            base.narrow(3, 0, 6)?,
+        ])
+    };
+    for dtype in DTYPES {
+        let on = |device| anyhow::Ok(views(random(&[3, 5, 7, 24], 1, dtype, device)?)?);
+        for (view, on_host) in on(device)?.iter().zip(on(&Device::Cpu)?) {
+            assert_eq!(values(&view.fused_contiguous()?), values(&on_host), "{:?}", view.layout());
+        }
+    }
     Ok(())
 }

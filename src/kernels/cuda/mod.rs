@@ -51,6 +51,7 @@ pub mod sgd;
 pub mod softmax;
 pub mod spans;
 pub mod step;
+pub mod strided;
 pub mod table;
 pub mod transfer;
 

@@ -1,6 +1,6 @@
 use super::error::LoadReport;
 use super::export::{Rename, Test};
-use super::source::Source;
+use super::source::{Source, read_together};
 use super::weight_file::WeightFile;
 use super::{index, workers};
 use crate::param::MixedVarMap;
@@ -131,8 +131,15 @@ impl<'a> Import<'a> {
             |(parameter, source)| source.file.read_into(source.name, &parameter.shard, &parameter.var),
         )?;
         direct.iter().try_for_each(|(parameter, _)| parameter.master().reset_to(&parameter.var))?;
-        for (parameter, source) in converted {
+        let (quantized, others): (Vec<_>, Vec<_>) =
+            converted.into_iter().partition(|(parameter, _)| parameter.quantized().is_some());
+        for (parameter, source) in others {
             parameter.set_value(&source.read_narrowed()?)?;
+        }
+        for batch in quantized.chunks(workers::count()) {
+            let values =
+                read_together(batch.iter().map(|(parameter, source)| (*source, parameter.var.device())))?;
+            batch.iter().zip(values).try_for_each(|((parameter, _), value)| parameter.set_value(&value))?;
         }
         Ok(report)
     }

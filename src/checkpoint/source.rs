@@ -1,8 +1,10 @@
 //! One tensor of a pretrained model's file: whether it fits a weight, and its values.
 
 use super::weight_file::WeightFile;
+use super::workers;
 use crate::check;
-use crate::state::Layout;
+use crate::kernels::device::empty;
+use crate::state::{Layout, Shard};
 use candle_core::{DType, Device, Result, Tensor};
 use safetensors::Dtype;
 
@@ -98,6 +100,29 @@ impl Source<'_> {
         let values = self.read()?;
         if values.dtype() == DType::F64 { values.to_dtype(DType::F32) } else { Ok(values) }
     }
+}
+
+/// The values of each source, in at most 32 bits. Those that need no converting are read at once, and to their devices.
+pub fn read_together<'a>(sources: impl Iterator<Item = (&'a Source<'a>, &'a Device)>) -> Result<Vec<Tensor>> {
+    let (mut values, mut unread) = (Vec::new(), Vec::new());
+    for (source, device) in sources {
+        match source.layout() {
+            Ok((dtype @ (DType::F32 | DType::F16 | DType::BF16), shape)) if !source.transposed => {
+                let value = empty(shape, dtype, device)?;
+                unread.push((source, value.clone()));
+                values.push(value);
+            }
+            _ => values.push(source.read_narrowed()?),
+        }
+    }
+    workers::wait_for(unread.iter().map(|(_, value)| value))?;
+    workers::for_each(
+        workers::count(),
+        unread.iter(),
+        |(_, value)| value,
+        |(source, value)| source.file.read_into(source.name, &Shard::whole(value.dims()), value),
+    )?;
+    Ok(values)
 }
 
 /// Of one shape, and on the host. It takes a part at a time, since a tied table may be large.

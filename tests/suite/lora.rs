@@ -22,6 +22,7 @@ on_each_device!(
     an_adapter_of_peft_gives_its_results,
     a_layer_is_the_sum_of_its_products,
     nf4_is_that_of_bitsandbytes,
+    an_import_is_quantized_as_its_values_are,
     an_export_has_the_adapters_merged,
     a_checkpoint_leaves_the_base_out_and_refuses_another,
     capture_and_recomputation_change_no_step,
@@ -135,6 +136,27 @@ fn nf4_is_that_of_bitsandbytes(device: &Device) -> Result<()> {
         embedding(4, 4, vars.var_builder(device).pp("b_proj"))?.forward(&tokens),
         &["b_proj.weight", "only a Linear"],
     );
+    Ok(())
+}
+
+/// More weights than are read at a time, in dtypes that need converting and that do not.
+fn an_import_is_quantized_as_its_values_are(device: &Device) -> Result<()> {
+    let (imported, set) = (map(Precision::F32, true), map(Precision::F32, true));
+    let (mut stored, file) = (std::collections::HashMap::new(), tempfile::NamedTempFile::new()?);
+    for (index, dtype) in (0..11).zip([DType::BF16, DType::F32, DType::F64, DType::F16].into_iter().cycle()) {
+        let (name, weight) = (format!("{index}_proj"), random(&[5, 40], index, dtype, &Device::Cpu)?);
+        for vars in [&imported, &set] {
+            linear_no_bias(40, 5, vars.var_builder(device).pp(&name))?;
+        }
+        let name = name + ".weight";
+        set.set(&name, &weight.to_dtype(DType::F32)?)?;
+        stored.insert(name, if index == 4 { weight.t()?.contiguous()? } else { weight });
+    }
+    candle_core::safetensors::save(&stored, &file)?;
+    checkpoint::Import::new().transpose(|name| name.starts_with('4')).load(&file, &imported)?;
+    for name in stored.keys() {
+        assert_exact(&values(&imported.master(name)?), &values(&set.master(name)?));
+    }
     Ok(())
 }
 

@@ -3,7 +3,7 @@
 use crate::small_run::*;
 use crate::support::*;
 use anyhow::Result;
-use candle_apex::amp::Precision;
+use candle_apex::amp::{MixedVarMap, Precision};
 use candle_apex::checkpoint;
 use candle_apex::optim::*;
 use candle_core::{DType, Device};
@@ -84,17 +84,19 @@ fn version_1_has_every_algorithm(device: &Device) -> Result<()> {
         .try_for_each(|(index, optimizer): (u8, _)| load(&mut [(&index.to_string(), &mut **optimizer)]))
 }
 
-/// The folder is of this model after one such step on four ranks, with `heads("qkv", 2, 3)` and `rows("out")` split over two,
+/// The folder is of this model after one step on four ranks, with `heads("qkv", 2, 3)` and `rows("out")` split over two,
 /// and a sharded block around both layers.
+pub fn model_of_version_2(seed: u64, device: &Device) -> Result<(FusedAdam, MixedVarMap)> {
+    let vars = MixedVarMap::new(Precision::Bf16).seed(seed);
+    let vb = vars.var_builder(device);
+    candle_apex::linear(3, 12, vb.pp("qkv"))?;
+    candle_apex::linear(4, 3, vb.pp("out"))?;
+    Ok((FusedAdam::for_vars(&vars, AdamConfig::new(0.1))?, vars))
+}
+
 fn version_2_still_loads(device: &Device) -> Result<()> {
-    let build = |seed: u64| {
-        let vars = candle_apex::amp::MixedVarMap::new(Precision::Bf16).seed(seed);
-        let vb = vars.var_builder(device);
-        candle_apex::linear(3, 12, vb.pp("qkv"))?;
-        candle_apex::linear(4, 3, vb.pp("out"))?;
-        anyhow::Ok((FusedAdam::for_vars(&vars, AdamConfig::new(0.1))?, vars))
-    };
-    let ((mut expected, vars), (mut optimizer, mut loaded)) = (build(0)?, build(1)?);
+    let (mut expected, vars) = model_of_version_2(0, device)?;
+    let (mut optimizer, mut loaded) = model_of_version_2(1, device)?;
     let weights = vars.all_vars();
     expected.step(&store(weights.iter().map(|var| (var, var.as_detached_tensor()))))?;
     let folder = std::path::Path::new("tests/fixtures/checkpoint-v2");

@@ -2,16 +2,18 @@
 //!
 //! `FUZZ_CASES` sets a longer run.
 
+use crate::checkpoint_versions::model_of_version_2;
 use crate::small_run::{ALGORITHMS, Run};
 use crate::support::*;
 use anyhow::Result;
 use candle_apex::amp::Precision;
-use candle_apex::checkpoint::{self, BadFile, Export, Import};
+use candle_apex::checkpoint::{self, BadFile, Export, Import, Stateful};
 use candle_core::{DType, Device};
 use rand::rngs::StdRng;
 use rand::seq::{IndexedRandom, IteratorRandom};
 use rand::{Rng, SeedableRng};
 use serde_json::{Map, Value, json};
+use std::path::Path;
 
 const WORDS: [&str; 16] = [
     "",
@@ -94,15 +96,36 @@ fn seal(header: &mut Map<String, Value>) -> Option<()> {
     Some(())
 }
 
-fn damaged(good: &[u8], sealed: bool, rng: &mut StdRng) -> Result<Vec<u8>> {
+fn rewritten(good: &[u8], change: impl FnOnce(&mut Map<String, Value>)) -> Result<Vec<u8>> {
     let end = 8 + u64::from_le_bytes(good.as_chunks().0[0]) as usize;
-    let mut header: Map<String, Value> = serde_json::from_slice(&good[8..end])?;
-    for _ in 0..rng.random_range(1..3) {
-        mutate(&mut header, rng);
-    }
-    sealed.then(|| seal(&mut header));
+    let mut header = serde_json::from_slice(&good[8..end])?;
+    change(&mut header);
     let header = serde_json::to_vec(&header)?;
     Ok([&(header.len() as u64).to_le_bytes(), &header[..], &good[end..]].concat())
+}
+
+fn damaged(good: &[u8], sealed: bool, rng: &mut StdRng) -> Result<Vec<u8>> {
+    rewritten(good, |header| {
+        for _ in 0..rng.random_range(1..3) {
+            mutate(header, rng);
+        }
+        sealed.then(|| seal(header));
+    })
+}
+
+/// Changes one number somewhere within it.
+fn renumber(value: &mut Value, rng: &mut StdRng) -> Option<()> {
+    match value {
+        Value::Object(fields) => renumber(fields.values_mut().choose(rng)?, rng),
+        Value::Array(items) => renumber(items.iter_mut().choose(rng)?, rng),
+        _ => {
+            let old = value.as_u64()?;
+            *value = json!(
+                [0, 1, old + 1, old.saturating_sub(1), 2 * old, 1 << 32, 1 << 63, u64::MAX].choose(rng)?
+            );
+            Some(())
+        }
+    }
 }
 
 #[test]
@@ -145,6 +168,56 @@ fn a_checkpoint_is_refused_whole_or_can_be_trained_from() -> Result<()> {
     }
     // Else the seal is wrong, and nothing past it was tried.
     assert!(accepted > cases(1800) / 10, "{accepted}");
+    Ok(())
+}
+
+#[test]
+fn a_part_that_misplaces_a_shard_is_refused_whole() -> Result<()> {
+    let (fixture, folder) = (Path::new("tests/fixtures/checkpoint-v2"), tempfile::tempdir()?);
+    let mut files = Vec::new();
+    for entry in std::fs::read_dir(fixture)? {
+        let entry = entry?;
+        files.push((folder.path().join(entry.file_name()), std::fs::read(entry.path())?));
+    }
+    files.sort();
+    let load = |path: Option<&Path>| {
+        let (mut optimizer, mut vars) = model_of_version_2(1, &Device::Cpu)?;
+        let mut parts: [(_, &mut dyn Stateful); 2] = [("model", &mut vars), ("optimizer", &mut optimizer)];
+        let loaded = path.map_or(Ok(()), |path| checkpoint::load(path, &mut parts));
+        anyhow::Ok((loaded, Vec::from_iter(vars.all_vars().iter().map(|var| whole_state(&optimizer, var)))))
+    };
+    let (before, saved) = (load(None)?.1, load(Some(fixture))?.1);
+    let (mut rng, mut accepted) = (StdRng::seed_from_u64(5), 0);
+    for case in 0..cases(600) {
+        files.iter().try_for_each(|(path, good)| std::fs::write(path, good))?;
+        let ((manifest, list), (part, good)) = (&files[0], &files[rng.random_range(1..files.len())]);
+        let text =
+            |header: &Map<_, Value>, key: &str| header["__metadata__"][key].as_str().unwrap().to_owned();
+        let (mut old, mut new) = Default::default();
+        let misplace = |header: &mut Map<_, _>| {
+            let mut shards = serde_json::from_str(&text(header, "shards")).unwrap();
+            renumber(&mut shards, &mut rng);
+            (old, header["__metadata__"]["shards"]) =
+                (text(header, "header_crc32"), json!(shards.to_string()));
+            seal(header);
+            new = text(header, "header_crc32");
+        };
+        std::fs::write(part, rewritten(good, misplace)?)?;
+        let name_it = |header: &mut Map<_, _>| {
+            header["__metadata__"]["parts"] = json!(text(header, "parts").replace(&old, &new));
+            seal(header);
+        };
+        std::fs::write(manifest, rewritten(list, name_it)?)?;
+
+        let (loaded, state) = load(Some(folder.path()))?;
+        accepted += usize::from(loaded.is_ok());
+        match loaded {
+            Ok(()) => assert!(state == saved, "case {case}"),
+            Err(error) => assert!(BadFile::find(&error).is_some() && state == before, "case {case}: {error}"),
+        }
+    }
+    // Some changes leave a number as it was, which shows that the seals hold.
+    assert!(before != saved && (1..cases(600) / 2).contains(&accepted), "{accepted}");
     Ok(())
 }
 

@@ -4,6 +4,7 @@ import argparse
 import json
 import math
 from html import escape
+from itertools import cycle
 from pathlib import Path
 
 WIDTH, LEFT, RIGHT = 760, 70, 740
@@ -31,7 +32,7 @@ def chart(series: Series, names: tuple[str, str], xs: range, ys: range) -> tuple
             text(LEFT - 8, y + 4, str(tick), "end"),
         ]
     shapes += [text(at(tick, 0)[0], 298, str(tick), "middle") for tick in xs]
-    for index, ((name, values), color) in enumerate(zip(series.items(), [BLUE, ORANGE, GREEN], strict=False)):
+    for index, ((name, values), color) in enumerate(zip(series.items(), cycle([BLUE, ORANGE, GREEN, GREY]))):
         stroke = 3 - 2 * index / max(1, len(series) - 1)
         points = " ".join("{:.1f},{:.1f}".format(*at(x, y)) for x, y in values)
         shapes.append(f'<polyline points="{points}" fill="none" stroke="{color}" stroke-width="{stroke}"/>')

@@ -231,7 +231,6 @@ fn capture_recomputation_and_resuming_change_no_bit(device: &Device) -> Result<(
         assert_within(&losses[..3], &in_bf16[..3], (0.01, 0.0), "the first losses");
         // They fall by a tenth in a step, so a small lead shows.
         assert_within(&losses, &in_bf16, (0.15, 0.0), "the losses");
-        eprintln!("{:?}", Vec::from_iter(losses.iter().zip(&in_bf16).map(|(a, b)| format!("{a:.3}/{b:.3}"))));
 
         let (mut first, mut resumed) = (new()?, new()?);
         first.train(0..7, device)?;

@@ -19,6 +19,8 @@ fn model_folder() -> Result<(tempfile::TempDir, DecoderConfig)> {
     let folder = crate::tokenizers::recorded()?["brackets"].folder()?;
     let mut json: Value = serde_json::from_slice(&std::fs::read(fixture("gemma3/config.json"))?)?;
     json["vocab_size"] = 400.into();
+    // So that two ranks can split them.
+    json["num_key_value_heads"] = 2.into();
     std::fs::write(folder.path().join("config.json"), json.to_string())?;
     let (config, vars) = (DecoderConfig::from_json(&json.to_string())?, MixedVarMap::new(Precision::F32));
     Decoder::new(&config, vars.var_builder(&Device::Cpu))?;

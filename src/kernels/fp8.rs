@@ -2,7 +2,7 @@
 //!
 //! The CPU rounds to the same values, and keeps them in f32 with the scale undone.
 
-use super::gemm::Factor;
+use super::gemm::{self, Factor};
 use super::pointwise::{Op, map};
 use super::{Output, cpu};
 use candle_core::{Device, Result, Tensor};
@@ -99,17 +99,15 @@ pub fn cast(matrices: &[Tensor], join: Join, format: Format, ways: Ways) -> Resu
 
 /// The rows of `silu(gate) · up`, which a GPU never writes in its own dtype.
 pub fn swiglu(gate_up: &[Tensor; 2]) -> Result<Cast> {
-    let [gate, up] = gate_up;
-    match gate.device() {
+    match gate_up[0].device() {
         #[cfg(feature = "cuda")]
         Device::Cuda(gpu) => super::cuda::fp8::swiglu(&super::cuda::Gpu::new(gpu), gate_up),
-        _ => cpu_swiglu(gate, up, Ways { rows: true, columns: false }),
+        _ => cpu_swiglu(gate_up, Ways { rows: true, columns: false }),
     }
 }
 
-fn cpu_swiglu(gate: &Tensor, up: &Tensor, ways: Ways) -> Result<Cast> {
-    let [value] = map(Op::SiluMul, &[gate, up])?.map(Output::into_tensor);
-    cpu::fp8::cast(&[value], Join::SideBySide, Format::E4m3, ways)
+fn cpu_swiglu(gate_up: &[Tensor; 2], ways: Ways) -> Result<Cast> {
+    cpu::fp8::cast(&[gemm::swiglu(gate_up)?], Join::SideBySide, Format::E4m3, ways)
 }
 
 /// What SwiGLU's backward needs of its forward pass, and what it is to give.
@@ -132,7 +130,7 @@ impl SwigluBackward<'_> {
             Device::Cuda(gpu) => super::cuda::fp8::swiglu_backward(&super::cuda::Gpu::new(gpu), self),
             _ => {
                 let grads = map::<2>(Op::SiluMulBackward, &[gate, up, self.grad])?.map(Output::into_tensor);
-                let value = cpu_swiglu(gate, up, Ways { rows: false, columns: self.wants_value })?;
+                let value = cpu_swiglu(self.gate_up, Ways { rows: false, columns: self.wants_value })?;
                 Ok([value, cpu::fp8::cast(&grads, Join::SideBySide, Format::E5m2, self.grads)?])
             }
         }

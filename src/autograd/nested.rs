@@ -7,7 +7,7 @@ use super::nodes::{attach_many, join, sources_of};
 use super::pass::{self, Late, Pass, Root};
 use super::sources::Source;
 use crate::check::Pair;
-use crate::kernels::{Output, dense, device::copy_of};
+use crate::kernels::Output;
 use crate::version;
 use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor};
@@ -74,12 +74,8 @@ pub fn nest(
         }
         Ok(ids.iter().map(|&id| found.get_id(id).cloned()).collect())
     };
-    let values = outputs.iter().map(copy).collect::<Result<_>>()?;
+    let values = outputs.iter().map(Output::copy).collect::<Result<_>>()?;
     join(sources, stand_ins.iter().map(|known| &known.outer), values, |_| backward)
-}
-
-fn copy(tensor: &Tensor) -> Result<Output> {
-    Output::take(copy_of(&dense(tensor)?, tensor.device())?)
 }
 
 /// Copies that start a graph of their own, from a variable that nothing reads. Copies that were variables themselves would
@@ -87,7 +83,7 @@ fn copy(tensor: &Tensor) -> Result<Output> {
 fn cut_off(tensors: &[&Tensor]) -> Result<(Option<Tensor>, Vec<Tensor>)> {
     let Some(first) = tensors.first() else { return Ok((None, Vec::new())) };
     let anchor = Output::unread_scalar(first.device())?.into_variable();
-    let copies = tensors.iter().map(|tensor| copy(tensor)).collect::<Result<_>>()?;
+    let copies = tensors.iter().map(|tensor| Output::copy(tensor)).collect::<Result<_>>()?;
     let copies =
         attach_many(&[Some(&anchor)], &[], copies, |_: &[Option<Tensor>], _: &[bool]| Ok(vec![None]))?;
     Ok((Some(anchor), copies))

@@ -8,7 +8,7 @@ use super::pass::Pass;
 use super::recording::Recording;
 use crate::check::{self, Pair};
 use crate::kernels::channels::are_last;
-use crate::kernels::{Output, dense, device::copy_of};
+use crate::kernels::{Output, dense};
 use crate::param::Buffers;
 use crate::random::{self, Tape};
 use crate::version::{self, serial};
@@ -60,8 +60,7 @@ pub fn recompute(
         )?;
     }
     // Copies, since an output may share its storage with an input or a weight.
-    let own = |output: &Tensor| Output::take(copy_of(&dense(output)?, output.device())?);
-    let values = outputs.iter().map(own).collect::<Result<Vec<_>>>()?;
+    let values = outputs.iter().map(Output::copy).collect::<Result<Vec<_>>>()?;
 
     let mut sources = sources_of(inputs.iter().chain(&variables).map(Some))?;
     sources.extend(activations.iter().map(|(_, source)| Some(source.clone())));

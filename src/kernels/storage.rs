@@ -28,6 +28,11 @@ impl Output {
         Ok(Self { storage: super::device::allocate(device, DType::F32, 1)?, shape: ().into() })
     }
 
+    /// A dense copy, of a tensor whose storage others may use.
+    pub fn copy(tensor: &Tensor) -> Result<Self> {
+        Self::take(super::device::copy_of(&dense(tensor)?, tensor.device())?)
+    }
+
     /// Takes the storage of a tensor that was just computed.
     ///
     /// The tensor must be contiguous from the start of its storage, and nothing else may use that

@@ -8,6 +8,7 @@ use crate::state::Saver;
 use crate::stateful;
 use candle_core::{Result, bail};
 use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
 
 const FORMAT: (&str, &str) = ("format", "candle-apex");
@@ -43,6 +44,11 @@ impl Managed {
             healthy: file.metadata.get(HEALTHY).is_none_or(|healthy| healthy == "true"),
         })
     }
+}
+
+/// For a run, or a sharded save.
+pub fn new_id() -> String {
+    format!("{:016x}", RandomState::new().hash_one(std::process::id()))
 }
 
 /// Files from before runs were named are of one run for each folder.

@@ -1,7 +1,7 @@
 use super::error::cannot;
 use super::folder::{Folder, WriterLock};
 use super::save::Contents;
-use super::{Stateful, atomic_file, load, workers};
+use super::{Stateful, atomic_file, format, load, workers};
 use crate::error::{self, panic_message};
 use crate::kernels::graph::between_captures;
 use crate::kernels::transfer::finish_thread;
@@ -9,7 +9,6 @@ use crate::param::Findings;
 use crate::state::{Lineage, Origin};
 use crate::stateful::coordinator_of;
 use candle_core::{Result, bail};
-use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
 use std::thread::JoinHandle;
 
@@ -181,11 +180,7 @@ impl Manager {
             self.lock = self.folder.lock(continues || self.own_step.is_some())?;
         }
         // A run that goes on in another folder gets a new id there, since several may start from one checkpoint.
-        Ok(self
-            .run
-            .clone()
-            .or(continued)
-            .unwrap_or_else(|| format!("{:016x}", RandomState::new().hash_one(std::process::id()))))
+        Ok(self.run.clone().or(continued).unwrap_or_else(format::new_id))
     }
 
     /// Copies `parts`, and saves the copy on another thread while training goes on.

@@ -9,7 +9,6 @@ use super::format;
 use candle_core::{Result, bail};
 use serde::{Deserialize, Serialize};
 use std::fs;
-use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
 
 const MANIFEST: &str = "manifest.safetensors";
@@ -55,7 +54,7 @@ pub fn is_unfinished(path: &Path) -> bool {
 
 /// Makes the folder, and returns a name for this save. A file that was at `path` becomes the folder's manifest.
 pub fn begin(path: &Path) -> Result<String> {
-    let save = format!("{:016x}", RandomState::new().hash_one(std::process::id()));
+    let save = format::new_id();
     if path.is_dir() && !is_folder_of_parts(path) && !is_unfinished(path) {
         bail!(
             "cannot write {}: it is a folder with other files; give a path of the checkpoint's own",

@@ -25,7 +25,7 @@ pub use failed::RankFailed;
 pub use group::Group;
 pub use mesh::{Axis, Mesh};
 pub use start::WorldConfig;
-pub use transport::{Op, Pending};
+pub use transport::{Op, Pending, parts_of};
 pub use world::{World, or_fail, zero_with_graph};
 
 use transport::Transport;

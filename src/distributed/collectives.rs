@@ -2,7 +2,7 @@
 
 use crate::autograd::{attach, no_grad, only, span};
 use crate::check;
-use crate::comm::{Axis, Group, Op, World};
+use crate::comm::{Axis, Group, Op, World, parts_of};
 use crate::kernels::device::{copy_of, empty};
 use crate::kernels::{self, Output, dense};
 use crate::ops::Fused;
@@ -277,11 +277,9 @@ impl Parts {
         if self.are_in_line() {
             return line.reshape(&self.shape[..]);
         }
-        let (mut parts, mut start) = (Vec::new(), 0);
-        for (member, len) in self.lengths().into_iter().enumerate() {
-            parts.push(line.narrow(0, start, len)?.reshape(self.shape_of(member))?);
-            start += len;
-        }
+        let parts = parts_of(line, &self.lengths())?.into_iter().enumerate();
+        let parts =
+            parts.map(|(member, part)| part.reshape(self.shape_of(member))).collect::<Result<Vec<_>>>()?;
         match kernels::check_dtype(line.dtype(), "") {
             Ok(()) => no_grad(|| Tensor::fused_cat(&parts, self.dim)),
             Err(_) => Tensor::cat(&parts, self.dim)?.contiguous(),

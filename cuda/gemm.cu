@@ -1,4 +1,4 @@
-// Hopper's products for what cuBLASLt has no call for: several weights or terms at once, and SwiGLU on the sums.
+// Hopper's products for what cuBLASLt has no call for: several weights or terms at once, and rope or an activation on the sums.
 //
 // Blocks stay on their multiprocessors and take square after square. The order of each sum is fixed.
 #include "gemm/args.cuh"
@@ -85,6 +85,7 @@ __device__ __forceinline__ void gemm(const GemmArgs& args) {
 
 BOTH(linear, true, PLAIN)
 BOTH(linear_backward, false, PLAIN)
+BOTH(rope, true, ROPE)
 BOTH(swiglu, true, SWIGLU)
 BOTH(swiglu_backward, false, SWIGLU_BACKWARD)
 #endif

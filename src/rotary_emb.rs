@@ -96,6 +96,21 @@ impl Rope {
         rotate("rope_flat", xs, self, Order::Flat { heads })
     }
 
+    /// [`forward_flat`](Self::forward_flat) for a tensor of this shape that does not exist yet, and will be `like` this one.
+    pub(crate) fn plan_flat(
+        &self,
+        op: &str,
+        like: &Tensor,
+        shape: &[usize],
+        heads: usize,
+    ) -> Result<kernels::rope::Rope> {
+        plan(op, like, shape, self, Order::Flat { heads })
+    }
+
+    pub(crate) fn tables(&self) -> [&Tensor; 2] {
+        [&self.cos, &self.sin]
+    }
+
     fn check_tables(&self, op: &str) -> Result<()> {
         let Self { cos, sin, .. } = self;
         Pair { op, given: ("sin", sin), like: ("cos", cos) }.same_shape()?.same_dtype()?.same_device()?;
@@ -115,12 +130,21 @@ enum Order {
 
 fn rotate(op: &str, xs: &Tensor, rope: &Rope, order: Order) -> Result<Tensor> {
     let _span = span("rope", xs);
+    let (reads, rope) = (rope.tables().map(Some), plan(op, xs, xs.dims(), rope, order)?);
+    let y = rope.apply(xs, 1.0)?;
+    let backward = move |grads: &[Option<Tensor>], _: &[bool]| {
+        Ok(vec![Some(rope.apply(only(grads)?, -1.0)?.into_tensor())])
+    };
+    attach(&[Some(xs)], &reads, [y], |_| backward).map(|[y]| y)
+}
+
+fn plan(op: &str, like: &Tensor, shape: &[usize], rope: &Rope, order: Order) -> Result<kernels::rope::Rope> {
     let &Rope { ref cos, ref sin, interleaved, partial, is_placed } = rope;
-    kernels::check_supported(xs, format_args!("{op}: the input"))?;
-    Pair { op, given: ("cos", cos), like: ("the input", xs) }.same_dtype_or_f32()?.same_device()?;
+    kernels::check_supported(like, format_args!("{op}: the input"))?;
+    Pair { op, given: ("cos", cos), like: ("the input", like) }.same_dtype_or_f32()?.same_device()?;
     rope.check_tables(op)?;
     let half = cos.dims().last().copied().unwrap_or(0);
-    let (batches, heads, times, size) = match (xs.dims(), order) {
+    let (batches, heads, times, size) = match (shape, order) {
         (&[batches, heads, times, size], Order::HeadsFirst)
         | (&[batches, times, heads, size], Order::TimeFirst) => (batches, heads, times, size),
         (&[batches, times, width], Order::Flat { heads }) if heads > 0 && width.is_multiple_of(heads) => {
@@ -145,7 +169,7 @@ fn rotate(op: &str, xs: &Tensor, rope: &Rope, order: Order) -> Result<Tensor> {
         bail!(
             "{op}: the positions have shape {:?} and the input {:?}; they must be [{batches}, {times}] or [{times}]",
             &cos.dims()[..cos.rank() - 1],
-            xs.dims()
+            shape
         );
     }
     if rows < Some(times) || size < 2 * half || (size > 2 * half && !partial) {
@@ -153,11 +177,11 @@ fn rotate(op: &str, xs: &Tensor, rope: &Rope, order: Order) -> Result<Tensor> {
             "{op}: cos has shape {:?} and the input {:?}; it must be [time, size/2] or [batch, time, size/2], for a size of \
              {size} and {times} times or more. Only `Rope::partial` takes a narrower one",
             cos.dims(),
-            xs.dims()
+            shape
         );
     }
     let (rows_per_time, rows_per_batch) = (if order == Order::HeadsFirst { 1 } else { heads }, heads * times);
-    let rope = kernels::rope::Rope {
+    Ok(kernels::rope::Rope {
         cos: dense(cos)?,
         sin: dense(sin)?,
         half,
@@ -166,10 +190,5 @@ fn rotate(op: &str, xs: &Tensor, rope: &Rope, order: Order) -> Result<Tensor> {
         times,
         rows_per_batch,
         interleaved,
-    };
-    let y = rope.apply(xs, 1.0)?;
-    let backward = move |grads: &[Option<Tensor>], _: &[bool]| {
-        Ok(vec![Some(rope.apply(only(grads)?, -1.0)?.into_tensor())])
-    };
-    attach(&[Some(xs)], &[Some(cos), Some(sin)], [y], |_| backward).map(|[y]| y)
+    })
 }

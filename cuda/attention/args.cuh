@@ -2,6 +2,7 @@
 #pragma once
 #include "../barrier.cuh"
 #include "../random.cuh"
+#include "../rope.cuh"
 #include "../spans.cuh"
 
 // A tensor as [batch, head, time, size], with strides in elements that are multiples of 8.
@@ -47,6 +48,7 @@ struct AttentionArgs {
   Visibility visibility;
   Mask mask;
   Dropout dropout;
+  Angles angles;  // Those by which q and k were rotated, if dq and dk are to be rotated back.
   u32 batches, heads, kv_heads, size;
   float scale, cap;  // No cap is 0.
   u32 slots;         // In the ring.

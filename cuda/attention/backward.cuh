@@ -94,6 +94,16 @@ __device__ __forceinline__ RowStats share_row_stats(const Block& block) {
   return stats;
 }
 
+// Takes the gradient of a block's rows back through rope. The heads then fill their tiles.
+template <class Block>
+__device__ __forceinline__ void rotate_back(Sums (&grads)[Block::PANELS], const Block& block) {
+  const Angles& angles = block.args.angles;
+  if (!angles.cos) return;
+  u64 rows[2];
+  each<2>([&](int half) { rows[half] = u64(block.batch) * angles.batch_rows + min(block.first + Sums::row(2 * half), block.rows - 1); });
+  rotate<Block::PANELS>(grads, angles, rows, -1);
+}
+
 template <class Variant>
 __device__ __forceinline__ void backward_q(const AttentionArgs& args) {
   constexpr int HEIGHT = Variant::HEIGHT;
@@ -125,6 +135,7 @@ __device__ __forceinline__ void backward_q(const AttentionArgs& args) {
     multiply_add(dq, dscores, k);
     await_products<0>(dq);
   }
+  rotate_back(dq, block);
   block.store(dq, {args.scale, args.scale}, 0, args.dq);
 }
 
@@ -172,8 +183,10 @@ __device__ __forceinline__ void backward_kv(const AttentionArgs& args) {
     if constexpr (VALUES) await_products<0>(dk, dv);
     else await_products<0>(dk);
   }
-  block.store(dk, {args.scale, args.scale}, 0, args.dk);
+  // The values' go first, which leaves registers for the angles.
   if (VALUES) block.store(dv, {scoring.kept_scale, scoring.kept_scale}, 1, args.dv);
+  rotate_back(dk, block);
+  block.store(dk, {args.scale, args.scale}, 0, args.dk);
 }
 
 template <class Variant>

@@ -1,6 +1,7 @@
 // What the products are given, and the order of their tiles. src/kernels/cuda/gemm.rs mirrors the first.
 #pragma once
 #include "../barrier.cuh"
+#include "../rope.cuh"
 
 constexpr int MAX_TERMS = 4, MAX_PARTS = 3, MAX_RIGHTS = 6;
 
@@ -13,10 +14,13 @@ struct GemmArgs {
   int columns[MAX_PARTS];
   int rows, terms, parts;
   u32 written;  // A bit for each output that is wanted.
+  int head_size;
+  Angles angles;
 };
 
 enum Epilogue {
   PLAIN,            // An output for each part.
+  ROPE,             // The same, with the heads of the first two parts rotated.
   SWIGLU,           // The two parts are gate and up. The outputs are those, and silu(gate) · up.
   SWIGLU_BACKWARD,  // The one part is that product's gradient, and the inputs are gate and up. The outputs are their gradients, and the product.
 };
@@ -32,10 +36,11 @@ template <Epilogue EPILOGUE>
 struct Squares {
   // The columns of one part in a square.
   static constexpr int WIDTH = EPILOGUE == SWIGLU ? SQUARE_SIDE / 2 : SQUARE_SIDE;
+  static constexpr bool BY_PART = EPILOGUE == PLAIN || EPILOGUE == ROPE;
 
   const GemmArgs& args;
   const int down = (args.rows + SQUARE_SIDE - 1) / SQUARE_SIDE;
-  const int across = EPILOGUE == PLAIN ? across_part(0) + across_part(1) + across_part(2) : across_part(0);
+  const int across = BY_PART ? across_part(0) + across_part(1) + across_part(2) : across_part(0);
 
   __device__ __forceinline__ int across_part(int part) const { return (args.columns[part] + WIDTH - 1) / WIDTH; }
 
@@ -46,7 +51,7 @@ struct Squares {
     for (u32 index = blockIdx.x / CLUSTER; index < down * across; index += gridDim.x / CLUSTER) {
       const u32 band = index / (BAND * across), within = index - band * BAND * across, height = min(BAND, down - int(band) * BAND);
       int column = band % 2 ? across - 1 - within / height : within / height, part = 0;
-      if (EPILOGUE == PLAIN) {
+      if (BY_PART) {
         each<MAX_PARTS - 1>([&](int i) {
           if (part == i && column >= across_part(i)) column -= across_part(i), ++part;
         });

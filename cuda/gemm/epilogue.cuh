@@ -44,24 +44,47 @@ struct Writer {
 };
 
 template <class T>
-__device__ __forceinline__ Panel<T> with_bias(Sums& sums, const GemmArgs& args, int part, int column) {
+__device__ __forceinline__ void add_bias(Sums& sums, const GemmArgs& args, int part, int column) {
   if (const void* bias = args.biases[part]) {
     each<8>([&](int n) {
       const auto pair = Pack<T, 2>::load(bias, min(column + Sums::column(4 * n), args.columns[part] - 2));
       each<4>([&](int i) { sums[4 * n + i] += pair[i % 2]; });
     });
   }
+}
+
+template <class T>
+__device__ __forceinline__ Panel<T> with_bias(Sums& sums, const GemmArgs& args, int part, int column) {
+  add_bias<T>(sums, args, part, column);
   return Panel<T>::round(sums.values);
+}
+
+// A square starts with a head, since each head size divides its side.
+__device__ __forceinline__ void rotate_heads(Sums (&sums)[PANELS], const GemmArgs& args, int row) {
+  u64 rows[2];
+  each<2>([&](int half) {
+    const u32 token = min(row + int(lane()) / 4 + 8 * half, args.rows - 1), batch = token / args.angles.times;
+    rows[half] = u64(batch) * args.angles.batch_rows + (token - batch * args.angles.times);
+  });
+  if (args.head_size == TILE) rotate<1>(sums, args.angles, rows, 1);
+  else if (args.head_size == 2 * TILE) rotate<2>(sums, args.angles, rows, 1);
+  else rotate<4>(sums, args.angles, rows, 1);
 }
 
 // `row` is the warp's first, and `within` the same within the block.
 template <class T, Epilogue EPILOGUE>
 __device__ __forceinline__ void finish(Sums (&sums)[PANELS], Ring& ring, Writer& writer, Square square, int row, u32 within) {
   const GemmArgs& args = writer.args;
+  if constexpr (EPILOGUE == ROPE) {
+    each<PANELS>([&](int n) { add_bias<T>(sums[n], args, square.part, square.column + n * TILE); });
+    if (square.part < 2) rotate_heads(sums, args, row);
+  }
   each<EPILOGUE == SWIGLU ? PANELS / 2 : PANELS>([&](int n) {
     const int column = square.column + n * TILE;
     if constexpr (EPILOGUE == PLAIN) {
       writer.write(with_bias<T>(sums[n], args, square.part, column), square.part, row, column);
+    } else if constexpr (EPILOGUE == ROPE) {
+      writer.write(Panel<T>::round(sums[n].values), square.part, row, column);
     } else if constexpr (EPILOGUE == SWIGLU) {
       // From the rounded values, which are what backward will have.
       const Panel<T> gate = with_bias<T>(sums[n], args, 0, column), up = with_bias<T>(sums[n + 2], args, 1, column);

@@ -1,6 +1,7 @@
 //! What attention does to its scores, and the kernels that GPUs have for all of it.
 
 use super::random::Dropout;
+use super::rope::Rope;
 use super::spans::Visibility;
 use candle_core::{DType, Result, Tensor};
 
@@ -32,6 +33,18 @@ pub struct Flash<'a> {
     pub out: &'a Tensor,
 }
 
+/// What backward is given, and what it writes.
+#[cfg_attr(not(feature = "cuda"), expect(dead_code))]
+pub struct FlashGrads<'a> {
+    /// As forward returned it.
+    pub lse: &'a Tensor,
+    pub dout: &'a Tensor,
+    /// Views like those of q, k and v.
+    pub grads: &'a [Tensor; 3],
+    /// One that suits tiles, through which the gradients of q and k are taken back.
+    pub rope: Option<&'a Rope>,
+}
+
 /// Whether the kernels can take this. If not, attention goes through matrix products and the softmax.
 pub fn supports(q: &Tensor, scoring: &Scoring) -> Result<bool> {
     let (size, [batches, heads, queries, keys]) = (q.dims4()?.3, scoring.shape());
@@ -61,12 +74,11 @@ impl Flash<'_> {
         }
     }
 
-    /// Writes `grads`, which are views like `qkv`.
-    pub fn backward(&self, lse: &Tensor, dout: &Tensor, grads: &[Tensor; 3]) -> Result<()> {
+    pub fn backward(&self, grads: &FlashGrads) -> Result<()> {
         match self.out.device() {
             #[cfg(feature = "cuda")]
             candle_core::Device::Cuda(gpu) => {
-                super::cuda::attention::backward(&super::cuda::Gpu::new(gpu), self, lse, dout, grads)
+                super::cuda::attention::backward(&super::cuda::Gpu::new(gpu), self, grads)
             }
             other => Err(super::unsupported(other)),
         }

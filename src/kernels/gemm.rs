@@ -1,4 +1,4 @@
-//! The products of linear layers that work together: several that share an input, sums of several, and SwiGLU on them.
+//! The products of linear layers that work together: several that share an input, sums of several, and rope or an activation on them.
 //!
 //! Hopper has one kernel for each. Elsewhere, and where that would be slower, they are put together from plain products.
 
@@ -7,6 +7,7 @@ use super::device::empty;
 use super::fp8::Scale;
 use super::matmul::{Product, narrowed, result_dtype};
 use super::pointwise::{Op, map};
+use super::rope::Rope;
 use candle_core::{DType, Result, Tensor};
 
 /// One side of a product, as `[rows or columns of the result, depth]`: an `operand`, or FP8 with its depth contiguous.
@@ -72,6 +73,7 @@ pub struct Gemm {
 #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
 pub enum Epilogue<'a> {
     Plain,
+    Rope(&'a Rope),
     Swiglu { keeps_parts: bool },
     SwigluBackward { gate_up: &'a [Tensor; 2], wants_value: bool },
 }
@@ -105,6 +107,20 @@ impl Gemm {
     /// The only part.
     pub fn run_one(&self) -> Result<Tensor> {
         Ok(self.run()?.remove(0))
+    }
+
+    /// The parts, with the first two rotated. Their ropes differ only in the number of heads.
+    pub fn rotated(&self, ropes: &[Rope; 2]) -> Result<Vec<Tensor>> {
+        if ropes[0].suits_tiles()
+            && let Some(parts) = self.fused(Epilogue::Rope(&ropes[0]))?
+        {
+            return Ok(parts.into_iter().flatten().collect());
+        }
+        let mut parts = self.run()?;
+        for (part, rope) in parts.iter_mut().zip(ropes) {
+            *part = rope.apply(part, 1.0)?.into_tensor();
+        }
+        Ok(parts)
     }
 
     /// Takes the two parts as gate and up. Gives `silu(gate) · up`, and the parts if they are to be kept.

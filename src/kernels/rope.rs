@@ -1,7 +1,7 @@
 //! Rotary position embedding.
 
 use super::{Output, dense, device};
-use candle_core::{Result, Tensor};
+use candle_core::{DType, Result, Tensor};
 
 /// A rotation of the first `2·half` elements of vectors. Vector `r` is at time `(r / rows_per_time) % times`.
 #[derive(Clone)]
@@ -27,6 +27,12 @@ impl Rope {
             on_device!(x.device(), rope::rotate(self, &x, direction, &mut y))?;
         }
         Ok(y)
+    }
+
+    /// Whether a GPU's products and attention can do it on their sums. That takes whole heads that fill their tiles.
+    pub fn suits_tiles(&self) -> bool {
+        let is_whole = self.size == 2 * self.half && matches!(self.size, 64 | 128 | 256);
+        is_whole && !self.interleaved && self.cos.dtype() == DType::F32
     }
 
     pub(super) fn angle_batch_stride(&self) -> usize {

@@ -1,6 +1,7 @@
-use crate::ops::linear::{Layer, forward_all, forward_swiglu, linear as plain_linear};
-use crate::ops::{Fused, Gelu, silu_mul};
+use crate::ops::linear::{Layer, forward_all, forward_attention, forward_swiglu, linear as plain_linear};
+use crate::ops::{Attention, Fused, Gelu, silu_mul};
 use crate::param::{Adapted, LayerPart, Marks, Style, suits_fp8};
+use crate::rotary_emb::Rope;
 use candle_core::{Module, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 use std::sync::Arc;
@@ -91,6 +92,27 @@ impl Linear {
         let results =
             layers.iter().zip(own).map(|(layer, own)| layer.finish(own)).collect::<Result<Vec<_>>>()?;
         Ok(std::array::from_fn(|index| results[index].clone()))
+    }
+
+    /// `attention` on `rope(q(xs))`, `rope(k(xs))` and `v(xs)`, from `[batch, time, width]` to `[batch, time, heads·size]`.
+    ///
+    /// On a GPU, rope is part of attention's backward, and on Hopper of the product in forward too. That takes f32
+    /// tables, and whole heads of 64, 128 or 256 that are not interleaved.
+    pub fn forward_attention(
+        qkv: [&Self; 3],
+        xs: &Tensor,
+        rope: &Rope,
+        attention: &Attention,
+    ) -> Result<Tensor> {
+        let first = qkv[0];
+        let is_like_first =
+            |layer: &&Self| layer.style() == first.style() && layer.is_fp8() == first.is_fp8();
+        let keeps_results = !matches!(first.style(), Some(Style::Rows | Style::Vocabulary));
+        if keeps_results && qkv.iter().all(is_like_first) && attention.learned_mask().is_none() {
+            return forward_attention(qkv.map(|layer| &layer.layer), &first.input(xs)?, rope, attention);
+        }
+        let ([q, k, v], [heads, kv_heads]) = (Self::forward_all(qkv, xs)?, attention.heads());
+        attention.forward(&rope.forward_flat(&q, heads)?, &rope.forward_flat(&k, kv_heads)?, &v)
     }
 
     /// `down(silu(gate(xs)) · up(xs))`, the MLP of a Llama. It keeps a third less for backward than the separate calls,

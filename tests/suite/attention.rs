@@ -10,7 +10,7 @@ use candle_core::{DType, Device, Tensor, Var};
 on_each_device!(every_size_and_layout, padding_and_masks, very_large_scores, bad_input_is_refused);
 
 /// `[batch, heads, time, size]` in and out. `keep` and `bias` broadcast to the scores.
-fn reference(qkv: &[Tensor], causal: bool, keep: &Tensor, bias: &Tensor) -> candle_core::Result<Tensor> {
+pub fn reference(qkv: &[Tensor], causal: bool, keep: &Tensor, bias: &Tensor) -> candle_core::Result<Tensor> {
     let ((_, heads, queries, size), (_, kv_heads, keys, _)) = (qkv[0].dims4()?, qkv[1].dims4()?);
     let serving = Tensor::from_iter((0..heads).map(|head| (head / (heads / kv_heads)) as u32), &Device::Cpu)?;
     let [k, v] = [&qkv[1], &qkv[2]].map(|x| x.contiguous()?.index_select(&serving, 1));
@@ -20,11 +20,11 @@ fn reference(qkv: &[Tensor], causal: bool, keep: &Tensor, bias: &Tensor) -> cand
     masked_softmax(&scores, &keep)?.matmul(&v?)
 }
 
-fn constant(value: f64) -> Tensor {
+pub fn constant(value: f64) -> Tensor {
     Tensor::new(value, &Device::Cpu).unwrap()
 }
 
-fn by_time(x: &Tensor) -> candle_core::Result<Tensor> {
+pub fn by_time(x: &Tensor) -> candle_core::Result<Tensor> {
     x.transpose(1, 2)?.flatten_from(2)
 }
 

@@ -102,6 +102,7 @@ mod optim_lean;
 mod optim_trajectories;
 mod pipeline;
 mod profile;
+mod projected_attention;
 mod recompute;
 mod rendezvous;
 mod rope;

@@ -8,7 +8,7 @@ use candle_core::{D, DType, Device, Tensor};
 
 on_each_device!(positions_and_parts_of_heads, bad_positions_are_named);
 
-fn angles(positions: &[u32], half: usize) -> candle_core::Result<Tensor> {
+pub fn angles(positions: &[u32], half: usize) -> candle_core::Result<Tensor> {
     let of = |&position: &u32| (0..half).map(move |pair| f64::from(position) * 0.7f64.powi(pair as i32));
     Tensor::from_iter(positions.iter().flat_map(of), &Device::Cpu)?.reshape((positions.len(), half))
 }
@@ -22,7 +22,7 @@ fn tables(half: usize, device: &Device) -> Result<Rope> {
 }
 
 /// Of `[batch, heads, time, size]` by angles `[batch, 1, time, half]`.
-fn turned(xs: &Tensor, angles: &Tensor, interleaved: bool) -> candle_core::Result<Tensor> {
+pub fn turned(xs: &Tensor, angles: &Tensor, interleaved: bool) -> candle_core::Result<Tensor> {
     let (half, (batches, heads, time, size)) = (angles.dim(3)?, xs.dims4()?);
     let (axis, pairs) = if interleaved { (4, [half, 2]) } else { (3, [2, half]) };
     let paired = xs.narrow(3, 0, 2 * half)?.reshape((batches, heads, time, pairs[0], pairs[1]))?;

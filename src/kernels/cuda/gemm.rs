@@ -1,3 +1,4 @@
+use super::rope::Angles;
 use super::tensor_map::{IS_HOPPER, TILE, TensorMap};
 use super::{Gpu, Launch, Module};
 use crate::kernels::device::empty;
@@ -36,6 +37,8 @@ struct GemmArgs {
     terms: u32,
     parts: u32,
     written: u32,
+    head_size: u32,
+    angles: Angles,
 }
 
 /// The matrix with its contiguous axis last, if TMA can read it so. `is_turned` says that this is its first.
@@ -69,13 +72,14 @@ fn is_faster(gemm: &Gemm, epilogue: Epilogue, squares: usize, clusters: usize) -
     // The bytes that separate kernels move for an element, and the steps that the epilogue is worth.
     let (bytes, last_steps) = match epilogue {
         Epilogue::Plain => (0.0, 1.0),
+        Epilogue::Rope(_) => (3.0, 2.0),
         Epilogue::Swiglu { .. } => (3.0, 3.0),
         Epilogue::SwigluBackward { .. } => (12.0, 8.0),
     };
     let bytes = elements * (bytes + 3.0 * (gemm.terms.len() - 1) as f64);
     let waves = elements / (SQUARE_SIDE * SQUARE_SIDE * clusters) as f64;
     let composed = LAUNCH * products + waves * (steps + 1.0) * STEP * 1.04 + bytes / BYTES_PER_NANOSECOND;
-    LAUNCH + squares.div_ceil(clusters) as f64 * (steps + last_steps) * STEP < composed + LAUNCH
+    squares.div_ceil(clusters) as f64 * (steps + last_steps) * STEP < composed
 }
 
 /// `None` if there is no kernel for this, or it would be slower than separate ones.
@@ -89,12 +93,12 @@ pub fn run(gpu: &Gpu, gemm: &Gemm, epilogue: Epilogue) -> Result<Option<[Option<
     let columns = Vec::from_iter((0..parts).map(|part| gemm.shape_of(part).1));
     // In backward a weight's columns are the factor, and its depth is not contiguous.
     let is_backward = terms[0].rights.iter().flatten().any(|right| right.factor.values.stride()[1] != 1);
+    let across_all = columns.iter().map(|columns| columns.div_ceil(SQUARE_SIDE)).sum();
+    let each_part = [0, 1, 2].map(|part| columns.get(part).copied());
     let (name, across, wanted) = match (epilogue, is_backward, &columns[..]) {
-        (Epilogue::Plain, ..) => (
-            if is_backward { "linear_backward" } else { "linear" },
-            columns.iter().map(|columns| columns.div_ceil(SQUARE_SIDE)).sum(),
-            [0, 1, 2].map(|part| columns.get(part).copied()),
-        ),
+        (Epilogue::Plain, false, _) => ("linear", across_all, each_part),
+        (Epilogue::Plain, true, _) => ("linear_backward", across_all, each_part),
+        (Epilogue::Rope(_), false, _) => ("rope", across_all, each_part),
         (Epilogue::Swiglu { keeps_parts }, false, &[_, up]) if up == width => {
             let part = keeps_parts.then_some(width);
             ("swiglu", width.div_ceil(SQUARE_SIDE / 2), [part, part, Some(width)])
@@ -128,9 +132,13 @@ pub fn run(gpu: &Gpu, gemm: &Gemm, epilogue: Epilogue) -> Result<Option<[Option<
             *map = map_of(gpu, input, 2 * TILE)?;
         }
     }
+    if let Epilogue::Rope(rope) = epilogue {
+        (args.head_size, args.angles) = (rope.size as u32, Angles::new(gpu, rope)?);
+    }
     let launch =
         Launch { shared_bytes: SHARED_BYTES, ..Launch::linear(CLUSTER * squares.min(clusters), 384) };
-    // SAFETY: TMA keeps within the matrices that the maps describe, and each bias has its part's columns.
+    // SAFETY: TMA keeps within the matrices that the maps describe, each bias has its part's columns, and each
+    // row has angles.
     unsafe { gpu.launch(&MODULE, &format!("{name}_{}", dtype.as_str()), launch, &args) }?;
     Ok(Some(outputs))
 }

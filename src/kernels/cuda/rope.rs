@@ -23,6 +23,28 @@ struct RopeArgs {
     direction: f32,
 }
 
+/// `Angles` in `cuda/rope.cuh`.
+#[derive(Default)]
+#[repr(C)]
+pub(super) struct Angles {
+    cos: u64,
+    sin: u64,
+    times: u32,
+    batch_rows: u32,
+}
+
+impl Angles {
+    /// Of a rotation that suits tiles.
+    pub fn new(gpu: &Gpu, rope: &Rope) -> Result<Self> {
+        Ok(Self {
+            cos: gpu.address(&rope.cos)?,
+            sin: gpu.address(&rope.sin)?,
+            times: rope.times.try_into()?,
+            batch_rows: (rope.angle_batch_stride() / rope.half).try_into()?,
+        })
+    }
+}
+
 pub fn rotate(gpu: &Gpu, rope: &Rope, x: &Tensor, direction: f32, y: &mut Output) -> Result<()> {
     const THREADS: usize = 256;
     const PACKED_PAIRS: usize = 8;

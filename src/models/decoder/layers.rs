@@ -175,6 +175,17 @@ impl Block {
         if self.own_heads[0] != self.sizes.heads {
             pass.draws.refuse_split(&[self.attention_dropout])?;
         }
+        let rope = &pass.ropes[usize::from(self.has_window)];
+        let attention = pass.documents.iter().fold(self.attention.clone(), Attention::documents);
+        let attention = pass.draws.attention(attention, self.attention_dropout);
+        if self.qk_norms.is_none() && past.is_none() {
+            return self.project.forward(&Linear::forward_attention(
+                self.qkv.each_ref(),
+                xs,
+                rope,
+                &attention,
+            )?);
+        }
         let [q, k, v] = Linear::forward_all(self.qkv.each_ref(), xs)?;
         let turned = |mut xs: Tensor, index: usize, heads: usize| {
             if let Some(norms) = &self.qk_norms {
@@ -182,7 +193,7 @@ impl Block {
                 let by_head = xs.reshape((batch, time, heads, self.sizes.head_size))?;
                 xs = norms[index].op()?.forward(&by_head)?.reshape(xs.shape())?;
             }
-            pass.ropes[usize::from(self.has_window)].forward_flat(&xs, heads)
+            rope.forward_flat(&xs, heads)
         };
         let q = turned(q, 0, self.own_heads[0])?;
         let (mut k, mut v) = (turned(k, 1, self.own_heads[1])?, v);
@@ -192,7 +203,6 @@ impl Block {
             }
             *past = Some([k.clone(), v.clone()]);
         }
-        let attention = pass.documents.iter().fold(self.attention.clone(), Attention::documents);
-        self.project.forward(&pass.draws.attention(attention, self.attention_dropout).forward(&q, &k, &v)?)
+        self.project.forward(&attention.forward(&q, &k, &v)?)
     }
 }

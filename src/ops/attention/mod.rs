@@ -3,6 +3,7 @@
 mod blocks;
 mod layout;
 mod masks;
+mod saved;
 
 use super::pointwise::draw_dropout;
 use crate::autograd::{attach, only, span, wants_grad};
@@ -13,8 +14,8 @@ use crate::kernels::spans::{self, KeyMask, MAX_LENGTH, Visibility};
 use crate::kernels::{self, Output, dense};
 use crate::random::Generator;
 use candle_core::{DType, Result, Tensor, bail};
-use layout::{Layout, grad_like, readable};
-use masks::MaskGrad;
+use layout::{Layout, readable};
+use saved::Saved;
 
 /// `softmax(q·kᵀ·scale + masks)·v` for each head, without keeping the scores.
 ///
@@ -128,8 +129,36 @@ impl Attention {
         self.run(&[qkv])
     }
 
+    /// Those of queries, and of keys and values.
+    pub(crate) fn heads(&self) -> [usize; 2] {
+        [self.heads, self.kv_heads]
+    }
+
+    /// Those that backward reads.
+    pub(crate) fn masks(&self) -> [Option<&Tensor>; 2] {
+        [self.mask.as_ref(), self.key_mask.as_ref()]
+    }
+
+    pub(crate) fn learned_mask(&self) -> Option<&Tensor> {
+        self.mask.as_ref().filter(|mask| wants_grad(mask))
+    }
+
     fn run(&self, inputs: &[&Tensor]) -> Result<Tensor> {
         let _span = span("attention", inputs[0]);
+        let (out, saved) = self.compute(inputs)?;
+        let inputs = Vec::from_iter(inputs.iter().copied().chain(self.learned_mask()).map(Some));
+        let reads = [&inputs[..], &self.masks()].concat();
+        let [out] = attach(&inputs, &reads, [Output::take(out)?], |[out]| {
+            let out = saved.needs_result().then_some(out);
+            move |grads: &[Option<Tensor>], _: &[bool]| {
+                Ok(saved.backward(out.as_ref(), only(grads)?, None)?.into_iter().map(Some).collect())
+            }
+        })?;
+        Ok(out)
+    }
+
+    /// The result, outside the graph.
+    pub(crate) fn compute(&self, inputs: &[&Tensor]) -> Result<(Tensor, Saved)> {
         kernels::check_supported(inputs[0], "attention: the input")?;
         let layout = Layout::of(inputs, self.heads, self.kv_heads)?;
         let qkv = layout.split(&inputs.iter().map(|input| readable(input)).collect::<Result<Vec<_>>>()?)?;
@@ -142,18 +171,9 @@ impl Attention {
             (layout.as_given(&blocks::forward(&scoring, &qkv)?)?, None)
         };
         let given = inputs.iter().map(|input| input.layout().clone()).collect();
-        let learned_mask = self.mask.as_ref().filter(|mask| wants_grad(mask));
-        let inputs = Vec::from_iter(inputs.iter().copied().chain(learned_mask).map(Some));
-        let reads = [&inputs[..], &[self.mask.as_ref(), self.key_mask.as_ref()]].concat();
-        let [out] = attach(&inputs, &reads, [Output::take(out)?], |[out]| {
-            let flash = lse.filter(|_| learned_mask.is_none()).map(|lse| (lse, out));
-            let saved =
-                Saved { layout, scoring, qkv, given, flash, learned_mask: learned_mask.map(Tensor::detach) };
-            move |grads: &[Option<Tensor>], _: &[bool]| {
-                Ok(saved.backward(only(grads)?)?.into_iter().map(Some).collect())
-            }
-        })?;
-        Ok(out)
+        let learned_mask = self.learned_mask().map(Tensor::detach);
+        let lse = lse.filter(|_| learned_mask.is_none());
+        Ok((out, Saved { layout, scoring, qkv, given, lse, learned_mask }))
     }
 
     fn check(&self, q: &Tensor, shape: [usize; 4]) -> Result<()> {
@@ -228,41 +248,5 @@ impl Attention {
             visibility,
             dropout,
         })
-    }
-}
-
-/// What backward needs.
-struct Saved {
-    layout: Layout,
-    scoring: Scoring,
-    qkv: [Tensor; 3],
-    /// Of the inputs as they were given.
-    given: Vec<candle_core::Layout>,
-    /// The rows' statistics and the result, if backward takes the tensor-core kernels.
-    flash: Option<(Tensor, Tensor)>,
-    learned_mask: Option<Tensor>,
-}
-
-impl Saved {
-    /// The inputs' gradients, and then a learned mask's.
-    fn backward(&self, dout: &Tensor) -> Result<Vec<Tensor>> {
-        let Self { layout, scoring, qkv, .. } = self;
-        let dout = layout.by_head(&readable(dout)?)?;
-        if let Some((lse, out)) = &self.flash {
-            let grads = self.given.iter().map(|given| grad_like(given, out));
-            let grads = grads.collect::<Result<Vec<_>>>()?;
-            Flash { scoring, qkv, out: &layout.by_head(out)? }.backward(
-                lse,
-                &dout,
-                &layout.split(&grads)?,
-            )?;
-            return Ok(grads);
-        }
-        let dmask = self.learned_mask.as_ref().map(MaskGrad::new).transpose()?;
-        let mut grads = layout.join(&blocks::backward(scoring, qkv, &dout, dmask.as_ref())?)?;
-        if let Some((dmask, mask)) = dmask.zip(self.learned_mask.as_ref()) {
-            grads.push(dmask.finish(mask)?);
-        }
-        Ok(grads)
     }
 }

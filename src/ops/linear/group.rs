@@ -12,7 +12,7 @@ use crate::kernels::gemm::{Factor, Gemm, Term};
 use crate::kernels::matmul::{operand, result_dtype};
 use crate::kernels::{Output, dense};
 use crate::param::{Adapted, Adapter};
-use candle_core::{DType, Result, Tensor, TensorId};
+use candle_core::{Context, DType, Result, Tensor, TensorId};
 use std::sync::Arc;
 
 /// A layer's inputs in the graph: its weight, its bias, and its adapter's `a` and `b`.
@@ -25,9 +25,9 @@ pub fn forward_all(layers: &[&Layer], xs: &Tensor) -> Result<Vec<Tensor>> {
     for layer in layers {
         sizes.push(check_linear("linear", xs, &layer.weight, layer.bias.as_ref())?);
     }
-    let ((rows, in_dim, _), in_shape) = (sizes[0], xs.shape().clone());
+    let (rows, in_shape) = (sizes[0].0, xs.dims().to_vec());
     let (mut group, linked) = Group::new(layers, rows, wants_grad(xs))?;
-    let x = group.input(&dense(xs)?.reshape((rows, in_dim))?)?;
+    let x = group.input(xs)?;
     let outputs = group.forward(&x)?.run()?.into_iter().map(|y| output_like(y, xs)).collect::<Result<_>>()?;
 
     let inputs = Vec::from_iter([Some(xs)].into_iter().chain(linked.inputs()));
@@ -38,15 +38,11 @@ pub fn forward_all(layers: &[&Layer], xs: &Tensor) -> Result<Vec<Tensor>> {
         let mut dys = Vec::new();
         for (grad, (_, _, out_dim)) in grads.iter().zip(&sizes) {
             dys.push(match grad {
-                Some(grad) => dense(grad)?.reshape((rows, *out_dim))?,
+                Some(grad) => grad.clone(),
                 None => Tensor::zeros((rows, *out_dim), group.dtype, group.layers[0].weight.device())?,
             });
         }
-        let dy = group.upstream(group.output_grads(dys)?)?;
-        let parameters = group.parameter_grads(&x, &dy, wanted)?;
-        // Last, so that it is still in cache for the op that takes it.
-        let dx = group.wants_input_grad.then(|| group.input_grad(&dy)?.run_one()?.reshape(&in_shape));
-        Ok([vec![dx.transpose()?], parameters].concat())
+        group.backward(&x, group.output_grads(&dys)?, wanted, &in_shape)
     })
 }
 
@@ -221,18 +217,24 @@ impl Group {
         self.layers.iter().any(|layer| layer.bias.is_some())
     }
 
-    fn cast(&self, plain: Vec<Tensor>, format: Format, ways: Ways) -> Result<Matrices> {
+    /// Each tensor is a matrix with its leading dimensions joined.
+    fn cast(&self, tensors: &[Tensor], format: Format, ways: Ways) -> Result<Matrices> {
+        let matrix = |tensor: &Tensor| {
+            let (width, leading) = tensor.dims().split_last().context("a layer's input is a scalar")?;
+            dense(tensor)?.reshape((leading.iter().product::<usize>(), *width))
+        };
+        let plain = tensors.iter().map(matrix).collect::<Result<Vec<_>>>()?;
         let fp8 = self.is_fp8.then(|| fp8::cast(&plain, Join::SideBySide, format, ways)).transpose()?;
         Ok(Matrices { plain, fp8 })
     }
 
-    /// A dense input as both passes take it.
+    /// The input as both passes take it.
     pub fn input(&self, x: &Tensor) -> Result<Matrices> {
         self.input_as(x, Ways { rows: true, columns: self.trains_weights() })
     }
 
     pub fn input_as(&self, x: &Tensor, ways: Ways) -> Result<Matrices> {
-        self.cast(vec![x.clone()], Format::E4m3, ways)
+        self.cast(std::slice::from_ref(x), Format::E4m3, ways)
     }
 
     /// What backward needs of the input.
@@ -252,7 +254,7 @@ impl Group {
     pub fn forward(&mut self, x: &Matrices) -> Result<Gemm> {
         if self.has_adapters() {
             let adapters = Vec::from_iter(self.layers.iter().map(Member::adapter));
-            self.low_rank = LowRank::new(&adapters, &x.plain[0])?;
+            self.low_rank = Some(LowRank::new(&adapters, &x.plain[0])?);
         }
         let weights = if self.is_fp8 {
             let Cast { rows, columns } =
@@ -283,9 +285,24 @@ impl Group {
         Ways { rows: self.wants_input_grad, columns: self.trains_weights() }
     }
 
-    /// The results' dense gradients as backward takes them.
-    pub fn output_grads(&self, dys: Vec<Tensor>) -> Result<Matrices> {
+    /// The results' gradients as backward takes them.
+    pub fn output_grads(&self, dys: &[Tensor]) -> Result<Matrices> {
         self.cast(dys, Format::E5m2, self.grad_ways())
+    }
+
+    /// The gradient of the input, which has this shape, and then those of [`Linked::inputs`].
+    pub fn backward(
+        &self,
+        x: &Matrices,
+        dy: Matrices,
+        wanted: Vec<Wanted>,
+        in_shape: &[usize],
+    ) -> Result<Vec<Option<Tensor>>> {
+        let dy = self.upstream(dy)?;
+        let parameters = self.parameter_grads(x, &dy, wanted)?;
+        // Last, so that it is still in cache for the op that takes it.
+        let dx = self.wants_input_grad.then(|| self.input_grad(&dy)?.run_one()?.reshape(in_shape));
+        Ok([vec![dx.transpose()?], parameters].concat())
     }
 
     pub fn upstream(&self, dy: Matrices) -> Result<Upstream> {

@@ -42,8 +42,8 @@ impl Member {
 }
 
 impl LowRank {
-    /// `None` if no layer has an adapter.
-    pub fn new(adapters: &[Option<&Adapter>], x: &Tensor) -> Result<Option<Self>> {
+    /// At least one layer has an adapter.
+    pub fn new(adapters: &[Option<&Adapter>], x: &Tensor) -> Result<Self> {
         let (mut members, mut all_a, mut ranks) = (Vec::new(), Vec::new(), 0);
         for adapter in adapters {
             let Some(Adapter { a, b, rules }) = adapter else {
@@ -61,22 +61,19 @@ impl LowRank {
             all_a.push(operand(&a.var)?);
             ranks += a.var.dim(0)?;
         }
-        if all_a.is_empty() {
-            return Ok(None);
-        }
         let (x, a) = (operand(x)?, Tensor::cat(&all_a, 0)?);
         let hidden = empty((x.dim(0)?, ranks), result_dtype(x.dtype(), x.device()), x.device())?;
         let own = Self { members, a, hidden };
         let scales = Vec::from_iter(own.members().map(|member| member.scale));
         if !own.has_dropout() && scales.iter().all(|&scale| scale == scales[0]) {
             scaled_product_into(&own.hidden, &x, &own.a.t()?, scales[0])?;
-            return Ok(Some(own));
+            return Ok(own);
         }
         for member in own.members() {
             let (hidden, a) = (member.part_of(&own.hidden, 1)?, member.part_of(&own.a, 0)?);
             scaled_product_into(&hidden, &member.dropped(&x)?, &a.t()?, member.scale)?;
         }
-        Ok(Some(own))
+        Ok(own)
     }
 
     fn members(&self) -> impl Iterator<Item = &Member> {

@@ -1,9 +1,11 @@
 //! Linear layers: a plain one with its bias and a GELU after it if wanted, and those that work together.
 
+mod attention;
 mod group;
 mod low_rank;
 mod swiglu;
 
+pub use attention::forward_attention;
 pub use group::forward_all;
 pub use swiglu::forward_swiglu;
 

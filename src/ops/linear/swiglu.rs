@@ -4,36 +4,31 @@ use super::group::{Group, Matrices, Upstream, output_like};
 use super::{Layer, check_linear};
 use crate::autograd::{attach, only, span, wants_grad};
 use crate::check::Pair;
-use crate::kernels::dense;
 use crate::kernels::fp8::{self, Scale, SwigluBackward, Ways};
 use candle_core::{Context, Result, Tensor, bail};
 
 /// Gate and up are both in FP8, or neither is.
 pub fn forward_swiglu([gate, up, down]: [&Layer; 3], xs: &Tensor) -> Result<Tensor> {
     let _span = span("swiglu mlp", &gate.weight);
-    let (rows, in_dim, out_dim) = check([gate, up, down], xs)?;
+    let rows = check([gate, up, down], xs)?;
     let (first, first_linked) = Group::new(&[gate, up], rows, wants_grad(xs))?;
     let (second, second_linked) = Group::new(&[down], rows, first.wants_grads())?;
     let mut mlp = Mlp { first, second, x: Matrices::default(), gate_up: None, scale: None };
-    let y = output_like(mlp.forward(&dense(xs)?.reshape((rows, in_dim))?)?, xs)?;
+    let y = output_like(mlp.forward(xs)?, xs)?;
 
     let inputs =
         Vec::from_iter([Some(xs)].into_iter().chain(first_linked.inputs()).chain(second_linked.inputs()));
     let weights = first_linked.reads.iter().chain(&second_linked.reads);
     let reads = Vec::from_iter(weights.chain(mlp.first.reads_input().then_some(xs)).map(Some));
-    let in_shape = xs.shape().clone();
-    let backward = move |grads: &[Option<Tensor>], _: &[bool]| {
-        let mut grads = mlp.backward(only(grads)?, (rows, out_dim))?;
-        grads[0] = grads[0].take().map(|dx| dx.reshape(&in_shape)).transpose()?;
-        Ok(grads)
-    };
+    let in_shape = xs.dims().to_vec();
+    let backward = move |grads: &[Option<Tensor>], _: &[bool]| mlp.backward(only(grads)?, &in_shape);
     attach(&inputs, &reads, [y], |_| backward).map(|[y]| y)
 }
 
-/// The rows of the input, its width and that of the result.
-fn check([gate, up, down]: [&Layer; 3], xs: &Tensor) -> Result<(usize, usize, usize)> {
+/// The rows of the input.
+fn check([gate, up, down]: [&Layer; 3], xs: &Tensor) -> Result<usize> {
     const OP: &str = "forward_swiglu";
-    let (rows, in_dim, hidden) = check_linear(OP, xs, &gate.weight, gate.bias.as_ref())?;
+    let (rows, _, hidden) = check_linear(OP, xs, &gate.weight, gate.bias.as_ref())?;
     Pair { op: OP, given: ("up's weight", &up.weight), like: ("the gate's", &gate.weight) }.same_shape()?;
     check_linear(OP, xs, &up.weight, up.bias.as_ref())?;
     if !matches!(down.weight.dims(), &[_, width] if width == hidden) {
@@ -43,8 +38,8 @@ fn check([gate, up, down]: [&Layer; 3], xs: &Tensor) -> Result<(usize, usize, us
         );
     }
     let like_hidden = gate.weight.detach().t()?;
-    let (_, _, out_dim) = check_linear(OP, &like_hidden, &down.weight, down.bias.as_ref())?;
-    Ok((rows, in_dim, out_dim))
+    check_linear(OP, &like_hidden, &down.weight, down.bias.as_ref())?;
+    Ok(rows)
 }
 
 struct Mlp {
@@ -87,11 +82,11 @@ impl Mlp {
     }
 
     /// In the order of the op's inputs.
-    fn backward(&self, dy: &Tensor, shape: (usize, usize)) -> Result<Vec<Option<Tensor>>> {
+    fn backward(&self, dy: &Tensor, in_shape: &[usize]) -> Result<Vec<Option<Tensor>>> {
         let Self { first, second, .. } = self;
         // In the order of the products, since layers that share a weight also share its sink.
         let (second_wanted, first_wanted) = (second.wanted(&[true])?, first.wanted(&[true; 2])?);
-        let dy = second.upstream(second.output_grads(vec![dense(dy)?.reshape(shape)?])?)?;
+        let dy = second.upstream(second.output_grads(std::slice::from_ref(dy))?)?;
         let (hidden, dgate_up) = self.through_swiglu(&dy)?;
         let of_second = second.parameter_grads(&hidden, &dy, second_wanted)?;
         drop((hidden, dy));
@@ -99,10 +94,7 @@ impl Mlp {
         let Some(dgate_up) = dgate_up else {
             return Ok([vec![None; 1 + 2 * super::group::PARAMETERS], of_second].concat());
         };
-        let dy = first.upstream(dgate_up)?;
-        let of_first = first.parameter_grads(&self.x, &dy, first_wanted)?;
-        let dx = first.wants_input_grad.then(|| first.input_grad(&dy)?.run_one()).transpose()?;
-        Ok([vec![dx], of_first, of_second].concat())
+        Ok([first.backward(&self.x, dgate_up, first_wanted, in_shape)?, of_second].concat())
     }
 
     /// SwiGLU's result as down's gradients need it, and the gradients of gate and up if anything needs those.
@@ -124,6 +116,6 @@ impl Mlp {
             return Ok((hidden.into(), Some(grads.into())));
         }
         let (grads, hidden) = gemm.swiglu_backward(gate_up, second.reads_input())?;
-        Ok((as_input(hidden)?, Some(first.output_grads(grads.into())?)))
+        Ok((as_input(hidden)?, Some(first.output_grads(&grads)?)))
     }
 }

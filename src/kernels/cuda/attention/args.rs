@@ -3,6 +3,7 @@
 use crate::kernels::attention::Flash;
 use crate::kernels::cuda::Gpu;
 use crate::kernels::cuda::pointwise::DropoutArgs;
+use crate::kernels::cuda::rope::Angles;
 use crate::kernels::cuda::spans::VisibilityArgs;
 use crate::kernels::cuda::tensor_map::{IS_HOPPER, TILE, TensorMap};
 use crate::kernels::dense;
@@ -87,6 +88,7 @@ pub struct AttentionArgs {
     visibility: VisibilityArgs,
     mask: MaskArgs,
     dropout: DropoutArgs,
+    pub angles: Angles,
     batches: u32,
     heads: u32,
     kv_heads: u32,

@@ -1,9 +1,10 @@
 mod args;
 mod plan;
 
+use super::rope::Angles;
 use super::tensor_map::TILE;
 use super::{Gpu, Launch, Module};
-use crate::kernels::attention::{Flash, Scoring};
+use crate::kernels::attention::{Flash, FlashGrads, Scoring};
 use crate::kernels::device::empty;
 use args::{AttentionArgs, ChunkedMask, View};
 use candle_core::{Context, DType, Result, Tensor};
@@ -35,7 +36,8 @@ fn run(gpu: &Gpu, call: &Flash, pass: Pass, args: &mut AttentionArgs) -> Result<
         ..Launch::linear(batches * heads * len.div_ceil(plan.warpgroups * TILE), plan.warpgroups * 128)
     };
     // SAFETY: the views have the sizes that the arguments give and are aligned to 16 bytes, being of dense tensors with a
-    // head size that is a multiple of 8. The statistics cover whole tiles, and the mask's rows whole chunks.
+    // head size that is a multiple of 8. The statistics cover whole tiles, the mask's rows whole chunks, and any
+    // angles all rows.
     unsafe { gpu.launch(&MODULE, &plan.kernel(owned.dtype().as_str()), launch, args) }
 }
 
@@ -47,11 +49,13 @@ pub fn forward(gpu: &Gpu, call: &Flash) -> Result<Tensor> {
     Ok(lse)
 }
 
-pub fn backward(gpu: &Gpu, call: &Flash, lse: &Tensor, dout: &Tensor, grads: &[Tensor; 3]) -> Result<()> {
+pub fn backward(gpu: &Gpu, call: &Flash, grads: &FlashGrads) -> Result<()> {
+    let &FlashGrads { lse, dout, grads, rope } = grads;
     let row_stats = gpu.scratch(lse.dim(1)? * size_of::<[f32; 3]>())?;
     let mask = chunked_mask(call.scoring)?;
     let mut args = AttentionArgs::new(gpu, call, Some(dout), lse, mask.as_ref())?;
     args.row_stats = gpu.slice_address(&row_stats);
+    args.angles = rope.map(|rope| Angles::new(gpu, rope)).transpose()?.unwrap_or_default();
     for (view, grad) in args.grads.iter_mut().zip(grads) {
         *view = View::of(gpu, grad)?;
     }

@@ -23,9 +23,11 @@ __device__ __forceinline__ float gelu_gate(Gelu kind, float x) {
   return sigmoid(x * fmaf(0.07135481627f, x * x, 1.5957691216f));
 }
 
+// Past 20 the gate and the slope are 0 or 1, and a cube that overflowed would make the slope NaN. A NaN stays one.
+__device__ __forceinline__ float gelu_clamp(float x) { return fabsf(x) > 20 ? copysignf(20, x) : x; }
+
 __device__ __forceinline__ float gelu_slope(Gelu kind, float x) {
-  // Past 20 the slope is 0 or 1, and a cube that overflowed would make it NaN. A NaN stays one.
-  x = x > 20 ? 20 : x < -20 ? -20 : x;
+  x = gelu_clamp(x);
   const float gate = gelu_gate(kind, x);
   if (kind == GELU_ERF) return fmaf(x * 0.39894228f, fast_exp(-0.5f * x * x), gate);
   return fmaf(x * gate * (1 - gate), fmaf(0.21406444882f, x * x, 1.5957691216f), gate);

@@ -88,4 +88,7 @@ BOTH(linear_backward, false, PLAIN)
 BOTH(rope, true, ROPE)
 BOTH(swiglu, true, SWIGLU)
 BOTH(swiglu_backward, false, SWIGLU_BACKWARD)
+BOTH(gelu_tanh, true, TANH_GELU)
+BOTH(gelu_erf, true, ERF_GELU)
+BOTH(times, false, TIMES)
 #endif

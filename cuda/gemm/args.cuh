@@ -23,7 +23,14 @@ enum Epilogue {
   ROPE,             // The same, with the heads of the first two parts rotated.
   SWIGLU,           // The two parts are gate and up. The outputs are those, and silu(gate) · up.
   SWIGLU_BACKWARD,  // The one part is that product's gradient, and the inputs are gate and up. The outputs are their gradients, and the product.
+  TANH_GELU,        // The outputs are the one part's GELU, and its slope.
+  ERF_GELU,
+  TIMES,            // The output is the one part times the input.
 };
+
+// The inputs that an epilogue reads.
+template <Epilogue EPILOGUE>
+constexpr int INPUTS = EPILOGUE == SWIGLU_BACKWARD ? 2 : EPILOGUE == TIMES ? 1 : 0;
 
 // A cluster of two blocks, one above the other, makes a square. Each block loads half of its right operand for both.
 constexpr int CLUSTER = 2, BLOCK_ROWS = 2 * TILE, PANELS = 4, SQUARE_SIDE = PANELS * TILE;

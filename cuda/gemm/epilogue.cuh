@@ -71,6 +71,20 @@ __device__ __forceinline__ void rotate_heads(Sums (&sums)[PANELS], const GemmArg
   else rotate<4>(sums, args.angles, rows, 1);
 }
 
+// The warp's rows of the two pieces in the next slot. `within` is its first row within the block.
+template <class T>
+__device__ __forceinline__ void take_pieces(Panel<T>& first, Panel<T>& second, Ring& ring, u32 within) {
+  const u32 rows = ring.take() + within * 128;
+  each<4>([&](int i) {
+    load_matrices<false>(&first.words[4 * i], matrices_at(rows, i));
+    load_matrices<false>(&second.words[4 * i], matrices_at(rows + HALF_BYTES, i));
+  });
+  // TMA may overwrite the slot only once those loads are done.
+  fence_for_tma();
+  __syncwarp();
+  ring.release(0);
+}
+
 // `row` is the warp's first, and `within` the same within the block.
 template <class T, Epilogue EPILOGUE>
 __device__ __forceinline__ void finish(Sums (&sums)[PANELS], Ring& ring, Writer& writer, Square square, int row, u32 within) {
@@ -79,6 +93,7 @@ __device__ __forceinline__ void finish(Sums (&sums)[PANELS], Ring& ring, Writer&
     each<PANELS>([&](int n) { add_bias<T>(sums[n], args, square.part, square.column + n * TILE); });
     if (square.part < 2) rotate_heads(sums, args, row);
   }
+  [[maybe_unused]] Panel<T> factors[2];
   each<EPILOGUE == SWIGLU ? PANELS / 2 : PANELS>([&](int n) {
     const int column = square.column + n * TILE;
     if constexpr (EPILOGUE == PLAIN) {
@@ -91,17 +106,19 @@ __device__ __forceinline__ void finish(Sums (&sums)[PANELS], Ring& ring, Writer&
       writer.write(gate, 0, row, column), writer.write(up, 1, row, column);
       each([&](int i) { sums[n][i] = Swiglu(gate[i], up[i]).value(); });
       writer.write(Panel<T>::round(sums[n].values), 2, row, column);
+    } else if constexpr (EPILOGUE == TANH_GELU || EPILOGUE == ERF_GELU) {
+      constexpr Gelu KIND = EPILOGUE == TANH_GELU ? GELU_TANH : GELU_ERF;
+      float slopes[32];
+      add_bias<T>(sums[n], args, 0, column);
+      each([&](int i) { slopes[i] = gelu_slope(KIND, sums[n][i]), sums[n][i] *= gelu_gate(KIND, gelu_clamp(sums[n][i])); });
+      writer.write(Panel<T>::round(sums[n].values), 0, row, column), writer.write(Panel<T>::round(slopes), 1, row, column);
+    } else if constexpr (EPILOGUE == TIMES) {
+      if (n % 2 == 0) take_pieces(factors[0], factors[1], ring, within);
+      each([&](int i) { sums[n][i] *= factors[n % 2][i]; });
+      writer.write(Panel<T>::round(sums[n].values), 0, row, column);
     } else {
       Panel<T> gate, up, value;
-      const u32 rows = ring.take() + within * 128;
-      each<4>([&](int i) {
-        load_matrices<false>(&gate.words[4 * i], matrices_at(rows, i));
-        load_matrices<false>(&up.words[4 * i], matrices_at(rows + HALF_BYTES, i));
-      });
-      // TMA may overwrite the slot only once those loads are done.
-      fence_for_tma();
-      __syncwarp();
-      ring.release(0);
+      take_pieces(gate, up, ring, within);
       each<16>([&](int word) {
         const Swiglu a(gate[2 * word], up[2 * word]), b(gate[2 * word + 1], up[2 * word + 1]);
         const float* grads = &sums[n][2 * word];

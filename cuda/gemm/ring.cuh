@@ -51,6 +51,8 @@ struct Ring {
 template <bool TRANSPOSED, Epilogue EPILOGUE>
 __device__ __forceinline__ void feed(Ring& ring, const GemmArgs& args, Square square) {
   const u32 own = blockIdx.x % CLUSTER, half = (1 + own) * HALF_BYTES;
+  // A piece is a panel of an input. The epilogue gets two in a slot.
+  constexpr u32 PIECES = INPUTS<EPILOGUE> * PANELS, SHIFT = INPUTS<EPILOGUE> / 2;
   const int row = square.row + own * BLOCK_ROWS;
   const int part = EPILOGUE == SWIGLU ? own : square.part, column = square.column + (EPILOGUE == SWIGLU ? 0 : own * 2 * TILE);
   for (int term = 0; term < args.terms; ++term) {
@@ -65,15 +67,15 @@ __device__ __forceinline__ void feed(Ring& ring, const GemmArgs& args, Square sq
       // The inputs are brought to L2 over the last steps, or all blocks would wait for memory together.
       constexpr int PREFETCH_GAP = 2;
       const u32 to_come = u32(args.depths[0] - 1 - at) / TILE;
-      if (EPILOGUE == SWIGLU_BACKWARD && term == 0 && to_come % PREFETCH_GAP == 0 && to_come < 2 * PANELS * PREFETCH_GAP) {
-        const u32 piece = 2 * PANELS - 1 - to_come / PREFETCH_GAP;
+      if (PIECES != 0 && term == 0 && to_come % PREFETCH_GAP == 0 && int(to_come) < int(PIECES * PREFETCH_GAP)) {
+        const u32 piece = PIECES - 1 - to_come / PREFETCH_GAP;
         asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];"
-                     ::"l"(&args.inputs[piece % 2]), "r"(square.column + piece / 2 * TILE), "r"(row) : "memory");
+                     ::"l"(&args.inputs[piece & SHIFT]), "r"(square.column + (piece >> SHIFT) * TILE), "r"(row) : "memory");
       }
     }
   }
-  for (int panel = 0; EPILOGUE == SWIGLU_BACKWARD && panel < PANELS; ++panel, ++ring.count) {
+  for (int first = 0; first < int(PIECES); first += 2, ++ring.count) {
     ring.start_filling(2 * HALF_BYTES);
-    each<2>([&](int i) { ring.copy<false>(i * HALF_BYTES, args.inputs[i], row, square.column + panel * TILE); });
+    each<2>([&](int i) { ring.copy<false>(i * HALF_BYTES, args.inputs[i & SHIFT], row, square.column + ((first + i) >> SHIFT) * TILE); });
   }
 }

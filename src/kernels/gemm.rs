@@ -6,9 +6,12 @@ use super::Output;
 use super::device::empty;
 use super::fp8::Scale;
 use super::matmul::{Product, narrowed, result_dtype};
-use super::pointwise::{Op, map};
+use super::pointwise::{Gelu, Op, map};
 use super::rope::Rope;
 use candle_core::{DType, Result, Tensor};
+
+/// Whether `build.rs` compiled the kernels for TMA and wgmma.
+pub const IS_HOPPER: bool = option_env!("CANDLE_APEX_HOPPER").is_some();
 
 /// One side of a product, as `[rows or columns of the result, depth]`: an `operand`, or FP8 with its depth contiguous.
 #[derive(Clone)]
@@ -76,12 +79,19 @@ pub enum Epilogue<'a> {
     Rope(&'a Rope),
     Swiglu { keeps_parts: bool },
     SwigluBackward { gate_up: &'a [Tensor; 2], wants_value: bool },
+    Gelu { kind: Gelu, wants_slope: bool },
+    Times(&'a Tensor),
 }
 
 impl Gemm {
     pub(super) fn shape_of(&self, part: usize) -> (usize, usize) {
         let Term { left, rights } = &self.terms[0];
         (left.values.dims()[0], rights[part].as_ref().map_or(0, |right| right.factor.values.dims()[0]))
+    }
+
+    /// Whether there can be one kernel for products of tensors like this.
+    pub fn has_kernels(like: &Tensor) -> bool {
+        IS_HOPPER && like.device().is_cuda() && like.dtype() != DType::F32
     }
 
     /// The three outputs of the one kernel, if there is one and it is the faster way.
@@ -145,6 +155,20 @@ impl Gemm {
         }
         let grads = map(Op::SiluMulBackward, &[&gate_up[0], &gate_up[1], &self.compose(0)?])?;
         Ok((grads.map(Output::into_tensor), wants_value.then(|| swiglu(gate_up)).transpose()?))
+    }
+
+    /// The GELU of the only part, and its slope if that is wanted. `None` unless the one kernel is the faster way.
+    pub fn gelu(&self, kind: Gelu, wants_slope: bool) -> Result<Option<(Tensor, Option<Tensor>)>> {
+        let outputs = self.fused(Epilogue::Gelu { kind, wants_slope })?;
+        Ok(outputs.and_then(|[value, slope, _]| Some((value?, slope))))
+    }
+
+    /// The only part, with each element multiplied by that of a dense matrix like it.
+    pub fn times(&self, factors: &Tensor) -> Result<Tensor> {
+        if let Some([Some(product), ..]) = self.fused(Epilogue::Times(factors))? {
+            return Ok(product);
+        }
+        map(Op::Mul, &[&self.compose(0)?, factors]).map(|[product]| product.into_tensor())
     }
 
     /// An adapter's term goes first. The larger product then adds to it, which hides the reading.

@@ -1,4 +1,6 @@
-use crate::ops::linear::{Layer, forward_all, forward_attention, forward_swiglu, linear as plain_linear};
+use crate::ops::linear::{
+    Layer, forward_all, forward_attention, forward_mlp, forward_swiglu, linear as plain_linear,
+};
 use crate::ops::{Attention, Fused, Gelu, silu_mul};
 use crate::param::{Adapted, LayerPart, Marks, Style, suits_fp8};
 use crate::rotary_emb::Rope;
@@ -113,6 +115,16 @@ impl Linear {
         }
         let ([q, k, v], [heads, kv_heads]) = (Self::forward_all(qkv, xs)?, attention.heads());
         attention.forward(&rope.forward_flat(&q, heads)?, &rope.forward_flat(&k, kv_heads)?, &v)
+    }
+
+    /// `down(gelu(up(xs)))`, the MLP of a GPT-2 or a BERT. On Hopper, GELU is part of the products in both passes.
+    pub fn forward_mlp([up, down]: [&Self; 2], xs: &Tensor, gelu: Gelu) -> Result<Tensor> {
+        if [up, down].iter().all(|layer| layer.is_plain() && layer.part.is_none())
+            && let Some(ys) = forward_mlp([&up.layer, &down.layer], xs, gelu)?
+        {
+            return Ok(ys);
+        }
+        down.forward(&up.forward_gelu(xs, gelu)?)
     }
 
     /// `down(silu(gate(xs)) · up(xs))`, the MLP of a Llama. It keeps a third less for backward than the separate calls,

@@ -227,7 +227,7 @@ impl Block {
         let mixed = attention.forward_packed(&self.qkv.forward(&xs)?)?;
         let branch = draws.drop(self.project.forward(&mixed)?, residual_dropout)?;
         let (xs, stream) = self.mlp_norm.forward_residual(&branch, &stream)?;
-        let branch = self.contract.forward(&self.expand.forward_gelu(&xs, Gelu::Tanh)?)?;
+        let branch = Linear::forward_mlp([&self.expand, &self.contract], &xs, Gelu::Tanh)?;
         Ok(vec![draws.drop(branch, residual_dropout)?, stream])
     }
 }

@@ -8,7 +8,7 @@ use candle_apex::amp::{MixedVarMap, Precision};
 use candle_apex::autograd::{backward, no_grad};
 use candle_apex::lora::{Lora, LoraConfig};
 use candle_apex::multi_tensor::GradAccumulator;
-use candle_apex::ops::{self, Fused};
+use candle_apex::ops::{self, Fused, Gelu};
 use candle_apex::{Generator, Linear, linear, linear_b};
 use candle_core::{DType, Device, Module, Tensor, Var};
 use rand::rngs::StdRng;
@@ -29,6 +29,8 @@ const NAMES: [&str; 3] = ["first", "second", "third"];
 struct Case {
     precision: Precision,
     is_mlp: bool,
+    /// Makes an MLP one of the second and third layers alone.
+    gelu: Option<Gelu>,
     rows: usize,
     /// The input's, and each layer's result's.
     widths: [usize; 4],
@@ -65,6 +67,7 @@ impl Case {
             dropout: if rng.random_bool(0.2) { 0.25 } else { 0.0 },
             is_quantized: rng.random_bool(0.2),
             trains_input: rng.random_bool(0.8),
+            gelu: [Some(Gelu::Tanh), Some(Gelu::Erf), None, None][rng.random_range(0..4)].filter(|_| is_mlp),
         }
     }
 
@@ -98,9 +101,10 @@ impl Case {
     fn ours(&self, layers: &[Linear], lora: Option<&Lora>, xs: &Tensor) -> candle_core::Result<Tensor> {
         lora.inspect(|lora| lora.train(&Generator::new(5)));
         let layers = [0, 1, 2].map(|index| &layers[index]);
-        match self.is_mlp {
-            true => Linear::forward_swiglu(layers, xs),
-            false => Tensor::fused_cat(&Linear::forward_all(layers, xs)?, 2),
+        match (self.is_mlp, self.gelu) {
+            (_, Some(gelu)) => Linear::forward_mlp([layers[1], layers[2]], xs, gelu),
+            (true, _) => Linear::forward_swiglu(layers, xs),
+            _ => Tensor::fused_cat(&Linear::forward_all(layers, xs)?, 2),
         }
     }
 
@@ -117,6 +121,11 @@ impl Case {
             get("bias").map_or(Ok(y.clone()), |bias| y.broadcast_add(bias))
         };
         let x = xs.squeeze(0)?;
+        if let Some(gelu) = self.gelu {
+            let hidden = layer(1, &x)?;
+            let hidden = if gelu == Gelu::Tanh { hidden.gelu() } else { hidden.gelu_erf() }?;
+            return layer(2, &hidden)?.unsqueeze(0);
+        }
         let (first, second) = (layer(0, &x)?, layer(1, &x)?);
         match self.is_mlp {
             true => layer(2, &(first.silu()? * second)?),
@@ -159,6 +168,7 @@ impl Case {
                 "bias" => lora.is_none(),
                 rest => rest.starts_with("lora_"),
             };
+            let is_trained = is_trained && (index > 0 || self.gelu.is_none());
             let found = grads.get(vars.var(name)?.as_tensor());
             assert_eq!(found.is_some(), is_trained, "{name} of {what}");
             found.inspect(|found| {
@@ -176,16 +186,21 @@ fn random_groups_give_the_plain_sums(device: &Device) -> Result<()> {
 /// More than a GPU has multiprocessors, in more than one band, with an edge on every side.
 fn many_squares_give_the_plain_sums(device: &Device) -> Result<()> {
     let (rows, wide) = if device.is_cpu() { (300, 520) } else { (2800, 3032) };
-    for (is_mlp, widths) in
-        [(true, [328, wide, wide, 72]), (false, [200, wide - 512, 248, 256]), (false, [wide, 72, 64, 40])]
-    {
-        for adapted in [[false; 3], [true; 3]] {
+    for (is_mlp, gelu, widths) in [
+        (true, None, [328, wide, wide, 72]),
+        (true, Some(Gelu::Tanh), [328, wide, wide, 72]),
+        (true, Some(Gelu::Erf), [72, wide, wide, 584]),
+        (false, None, [200, wide - 512, 248, 256]),
+        (false, None, [wide, 72, 64, 40]),
+    ] {
+        for adapted in [[false; 3], [true; 3]].into_iter().take(if gelu.is_some() { 1 } else { 2 }) {
             let case = Case {
                 precision: Precision::Bf16,
                 is_mlp,
+                gelu,
                 rows,
                 widths,
-                biases: [true, false, true],
+                biases: [true, gelu.is_some(), true],
                 frozen: [false; 3],
                 adapted,
                 rank: 16,
@@ -237,6 +252,7 @@ fn layers_that_do_not_fit_are_refused(device: &Device) -> Result<()> {
     assert_error(Linear::forward_all([&a, &c], &xs), &["[4, 8]", "[2, 4]"]);
     assert_error(Linear::forward_swiglu([&a, &b, &c], &xs), &["up's weight", "[6, 4]", "[8, 4]"]);
     assert_error(Linear::forward_swiglu([&b, &b, &c], &xs), &["down's weight", "[4, 8]", "[out, 6]"]);
+    assert_error(Linear::forward_mlp([&b, &c], &xs, Gelu::Erf), &["down's weight", "[4, 8]", "[out, 6]"]);
     let half = linear(8, 4, vb.pp("half").to_dtype(DType::F16))?;
     assert_error(Linear::forward_swiglu([&a, &a, &half], &xs), &["f16", "f32"]);
     Ok(())

@@ -1,10 +1,11 @@
 use super::rope::Angles;
-use super::tensor_map::{IS_HOPPER, TILE, TensorMap};
+use super::tensor_map::{TILE, TensorMap};
 use super::{Gpu, Launch, Module};
 use crate::kernels::device::empty;
 use crate::kernels::gemm::{Epilogue, Factor, Gemm, Right};
+use crate::kernels::pointwise::Gelu;
 use candle_core::cuda::WrapErr;
-use candle_core::{DType, Result, Tensor, bail};
+use candle_core::{Result, Tensor, bail};
 
 const MODULE: Module = module!("gemm");
 
@@ -75,6 +76,8 @@ fn is_faster(gemm: &Gemm, epilogue: Epilogue, squares: usize, clusters: usize) -
         Epilogue::Rope(_) => (3.0, 2.0),
         Epilogue::Swiglu { .. } => (3.0, 3.0),
         Epilogue::SwigluBackward { .. } => (12.0, 8.0),
+        Epilogue::Gelu { .. } => (4.0, 5.0),
+        Epilogue::Times(_) => (6.0, 3.0),
     };
     let bytes = elements * (bytes + 3.0 * (gemm.terms.len() - 1) as f64);
     let waves = elements / (SQUARE_SIDE * SQUARE_SIDE * clusters) as f64;
@@ -87,7 +90,7 @@ pub fn run(gpu: &Gpu, gemm: &Gemm, epilogue: Epilogue) -> Result<Option<[Option<
     let Gemm { terms, biases, addend, dtype } = gemm;
     let (parts, (rows, width)) = (biases.len(), gemm.shape_of(0));
     let has_room = terms.len() <= MAX_TERMS && parts <= MAX_PARTS && terms.len() * parts <= MAX_RIGHTS;
-    if !IS_HOPPER || !has_room || *dtype == DType::F32 || addend.is_some() {
+    if !Gemm::has_kernels(&terms[0].left.values) || !has_room || addend.is_some() {
         return Ok(None);
     }
     let columns = Vec::from_iter((0..parts).map(|part| gemm.shape_of(part).1));
@@ -108,6 +111,12 @@ pub fn run(gpu: &Gpu, gemm: &Gemm, epilogue: Epilogue) -> Result<Option<[Option<
             width.div_ceil(SQUARE_SIDE),
             [Some(width), Some(width), wants_value.then_some(width)],
         ),
+        (Epilogue::Gelu { kind, wants_slope }, false, [_]) => (
+            if kind == Gelu::Tanh { "gelu_tanh" } else { "gelu_erf" },
+            across_all,
+            [Some(width), wants_slope.then_some(width), None],
+        ),
+        (Epilogue::Times(_), true, [_]) => ("times", across_all, each_part),
         _ => return Ok(None),
     };
     let (squares, clusters) = (rows.div_ceil(SQUARE_SIDE) * across, gpu.multiprocessors()? / CLUSTER);
@@ -127,10 +136,13 @@ pub fn run(gpu: &Gpu, gemm: &Gemm, epilogue: Epilogue) -> Result<Option<[Option<
         args.written |= 1 << index;
         outputs[index] = Some(output);
     }
-    if let Epilogue::SwigluBackward { gate_up, .. } = epilogue {
-        for (map, input) in args.inputs.iter_mut().zip(gate_up) {
-            *map = map_of(gpu, input, 2 * TILE)?;
-        }
+    let inputs: &[Tensor] = match epilogue {
+        Epilogue::SwigluBackward { gate_up, .. } => gate_up,
+        Epilogue::Times(factors) => std::slice::from_ref(factors),
+        _ => &[],
+    };
+    for (map, input) in args.inputs.iter_mut().zip(inputs) {
+        *map = map_of(gpu, input, 2 * TILE)?;
     }
     if let Epilogue::Rope(rope) = epilogue {
         (args.head_size, args.angles) = (rope.size as u32, Angles::new(gpu, rope)?);

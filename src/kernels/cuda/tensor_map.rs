@@ -4,9 +4,6 @@ use candle_core::Result;
 use candle_core::cuda::WrapErr;
 use cudarc::driver::sys;
 
-/// Whether `build.rs` compiled the kernels for TMA and wgmma.
-pub const IS_HOPPER: bool = option_env!("CANDLE_APEX_HOPPER").is_some();
-
 /// The columns of a tile, which fill the 128 bytes that are permuted together.
 pub const TILE: usize = 64;
 

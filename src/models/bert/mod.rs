@@ -164,7 +164,7 @@ impl Layer {
         let [q, k, v] = Linear::forward_all(self.qkv.each_ref(), xs)?;
         let mixed = attention.forward(&q, &k, &v)?;
         let (xs, _) = self.attention_norm.forward_residual(&dropout(self.project.forward(&mixed)?)?, xs)?;
-        let branch = self.contract.forward(&self.expand.forward_gelu(&xs, Gelu::Erf)?)?;
+        let branch = Linear::forward_mlp([&self.expand, &self.contract], &xs, Gelu::Erf)?;
         Ok(self.mlp_norm.forward_residual(&dropout(branch)?, &xs)?.0)
     }
 }

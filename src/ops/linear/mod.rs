@@ -3,10 +3,12 @@
 mod attention;
 mod group;
 mod low_rank;
+mod mlp;
 mod swiglu;
 
 pub use attention::forward_attention;
 pub use group::forward_all;
+pub use mlp::forward_mlp;
 pub use swiglu::forward_swiglu;
 
 use crate::autograd::{Sink, attach, only, sink, span};
@@ -92,6 +94,18 @@ fn forward(
         Some(kind) => pointwise::map(Op::Gelu(kind), &[&y]).map(|[after]| (after, Some(y))),
         None => Ok((Output::take(y)?, None)),
     }
+}
+
+/// Whether the last layer of an MLP can take the results of the `first`.
+fn check_after(op: &str, first: &Layer, down: &Layer) -> Result<()> {
+    let hidden = first.weight.dim(0)?;
+    if !matches!(down.weight.dims(), &[_, width] if width == hidden) {
+        bail!(
+            "{op}: down's weight has shape {:?}; after a layer of {hidden} it must be [out, {hidden}]",
+            down.weight.dims()
+        );
+    }
+    check_linear(op, &first.weight.detach().t()?, &down.weight, down.bias.as_ref()).map(drop)
 }
 
 /// The rows of the input, and the layer's two widths.

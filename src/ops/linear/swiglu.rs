@@ -1,11 +1,11 @@
 //! `down(silu(gate(x)) · up(x))` as one op. It keeps gate and up, and backward makes their product again.
 
 use super::group::{Group, Matrices, Upstream, output_like};
-use super::{Layer, check_linear};
+use super::{Layer, check_after, check_linear};
 use crate::autograd::{attach, only, span, wants_grad};
 use crate::check::Pair;
 use crate::kernels::fp8::{self, Scale, SwigluBackward, Ways};
-use candle_core::{Context, Result, Tensor, bail};
+use candle_core::{Context, Result, Tensor};
 
 /// Gate and up are both in FP8, or neither is.
 pub fn forward_swiglu([gate, up, down]: [&Layer; 3], xs: &Tensor) -> Result<Tensor> {
@@ -28,17 +28,10 @@ pub fn forward_swiglu([gate, up, down]: [&Layer; 3], xs: &Tensor) -> Result<Tens
 /// The rows of the input.
 fn check([gate, up, down]: [&Layer; 3], xs: &Tensor) -> Result<usize> {
     const OP: &str = "forward_swiglu";
-    let (rows, _, hidden) = check_linear(OP, xs, &gate.weight, gate.bias.as_ref())?;
+    let (rows, ..) = check_linear(OP, xs, &gate.weight, gate.bias.as_ref())?;
     Pair { op: OP, given: ("up's weight", &up.weight), like: ("the gate's", &gate.weight) }.same_shape()?;
     check_linear(OP, xs, &up.weight, up.bias.as_ref())?;
-    if !matches!(down.weight.dims(), &[_, width] if width == hidden) {
-        bail!(
-            "{OP}: down's weight has shape {:?}; after a gate of {hidden} it must be [out, {hidden}]",
-            down.weight.dims()
-        );
-    }
-    let like_hidden = gate.weight.detach().t()?;
-    check_linear(OP, &like_hidden, &down.weight, down.bias.as_ref())?;
+    check_after(OP, gate, down)?;
     Ok(rows)
 }
 

@@ -5,8 +5,9 @@ use crate::kernels::cuda::Gpu;
 use crate::kernels::cuda::pointwise::DropoutArgs;
 use crate::kernels::cuda::rope::Angles;
 use crate::kernels::cuda::spans::VisibilityArgs;
-use crate::kernels::cuda::tensor_map::{IS_HOPPER, TILE, TensorMap};
+use crate::kernels::cuda::tensor_map::{TILE, TensorMap};
 use crate::kernels::dense;
+use crate::kernels::gemm::IS_HOPPER;
 use candle_core::cuda::WrapErr;
 use candle_core::{Result, Tensor};
 

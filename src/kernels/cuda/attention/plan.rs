@@ -1,7 +1,8 @@
 //! How each of attention's kernels is launched.
 
 use crate::kernels::attention::Scoring;
-use crate::kernels::cuda::tensor_map::{IS_HOPPER, TILE};
+use crate::kernels::cuda::tensor_map::TILE;
+use crate::kernels::gemm::IS_HOPPER;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Pass {

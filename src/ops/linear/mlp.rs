@@ -1,0 +1,41 @@
+//! `down(gelu(up(x)))` as one op, where GELU can be part of the products. It keeps GELU's slope for backward.
+
+use super::group::{Group, PARAMETERS, output_like};
+use super::{Layer, check_after, check_linear};
+use crate::autograd::{attach, only, span, wants_grad};
+use crate::kernels::gemm::Gemm;
+use crate::kernels::pointwise::Gelu;
+use candle_core::{Result, Tensor};
+
+/// `None` if the device has no kernel that is faster than the separate calls. Neither layer has an adapter, NF4 or FP8.
+pub fn forward_mlp([up, down]: [&Layer; 2], xs: &Tensor, gelu: Gelu) -> Result<Option<Tensor>> {
+    const OP: &str = "forward_mlp";
+    let (rows, ..) = check_linear(OP, xs, &up.weight, up.bias.as_ref())?;
+    check_after(OP, up, down)?;
+    if !Gemm::has_kernels(xs) {
+        return Ok(None);
+    }
+    let _span = span("gelu mlp", &up.weight);
+    let (mut first, first_linked) = Group::new(&[up], rows, wants_grad(xs))?;
+    let (mut second, second_linked) = Group::new(&[down], rows, first.wants_grads())?;
+    let x = first.input(xs)?;
+    let Some((hidden, slope)) = first.forward(&x)?.gelu(gelu, first.wants_grads())? else { return Ok(None) };
+    let hidden = second.input(&hidden)?;
+    let y = output_like(second.forward(&hidden)?.run_one()?, xs)?;
+
+    let inputs =
+        Vec::from_iter([Some(xs)].into_iter().chain(first_linked.inputs()).chain(second_linked.inputs()));
+    let weights = first_linked.reads.iter().chain(&second_linked.reads);
+    let reads = Vec::from_iter(weights.chain(first.reads_input().then_some(xs)).map(Some));
+    let (x, hidden, in_shape) = (first.kept(x), second.kept(hidden), xs.dims().to_vec());
+    let backward = move |grads: &[Option<Tensor>], _: &[bool]| {
+        // In the order of the products, since layers that share a weight also share its sink.
+        let (second_wanted, first_wanted) = (second.wanted(&[true])?, first.wanted(&[true])?);
+        let dy = second.upstream(second.output_grads(std::slice::from_ref(only(grads)?))?)?;
+        let of_second = second.parameter_grads(&hidden, &dy, second_wanted)?;
+        let Some(slope) = &slope else { return Ok([vec![None; 1 + PARAMETERS], of_second].concat()) };
+        let dy = first.output_grads(&[second.input_grad(&dy)?.times(slope)?])?;
+        Ok([first.backward(&x, dy, first_wanted, &in_shape)?, of_second].concat())
+    };
+    attach(&inputs, &reads, [y], |_| backward).map(|[y]| Some(y))
+}

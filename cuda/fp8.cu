@@ -1,18 +1,19 @@
-// Casts to FP8 with one scale for a tensor: a pass for the largest magnitude, and one that scales by it.
+// Casts to FP8 with one scale for a tensor: a pass for the largest magnitude, unless the kernel that wrote the tensor has
+// taken that, and one that scales by it.
 //
 // Products in FP8 need the summed dimension contiguous, so a cast writes a matrix as it is, transposed, or both.
 // SwiGLU's results are worked out again in each pass, which moves fewer bytes than keeping them would.
 #include <cuda_fp8.h>
 
 #include "activation.cuh"
-#include "reduce.cuh"
+#include "largest.cuh"
 
 enum Source { MATRIX, SWIGLU, SWIGLU_BACKWARD };
 
 struct Target {
   u8 *plain, *transposed;  // Either may be null.
   u64 stride, transposed_stride;
-  u32* largest;  // As bits, which are in the order of the magnitudes, with NaN last. See `Scale` in src/kernels/fp8.rs.
+  u32* largest;  // See `Scale` in src/kernels/fp8.rs.
   u32 is_e5m2;
 };
 
@@ -61,7 +62,7 @@ template <class T, Source SOURCE>
 __device__ __forceinline__ void find_largest(const Fp8Args& args) {
   constexpr int AT_ONCE = SOURCE == MATRIX ? 4 : 2, FIRST = SOURCE == SWIGLU_BACKWARD;
   const u64 length = args.rows * args.columns, step = u64(gridDim.x) * THREADS * RUN;
-  u32 largest[1] = {0};
+  Largest largest{args.targets[FIRST].largest};
   // From the end, which the kernel before has left in L2. The cast then finds the start there.
   for (u64 first = (u64(blockIdx.x) * THREADS + threadIdx.x) * RUN; first < length; first += AT_ONCE * step) {
     Run<T, SOURCE> runs[AT_ONCE];
@@ -72,16 +73,12 @@ __device__ __forceinline__ void find_largest(const Fp8Args& args) {
 #pragma unroll
     for (int n = 0; n < AT_ONCE; ++n) {
 #pragma unroll
-      for (int which = FIRST; which < RESULTS<SOURCE>; ++which) {
-        const auto values = runs[n].result(which);
-#pragma unroll
-        for (int i = 0; i < RUN; ++i) largest[0] = max(largest[0], __float_as_uint(values[i]) & 0x7fffffff);
-      }
+      for (int which = FIRST; which < RESULTS<SOURCE>; ++which) largest.take(runs[n].result(which));
     }
   }
-  block_reduce(largest, 0, 0u, [](u32 a, u32 b) { return max(a, b); });
-  // A maximum does not depend on the order.
-  if (threadIdx.x == 0) atomicMax(args.targets[FIRST].largest, largest[0]);
+  // All warps end together, so they combine their values first.
+  block_reduce(largest.own, 0, 0u, [](u32 a, u32 b) { return max(a, b); });
+  if (threadIdx.x == 0) atomicMax(largest.all, largest.own[0]);
 }
 
 // `Format::factors` in src/kernels/fp8.rs. A value that is not finite makes both NaN.

@@ -3,7 +3,7 @@
 // Hopper runs them as asynchronous wgmma, and other GPUs from sm_80 on as mma. Both lay results out alike: a
 // warp has 16 rows, and element i of a thread is at row `Sums::row(i)` and column `Sums::column(i)`.
 #pragma once
-#include "reduce.cuh"
+#include "largest.cuh"
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #define HOPPER
@@ -86,7 +86,7 @@ struct Tiles {
 // Writes factors[row's half] · sums to a matrix's first `rows` and `columns`. They go by way of free tiles, so that
 // each thread stores 16 bytes at once.
 template <class T, int PANELS>
-__device__ __forceinline__ void store_tiles(Sums (&sums)[PANELS], const float (&factors)[2], u32 tile, T* matrix, u64 stride, int rows, int columns) {
+__device__ __forceinline__ void store_tiles(Sums (&sums)[PANELS], const float (&factors)[2], u32 tile, T* matrix, u64 stride, int rows, int columns, Largest largest) {
   each<32 * PANELS>([&](int i) { sums[i / 32][i % 32] *= factors[Sums::half(i)]; });
   const Halves<T, PANELS> halves(sums);
   each<16 * PANELS>([&](int i) {
@@ -95,9 +95,10 @@ __device__ __forceinline__ void store_tiles(Sums (&sums)[PANELS], const float (&
   __syncwarp();
   each<4 * PANELS>([&](int i) {
     const int row = warp_row() + i / PANELS * 4 + lane() / 8, chunk = threadIdx.x % 8, column = i % PANELS * TILE + chunk * 8;
-    const uint4 bits = *in_shared<uint4>(chunk_at(tile + i % PANELS * TILE_BYTES, row, chunk));
-    if (row < rows && column < columns) *reinterpret_cast<uint4*>(matrix + row * stride + column) = bits;
+    const auto values = Pack<T, 8>::load(in_shared<uint4>(chunk_at(tile + i % PANELS * TILE_BYTES, row, chunk)), 0);
+    if (row < rows && column < columns) values.store(matrix, row * stride + column), largest.take(values);
   });
+  largest.finish();
 }
 
 // Both kinds of GPU have these:

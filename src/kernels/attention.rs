@@ -1,5 +1,6 @@
 //! What attention does to its scores, and the kernels that GPUs have for all of it.
 
+use super::largest::Largest;
 use super::random::Dropout;
 use super::rope::Rope;
 use super::spans::Visibility;
@@ -31,6 +32,8 @@ pub struct Flash<'a> {
     pub qkv: &'a [Tensor; 3],
     /// Written by forward.
     pub out: &'a Tensor,
+    /// Gets that of `out`, or in backward that of all gradients.
+    pub largest: Option<&'a Largest>,
 }
 
 /// What backward is given, and what it writes.

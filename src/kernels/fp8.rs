@@ -3,6 +3,7 @@
 //! The CPU rounds to the same values, and keeps them in f32 with the scale undone.
 
 use super::gemm::{self, Factor};
+use super::largest::Largest;
 use super::pointwise::{Op, map};
 use super::{Output, cpu};
 use candle_core::{Device, Result, Tensor};
@@ -93,8 +94,21 @@ pub fn check_device(device: &Device) -> Result<()> {
 }
 
 /// Of dense matrices that are not empty. Their columns, and the rows of several that are stacked, are multiples of 16.
-pub fn cast(matrices: &[Tensor], join: Join, format: Format, ways: Ways) -> Result<Cast> {
-    on_device!(matrices[0].device(), fp8::cast(matrices, join, format, ways))
+#[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+pub fn cast(
+    matrices: &[Tensor],
+    join: Join,
+    format: Format,
+    ways: Ways,
+    known: Option<Largest>,
+) -> Result<Cast> {
+    match matrices[0].device() {
+        #[cfg(feature = "cuda")]
+        Device::Cuda(gpu) => {
+            super::cuda::fp8::cast(&super::cuda::Gpu::new(gpu), matrices, join, format, ways, known)
+        }
+        _ => cpu::fp8::cast(matrices, join, format, ways),
+    }
 }
 
 /// The rows of `silu(gate) · up`, which a GPU never writes in its own dtype.

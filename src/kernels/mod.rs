@@ -43,6 +43,7 @@ pub mod graph;
 pub mod indices;
 pub mod l2norm;
 pub mod lamb;
+pub mod largest;
 pub mod matmul;
 pub mod muon;
 pub mod nf4;

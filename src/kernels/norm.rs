@@ -1,5 +1,6 @@
 //! LayerNorm and RMSNorm over the last dimension.
 
+use super::largest::Largest;
 use super::{Output, device};
 use candle_core::{DType, Result, Tensor};
 
@@ -16,6 +17,9 @@ pub struct Forward<'a> {
     /// Whether the mean is taken away, as in LayerNorm.
     pub centered: bool,
     pub eps: f32,
+    /// Whether the result will be part of a graph.
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
+    pub is_tracked: bool,
 }
 
 pub struct Normalized {
@@ -23,6 +27,8 @@ pub struct Normalized {
     /// `x + residual`, rounded; `y` is computed from the rounded values.
     pub sum: Option<Output>,
     pub stats: Output,
+    /// That of `y`, if a cast may want it.
+    pub largest: Option<Largest>,
 }
 
 pub fn forward(args: &Forward) -> Result<Normalized> {
@@ -35,6 +41,7 @@ pub fn forward(args: &Forward) -> Result<Normalized> {
             storage: device::allocate(x.device(), DType::F32, stats_len)?,
             shape: stats_len.into(),
         },
+        largest: None,
     };
     if x.elem_count() != 0 {
         on_device!(x.device(), norm::forward(args, &mut out))?;
@@ -66,8 +73,10 @@ pub fn backward(args: &Backward) -> Result<(Tensor, [Option<Tensor>; 2])> {
     }
     let output = |like: Option<&Tensor>| like.map(|w| device::output_like(w, w.dtype())).transpose();
     let mut affine = [output(dweight)?, output(dbias)?];
-    on_device!(x.device(), norm::backward(args, &mut dx, &mut affine))?;
-    Ok((dx.into_tensor(), affine.map(|grad| grad.map(Output::into_tensor))))
+    let largest = on_device!(x.device(), norm::backward(args, &mut dx, &mut affine))?;
+    let dx = dx.into_tensor();
+    Largest::offer(largest, std::slice::from_ref(&dx));
+    Ok((dx, affine.map(|grad| grad.map(Output::into_tensor))))
 }
 
 pub(super) fn rows_and_width(x: &Tensor) -> (usize, usize) {

@@ -1,7 +1,8 @@
 //! LayerNorm and RMSNorm as functions.
 
-use crate::autograd::{attach, span};
+use crate::autograd::{attach, span, wants_grad};
 use crate::check::{self, Pair};
+use crate::kernels::largest::Largest;
 use crate::kernels::{self, dense, norm};
 use candle_core::{Module, Result, Tensor, bail};
 
@@ -62,6 +63,7 @@ impl Norm {
         let inputs = [Some(xs), Some(residual), self.weight.as_ref(), self.bias.as_ref()];
         let reads = [self.weight.as_ref().filter(|_| xs.track_op() || residual.track_op())];
         let [y, sum] = attach(&inputs, &reads, [out.y, sum], |[_, sum]| out.saved.backward(sum))?;
+        Largest::offer(out.largest, std::slice::from_ref(&y));
         Ok((y, sum))
     }
 
@@ -107,9 +109,10 @@ impl Norm {
             bias: bias.as_ref(),
             centered: self.centered,
             eps: self.eps as f32,
+            is_tracked: wants_grad(xs),
         })?;
         let saved = Saved { weight, stats: out.stats.into_tensor(), centered: self.centered };
-        Ok((Outputs { y: out.y, sum: out.sum, saved }, x))
+        Ok((Outputs { y: out.y, sum: out.sum, largest: out.largest, saved }, x))
     }
 }
 
@@ -120,6 +123,7 @@ impl Module for Norm {
         let inputs = [Some(xs), None, self.weight.as_ref(), self.bias.as_ref()];
         let reads = [Some(xs), self.weight.as_ref().filter(|_| xs.track_op())];
         let [y] = attach(&inputs, &reads, [out.y], |_| out.saved.backward(x))?;
+        Largest::offer(out.largest, std::slice::from_ref(&y));
         Ok(y)
     }
 }
@@ -127,6 +131,7 @@ impl Module for Norm {
 struct Outputs {
     y: kernels::Output,
     sum: Option<kernels::Output>,
+    largest: Option<Largest>,
     saved: Saved,
 }
 

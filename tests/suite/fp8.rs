@@ -13,6 +13,7 @@ use candle_apex::graph::CapturedStep;
 use candle_apex::lora::{Lora, LoraConfig};
 use candle_apex::models::{Decoder, DecoderConfig, LanguageModel, LlamaConfig};
 use candle_apex::multi_tensor::GradAccumulator;
+use candle_apex::ops::Fused;
 use candle_apex::optim::{AdamConfig, FusedAdam};
 use candle_apex::{Linear, checkpoint, linear, linear_b, ops};
 use candle_core::{DType, Device, Module, Tensor, Var};
@@ -21,6 +22,7 @@ on_each_device!(
     a_layer_multiplies_the_rounded_operands,
     every_value_rounds_to_the_nearest,
     an_mlp_is_its_separate_calls,
+    a_cast_is_the_same_whoever_took_its_maximum,
     the_map_says_which_layers_stay_as_they_are,
     a_value_that_is_not_finite_skips_the_step,
     capture_recomputation_and_resuming_change_no_bit,
@@ -139,6 +141,32 @@ fn an_mlp_is_its_separate_calls(device: &Device) -> Result<()> {
                 assert_near(grad(&grads, var), grad(&expected, var), share, &what);
             }
         }
+    }
+    Ok(())
+}
+
+/// A norm or attention takes it for a layer that follows at once. A copy between them leaves it to the layer.
+fn a_cast_is_the_same_whoever_took_its_maximum(device: &Device) -> Result<()> {
+    for (precision, time, width) in
+        [(Precision::Bf16, 131, 128), (Precision::F16, 9, 64), (Precision::F32, 5, 32)]
+    {
+        let (vars, dtype) = (in_fp8(precision), precision.dtype());
+        let layers = (0..5).map(|index| linear(width, width, vars.var_builder(device).pp(index)));
+        let layers = layers.collect::<Result<Vec<_>, _>>()?;
+        let xs = random_var(&[3, time, width], 1, dtype, device)?;
+        let run = |between: fn(&Tensor) -> candle_core::Result<Tensor>| {
+            let first = between(&layers[0].forward(&xs)?)?;
+            let (normed, stream) = ops::Norm::layer(1e-5).forward_residual(&first, &xs)?;
+            let [q, k, v] = Linear::forward_all([&layers[1], &layers[2], &layers[3]], &between(&normed)?)?;
+            let mixed = ops::Attention::new(2).causal(true).forward(&between(&q)?, &k, &v)?;
+            let branch = between(&layers[4].forward(&between(&mixed)?)?)?;
+            let ys =
+                layers[0].forward(&between(&ops::Norm::rms(1e-5).forward_residual(&branch, &stream)?.0)?)?;
+            let grads = backward(&ys, &xs)?;
+            let of_weights = vars.all_vars().into_iter().map(|var| values(grad(&grads, &var)));
+            anyhow::Ok(Vec::from_iter(of_weights.chain([values(&ys), values(grad(&grads, &xs))])))
+        };
+        assert!(run(|xs| Ok(xs.clone()))? == run(|xs| xs.fused_affine(1.0, 0.0))?, "{precision}");
     }
     Ok(())
 }

@@ -4,6 +4,7 @@ use super::floats::{Floats, FloatsMut};
 use super::simd::{sum, vectorized};
 use super::table::{reading, required, split_all, spread};
 use crate::kernels::Output;
+use crate::kernels::largest::Largest;
 use crate::kernels::norm::{Backward, Forward, Normalized, STATS, rows_and_width};
 use candle_core::Result;
 
@@ -109,7 +110,11 @@ fn drain(sums: [&mut [f32]; 2], totals: &mut [Vec<f64>; 2]) {
     }
 }
 
-pub fn backward(args: &Backward, dx: &mut Output, affine: &mut [Option<Output>; 2]) -> Result<()> {
+pub fn backward(
+    args: &Backward,
+    dx: &mut Output,
+    affine: &mut [Option<Output>; 2],
+) -> Result<Option<Largest>> {
     let (rows, width) = rows_and_width(args.x);
     let block_rows = blocks(rows).0;
     let tasks = FloatsMut::of_output(dx)?.split(block_rows * width);
@@ -177,5 +182,5 @@ pub fn backward(args: &Backward, dx: &mut Output, affine: &mut [Option<Output>; 
         let totals: Vec<f32> = totals.into_iter().map(|total| total as f32).collect();
         FloatsMut::of_output(grad)?.write(0, &totals);
     }
-    Ok(())
+    Ok(None)
 }

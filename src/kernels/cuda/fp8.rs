@@ -2,6 +2,7 @@ use super::{Gpu, Launch, Module};
 use crate::kernels::device::empty;
 use crate::kernels::fp8::{ALIGNMENT, Cast, Format, Join, Scale, SwigluBackward, Ways};
 use crate::kernels::gemm::Factor;
+use crate::kernels::largest::Largest;
 use candle_core::cuda::WrapErr;
 use candle_core::{Context, DType, Result, Tensor, bail};
 
@@ -79,7 +80,7 @@ impl Room {
 }
 
 fn new_scale(like: &Tensor, format: Format) -> Result<Scale> {
-    Ok(Scale { values: Tensor::zeros(8, DType::F32, like.device())?, format })
+    Ok(Scale { values: Largest::new(like.device())?.0, format })
 }
 
 /// Both passes over one source.
@@ -125,18 +126,30 @@ impl Passes {
     }
 }
 
-pub fn cast(gpu: &Gpu, matrices: &[Tensor], join: Join, format: Format, ways: Ways) -> Result<Cast> {
+pub fn cast(
+    gpu: &Gpu,
+    matrices: &[Tensor],
+    join: Join,
+    format: Format,
+    ways: Ways,
+    known: Option<Largest>,
+) -> Result<Cast> {
     let axis = usize::from(join == Join::SideBySide);
     let sizes = Vec::from_iter(matrices.iter().map(|matrix| matrix.dims()[axis]));
     let mut shape: [usize; 2] = matrices[0].dims2()?.into();
     shape[axis] = sizes.iter().sum();
-    let room = Room::new(shape, new_scale(&matrices[0], format)?, ways)?;
+    let is_known = known.is_some();
+    let scale = known
+        .map_or_else(|| new_scale(&matrices[0], format), |Largest(values)| Ok(Scale { values, format }))?;
+    let room = Room::new(shape, scale, ways)?;
     let (mut all, mut start) = (Vec::new(), [0, 0]);
     for matrix in matrices {
         all.push(Passes::new(gpu, "matrix", &[matrix], &[room.target(gpu, start)?])?);
         start[axis] += matrix.dims()[axis];
     }
-    all.iter().rev().try_for_each(|passes| passes.find_largest(gpu))?;
+    if !is_known {
+        all.iter().rev().try_for_each(|passes| passes.find_largest(gpu))?;
+    }
     all.iter().try_for_each(|passes| passes.cast(gpu))?;
     room.finish(join, &sizes)
 }

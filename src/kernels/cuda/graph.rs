@@ -3,6 +3,7 @@
 use super::Gpu;
 use super::allocations::Allocations;
 use super::indices::Fault;
+use crate::kernels::largest::Largest;
 use candle_core::cuda::WrapErr;
 use candle_core::{Result, Tensor, bail};
 use cudarc::driver::sys::{self, CUgraphNodeType};
@@ -68,6 +69,8 @@ impl Graph {
                 "a step can be captured only on a GPU from `device::open` that has a memory pool, and not within a capture"
             );
         }
+        // An offer has a tensor, which must be freed on the side of the capture on which it was made.
+        Largest::forget();
         // A graph has memory of its own, so the pool gives back what the rehearsal left in it.
         gpu.stream.synchronize().w()?;
         // SAFETY: the pool is alive, and only memory that is not in use is released.
@@ -79,6 +82,7 @@ impl Graph {
         let outcome = catch_unwind(AssertUnwindSafe(work));
         let Capture { faults, tables } = CAPTURE.take().unwrap_or_default();
         drop(tables);
+        Largest::forget();
         // A tensor from before the capture that was dropped in it leaves an error, which would fail the next call.
         let dropped = context.check_err().w();
         let graph = gpu

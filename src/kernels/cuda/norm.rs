@@ -3,6 +3,7 @@
 use super::columns::Finish;
 use super::{Gpu, Launch, Module, WARP, dtype_code};
 use crate::kernels::Output;
+use crate::kernels::largest::Largest;
 use crate::kernels::norm::{Backward, Forward, Normalized, rows_and_width};
 use candle_core::{Result, Tensor};
 
@@ -35,6 +36,7 @@ struct ForwardArgs {
     y: u64,
     sum: u64,
     stats: u64,
+    largest: u64,
 }
 
 #[repr(C)]
@@ -47,6 +49,7 @@ struct BackwardArgs {
     stats: u64,
     dx: u64,
     partials: u64,
+    largest: u64,
     stages: usize,
 }
 
@@ -99,6 +102,10 @@ impl Packing {
 
 pub fn forward(gpu: &Gpu, call: &Forward, out: &mut Normalized) -> Result<()> {
     let shape = Shape::new(call.x, call.weight, call.centered, call.eps);
+    let packing = Packing::new(call.x, MAX_THREADS);
+    if call.is_tracked && packing.is_some() {
+        out.largest = Largest::if_wanted(call.x.device())?;
+    }
     let args = ForwardArgs {
         shape,
         x: gpu.address(call.x)?,
@@ -108,8 +115,9 @@ pub fn forward(gpu: &Gpu, call: &Forward, out: &mut Normalized) -> Result<()> {
         y: gpu.output_or_null(Some(&out.y))?,
         sum: gpu.output_or_null(out.sum.as_ref())?,
         stats: gpu.output_or_null(Some(&out.stats))?,
+        largest: gpu.largest_or_null(out.largest.as_ref())?,
     };
-    let (kernel, launch) = match Packing::new(call.x, MAX_THREADS) {
+    let (kernel, launch) = match packing {
         Some(packing) => (packing.kernel("forward", call.x, call.weight), shape.over_rows(packing.threads)),
         None => ("forward_general".into(), shape.general_launch()),
     };
@@ -138,7 +146,13 @@ fn packed_backward(gpu: &Gpu, call: &Backward, rows: usize) -> Result<Option<(St
     Ok((stages > 0).then(|| (packing.kernel("backward", call.x, call.weight), launch, stages)))
 }
 
-pub fn backward(gpu: &Gpu, call: &Backward, dx: &mut Output, affine: &mut [Option<Output>; 2]) -> Result<()> {
+/// Returns the largest magnitude of `dx`, if a cast may want it.
+pub fn backward(
+    gpu: &Gpu,
+    call: &Backward,
+    dx: &mut Output,
+    affine: &mut [Option<Output>; 2],
+) -> Result<Option<Largest>> {
     const COLUMN_THREADS: usize = 128;
     const GENERAL_BLOCKS: usize = 2048;
     let shape = Shape::new(call.x, call.weight, call.centered, 0.0);
@@ -150,6 +164,7 @@ pub fn backward(gpu: &Gpu, call: &Backward, dx: &mut Output, affine: &mut [Optio
     };
     let partial_bytes = slices * 2 * shape.width * size_of::<f32>();
     let partials = affine.iter().any(Option::is_some).then(|| gpu.scratch(partial_bytes)).transpose()?;
+    let largest = if packed.is_some() { Largest::if_wanted(call.x.device())? } else { None };
     let args = BackwardArgs {
         shape,
         x: gpu.address(call.x)?,
@@ -159,6 +174,7 @@ pub fn backward(gpu: &Gpu, call: &Backward, dx: &mut Output, affine: &mut [Optio
         stats: gpu.address(call.stats)?,
         dx: gpu.output_or_null(Some(dx))?,
         partials: partials.as_ref().map_or(0, |partials| gpu.slice_address(partials)),
+        largest: gpu.largest_or_null(largest.as_ref())?,
         stages: packed.as_ref().map_or(0, |packed| packed.2),
     };
     let run = |kernel: &str, launch| {
@@ -178,11 +194,11 @@ pub fn backward(gpu: &Gpu, call: &Backward, dx: &mut Output, affine: &mut [Optio
         }
     }
     if partials.is_none() {
-        return Ok(());
+        return Ok(largest);
     }
     let sums = [gpu.output_or_null(affine[0].as_ref())?, gpu.output_or_null(affine[1].as_ref())?];
     let finish =
         Finish { width: shape.width, slices, partials: args.partials, sums, dtype: shape.weight_dtype };
     // SAFETY: the partials were just written, and each gradient has `width` elements.
-    unsafe { finish.run(gpu, 2) }
+    unsafe { finish.run(gpu, 2) }.map(|()| largest)
 }

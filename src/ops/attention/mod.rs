@@ -10,6 +10,7 @@ use crate::autograd::{attach, only, span, wants_grad};
 use crate::check::{self, Pair};
 use crate::kernels::attention::{Flash, Scoring, supports};
 use crate::kernels::device::empty;
+use crate::kernels::largest::Largest;
 use crate::kernels::spans::{self, KeyMask, MAX_LENGTH, Visibility};
 use crate::kernels::{self, Output, dense};
 use crate::random::Generator;
@@ -145,7 +146,7 @@ impl Attention {
 
     fn run(&self, inputs: &[&Tensor]) -> Result<Tensor> {
         let _span = span("attention", inputs[0]);
-        let (out, saved) = self.compute(inputs)?;
+        let (out, largest, saved) = self.compute(inputs, wants_grad(inputs[0]))?;
         let inputs = Vec::from_iter(inputs.iter().copied().chain(self.learned_mask()).map(Some));
         let reads = [&inputs[..], &self.masks()].concat();
         let [out] = attach(&inputs, &reads, [Output::take(out)?], |[out]| {
@@ -154,26 +155,38 @@ impl Attention {
                 Ok(saved.backward(out.as_ref(), only(grads)?, None)?.into_iter().map(Some).collect())
             }
         })?;
+        Largest::offer(largest, std::slice::from_ref(&out));
         Ok(out)
     }
 
-    /// The result, outside the graph.
-    pub(crate) fn compute(&self, inputs: &[&Tensor]) -> Result<(Tensor, Saved)> {
+    /// The result, outside the graph. If it is to be tracked, also its largest magnitude, where a cast may want that.
+    pub(crate) fn compute(
+        &self,
+        inputs: &[&Tensor],
+        is_tracked: bool,
+    ) -> Result<(Tensor, Option<Largest>, Saved)> {
         kernels::check_supported(inputs[0], "attention: the input")?;
         let layout = Layout::of(inputs, self.heads, self.kv_heads)?;
         let qkv = layout.split(&inputs.iter().map(|input| readable(input)).collect::<Result<Vec<_>>>()?)?;
         let scoring = self.scoring(&qkv)?;
-        let (out, lse) = if supports(&qkv[0], &scoring)? {
+        let (out, largest, lse) = if supports(&qkv[0], &scoring)? {
             let out = empty(layout.out_shape(), qkv[0].dtype(), qkv[0].device())?;
-            let lse = Flash { scoring: &scoring, qkv: &qkv, out: &layout.by_head(&out)? }.forward()?;
-            (out, Some(lse))
+            let largest = if is_tracked { Largest::if_wanted(out.device())? } else { None };
+            let flash = Flash {
+                scoring: &scoring,
+                qkv: &qkv,
+                out: &layout.by_head(&out)?,
+                largest: largest.as_ref(),
+            };
+            let lse = flash.forward()?;
+            (out, largest, Some(lse))
         } else {
-            (layout.as_given(&blocks::forward(&scoring, &qkv)?)?, None)
+            (layout.as_given(&blocks::forward(&scoring, &qkv)?)?, None, None)
         };
         let given = inputs.iter().map(|input| input.layout().clone()).collect();
         let learned_mask = self.learned_mask().map(Tensor::detach);
         let lse = lse.filter(|_| learned_mask.is_none());
-        Ok((out, Saved { layout, scoring, qkv, given, lse, learned_mask }))
+        Ok((out, largest, Saved { layout, scoring, qkv, given, lse, learned_mask }))
     }
 
     fn check(&self, q: &Tensor, shape: [usize; 4]) -> Result<()> {

@@ -4,6 +4,7 @@ use super::blocks;
 use super::layout::{Layout, grad_like, readable};
 use super::masks::MaskGrad;
 use crate::kernels::attention::{Flash, FlashGrads, Scoring};
+use crate::kernels::largest::Largest;
 use crate::kernels::rope::Rope;
 use candle_core::{Result, Tensor};
 
@@ -52,8 +53,10 @@ impl Saved {
     ) -> Result<Vec<Tensor>> {
         let Self { layout, scoring, qkv, .. } = self;
         let grads = self.given.iter().map(|given| grad_like(given, out)).collect::<Result<Vec<_>>>()?;
-        let flash = Flash { scoring, qkv, out: &layout.by_head(out)? };
+        let largest = Largest::if_wanted(out.device())?;
+        let flash = Flash { scoring, qkv, out: &layout.by_head(out)?, largest: largest.as_ref() };
         flash.backward(&FlashGrads { lse, dout, grads: &layout.split(&grads)?, rope })?;
+        Largest::offer(largest, &grads);
         Ok(grads)
     }
 

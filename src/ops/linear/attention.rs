@@ -4,6 +4,7 @@ use super::group::Group;
 use super::{Layer, check_linear};
 use crate::autograd::{attach, only, span, wants_grad};
 use crate::kernels::Output;
+use crate::kernels::largest::Largest;
 use crate::ops::Attention;
 use crate::rotary_emb::Rope;
 use candle_core::{Result, Tensor, bail};
@@ -34,7 +35,7 @@ pub fn forward_attention(
     for (part, shape) in group.forward(&x)?.rotated(&ropes)?.iter().zip(&shapes) {
         qkv.push(part.reshape(&shape[..])?);
     }
-    let (out, saved) = attention.compute(&Vec::from_iter(&qkv))?;
+    let (out, largest, saved) = attention.compute(&Vec::from_iter(&qkv), group.wants_grads())?;
 
     let inputs = Vec::from_iter([Some(xs)].into_iter().chain(linked.inputs()));
     let own_reads = linked.reads.iter().chain(group.reads_input().then_some(xs)).chain(rope.tables());
@@ -49,5 +50,6 @@ pub fn forward_attention(
             group.backward(&x, dy, wanted, &in_shape)
         }
     })?;
+    Largest::offer(largest, std::slice::from_ref(&out));
     Ok(out)
 }

@@ -9,6 +9,7 @@ use crate::autograd::{Sink, attach_many, sink, span, wants_grad};
 use crate::kernels::columns::bias_grad;
 use crate::kernels::fp8::{self, Cast, Format, Join, Ways};
 use crate::kernels::gemm::{Factor, Gemm, Term};
+use crate::kernels::largest::Largest;
 use crate::kernels::matmul::{operand, result_dtype};
 use crate::kernels::{Output, dense};
 use crate::param::{Adapted, Adapter};
@@ -224,7 +225,10 @@ impl Group {
             dense(tensor)?.reshape((leading.iter().product::<usize>(), *width))
         };
         let plain = tensors.iter().map(matrix).collect::<Result<Vec<_>>>()?;
-        let fp8 = self.is_fp8.then(|| fp8::cast(&plain, Join::SideBySide, format, ways)).transpose()?;
+        let fp8 = self
+            .is_fp8
+            .then(|| fp8::cast(&plain, Join::SideBySide, format, ways, Largest::take(tensors)))
+            .transpose()?;
         Ok(Matrices { plain, fp8 })
     }
 
@@ -247,7 +251,7 @@ impl Group {
     fn cast_weights(&self, ways: Ways) -> Result<Cast> {
         let weights =
             self.layers.iter().map(|layer| layer.weight_in(self.dtype)).collect::<Result<Vec<_>>>()?;
-        fp8::cast(&weights, Join::Stacked, Format::E4m3, ways)
+        fp8::cast(&weights, Join::Stacked, Format::E4m3, ways, None)
     }
 
     /// The product that gives the results.

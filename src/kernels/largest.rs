@@ -1,0 +1,53 @@
+//! The largest magnitude of a tensor, taken by the kernel that writes it, for a cast to FP8 that follows.
+//!
+//! A norm or attention cannot see which layer comes next. So it measures only if the thread has made a cast since the last
+//! op that could. A cast that finds no offer takes a pass of its own, and gets the same bits.
+
+use candle_core::{DType, Device, Result, Tensor, TensorId};
+use std::cell::Cell;
+
+/// Eight f32, as `Scale` has them, which start as zeros.
+pub struct Largest(#[cfg_attr(not(feature = "cuda"), expect(dead_code))] pub Tensor);
+
+enum State {
+    Wanted,
+    Offered(Vec<TensorId>, Largest),
+}
+
+thread_local! {
+    static STATE: Cell<Option<State>> = const { Cell::new(None) };
+}
+
+impl Largest {
+    pub fn new(device: &Device) -> Result<Self> {
+        Tensor::zeros(8, DType::F32, device).map(Self)
+    }
+
+    /// For an op that is about to write a tensor.
+    pub fn if_wanted(device: &Device) -> Result<Option<Self>> {
+        let is_wanted = device.is_cuda() && matches!(STATE.take(), Some(State::Wanted));
+        is_wanted.then(|| Self::new(device)).transpose()
+    }
+
+    /// Of all `tensors` together. They are gradients or part of a graph, so that nothing overwrites them.
+    pub fn offer(largest: Option<Self>, tensors: &[Tensor]) {
+        if let Some(largest) = largest {
+            STATE.set(Some(State::Offered(tensors.iter().map(Tensor::id).collect(), largest)));
+        }
+    }
+
+    /// For a cast of these tensors.
+    pub fn take(tensors: &[Tensor]) -> Option<Self> {
+        match STATE.replace(Some(State::Wanted)) {
+            Some(State::Offered(ids, largest)) if tensors.iter().map(Tensor::id).eq(ids.iter().copied()) => {
+                Some(largest)
+            }
+            _ => None,
+        }
+    }
+
+    /// Drops any offer.
+    pub fn forget() {
+        STATE.take();
+    }
+}

@@ -7,6 +7,7 @@
 
 #include "activation.cuh"
 #include "largest.cuh"
+#include "random.cuh"
 
 enum Source { MATRIX, SWIGLU, SWIGLU_BACKWARD };
 
@@ -21,6 +22,9 @@ struct Fp8Args {
   u64 rows, columns;
   const void* inputs[3];  // The matrix; or gate, up and in backward the gradient.
   Target targets[3];      // The matrix or SwiGLU's result; in backward then the gradients of gate and up.
+  // For weights, whose cast is kept: where to add up a hash of them, and that of the cast which the target has. Either may be null.
+  u64* hash;
+  const u64* kept_hash;
 };
 
 template <Source SOURCE>
@@ -38,6 +42,14 @@ struct Run {
   __device__ __forceinline__ void load(const Fp8Args& args, u64 at) {
 #pragma unroll
     for (int k = 0; k < INPUTS<SOURCE>; ++k) inputs[k] = Pack<T, RUN>::load(args.inputs[k], at);
+  }
+
+  __device__ __forceinline__ u64 hash(u64 place) const {
+    const auto& words = inputs[0].words;
+    u64 hash = random_word(0, place);
+#pragma unroll
+    for (int i = 0; i < sizeof(words) / 4; i += 2) hash = random_word(hash ^ (u64(words[i]) << 32 | words[i + 1]), 0);
+    return hash;
   }
 
   // Rounded as they would be in memory.
@@ -63,6 +75,7 @@ __device__ __forceinline__ void find_largest(const Fp8Args& args) {
   constexpr int AT_ONCE = SOURCE == MATRIX ? 4 : 2, FIRST = SOURCE == SWIGLU_BACKWARD;
   const u64 length = args.rows * args.columns, step = u64(gridDim.x) * THREADS * RUN;
   Largest largest{args.targets[FIRST].largest};
+  u64 hash[1] = {0};
   // From the end, which the kernel before has left in L2. The cast then finds the start there.
   for (u64 first = (u64(blockIdx.x) * THREADS + threadIdx.x) * RUN; first < length; first += AT_ONCE * step) {
     Run<T, SOURCE> runs[AT_ONCE];
@@ -74,11 +87,16 @@ __device__ __forceinline__ void find_largest(const Fp8Args& args) {
     for (int n = 0; n < AT_ONCE; ++n) {
 #pragma unroll
       for (int which = FIRST; which < RESULTS<SOURCE>; ++which) largest.take(runs[n].result(which));
+      // Joined matrices share the sum, so a run's place counts from that of its matrix in the cast.
+      if (SOURCE == MATRIX && args.hash) hash[0] += runs[n].hash(u64(args.targets[0].plain) + first + n * step);
     }
   }
   // All warps end together, so they combine their values first.
   block_reduce(largest.own, 0, 0u, [](u32 a, u32 b) { return max(a, b); });
   if (threadIdx.x == 0) atomicMax(largest.all, largest.own[0]);
+  if (SOURCE != MATRIX || !args.hash) return;
+  block_sum(hash, 0);
+  if (threadIdx.x == 0) atomicAdd(args.hash, hash[0]);
 }
 
 // `Format::factors` in src/kernels/fp8.rs. A value that is not finite makes both NaN.
@@ -112,6 +130,7 @@ __device__ __forceinline__ void cast(const Fp8Args& args) {
   float scales[RESULTS<SOURCE>];
 #pragma unroll
   for (int which = 0; which < RESULTS<SOURCE>; ++which) scales[which] = scale_of(args.targets[which]);
+  if (SOURCE == MATRIX && args.kept_hash && *args.kept_hash == *args.hash) return;
 
 #pragma unroll(SOURCE == MATRIX ? 2 : 1)
   for (u32 word = threadIdx.x / (SIDE / RUN); word < SIDE / 4; word += THREADS / (SIDE / RUN)) {

@@ -6,7 +6,7 @@ use super::gemm::{self, Factor};
 use super::largest::Largest;
 use super::pointwise::{Op, map};
 use super::{Output, cpu};
-use candle_core::{Device, Result, Tensor};
+use candle_core::{Device, Result, Tensor, TensorId};
 
 /// Both sides of a weight are multiples of this, and a transposed matrix is padded to one.
 pub const ALIGNMENT: usize = 16;
@@ -33,7 +33,7 @@ impl Format {
 #[derive(Clone)]
 #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
 pub struct Scale {
-    /// Eight f32: the largest magnitude, and 16 bytes on the factor that undoes the scale.
+    /// Eight f32: the largest magnitude, 8 bytes on any hash of a kept cast, and 16 bytes on the factor that undoes the scale.
     pub values: Tensor,
     pub format: Format,
 }
@@ -56,7 +56,7 @@ pub enum Join {
 }
 
 /// Which ways round a matrix is wanted.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Ways {
     pub rows: bool,
     pub columns: bool,
@@ -108,6 +108,32 @@ pub fn cast(
             super::cuda::fp8::cast(&super::cuda::Gpu::new(gpu), matrices, join, format, ways, known)
         }
         _ => cpu::fp8::cast(matrices, join, format, ways),
+    }
+}
+
+/// The last cast of some weights, so that the micro-batches of a step share one.
+///
+/// A change through a `Var` leaves no trace on the host. So the pass for the maximum also hashes the weights, and the GPU
+/// casts them again if that differs.
+#[derive(Default)]
+pub struct KeptCast {
+    #[cfg(feature = "cuda")]
+    kept: std::sync::Mutex<Option<super::cuda::fp8::Kept>>,
+}
+
+impl KeptCast {
+    /// [`cast`] of stacked weights, of which the rows are wanted. `ids` tell them from other weights.
+    #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+    pub fn cast(&self, weights: &[Tensor], ids: Vec<TensorId>, ways: Ways) -> Result<Cast> {
+        match weights[0].device() {
+            // A graph's replays would not hand the hash on.
+            #[cfg(feature = "cuda")]
+            Device::Cuda(gpu) if !super::cuda::graph::is_capturing() => {
+                let mut kept = self.kept.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+                super::cuda::fp8::cast_kept(&super::cuda::Gpu::new(gpu), weights, ids, ways, &mut kept)
+            }
+            _ => cast(weights, Join::Stacked, Format::E4m3, ways, None),
+        }
     }
 }
 

@@ -29,7 +29,14 @@ impl Linear {
         part.iter().for_each(|part| part.claim());
         let is_late = part.as_ref().is_some_and(|part| part.style == Style::Rows);
         let (bias, late_bias) = if is_late { (None, bias) } else { (bias, None) };
-        let layer = Layer { adapted: Adapted::claim(&weight), weight, bias, is_fp8: false, is_sharded };
+        let layer = Layer {
+            adapted: Adapted::claim(&weight),
+            weight,
+            bias,
+            is_fp8: false,
+            is_sharded,
+            shared_cast: Arc::default(),
+        };
         Self { layer, part, late_bias }.fp8(is_fp8)
     }
 

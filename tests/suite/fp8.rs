@@ -27,6 +27,7 @@ on_each_device!(
     a_value_that_is_not_finite_skips_the_step,
     capture_recomputation_and_resuming_change_no_bit,
     accumulation_and_replicas_sum_the_parts,
+    a_kept_cast_follows_its_weights,
     adapters_train_on_a_base_in_fp8,
 );
 
@@ -315,6 +316,39 @@ fn accumulation_and_replicas_sum_the_parts(device: &Device) -> Result<()> {
             .iter()
             .zip(&expected)
             .for_each(|(grad, expected)| assert_near(grad, expected, 0.02, "a gradient"));
+    }
+    Ok(())
+}
+
+/// A new layer has no kept cast. The changes leave the largest magnitude as it is, and only move values about.
+fn a_kept_cast_follows_its_weights(device: &Device) -> Result<()> {
+    for dtype in [DType::BF16, DType::F32] {
+        let weights = [1, 2, 3].map(|seed| random_var(&[144, 32], seed, dtype, device).unwrap());
+        let new = || weights.each_ref().map(|weight| Linear::new(weight.as_tensor().clone(), None).fp8(true));
+        let (kept, xs) = (new(), random_var(&[9, 32], 4, dtype, device)?);
+        let run = |[q, k, v]: &[Linear; 3], sums: &mut GradAccumulator| {
+            let results = [Linear::forward_all([q, k], &xs)?, Linear::forward_all([q, v], &xs)?].concat();
+            let ys = Tensor::fused_cat(&results, 1)?;
+            sums.backward(&ys.to_dtype(DType::F32)?.sqr()?.sum_all()?, 1.0)?;
+            let alone = Linear::forward_all([k, v], &xs)?;
+            anyhow::Ok([&ys, &alone[0], &alone[1], grad(&sums.take(), &xs)].map(values))
+        };
+        let mut sums = GradAccumulator::new([&weights[..], std::slice::from_ref(&xs)].concat());
+        for micro_batch in 0..7 {
+            let [_, k, v] = &weights;
+            match micro_batch {
+                3 => v.set(&v.as_detached_tensor().roll(1, 0)?)?,
+                5 => {
+                    let earlier = k.as_detached_tensor().copy()?;
+                    k.set(v).and_then(|()| v.set(&earlier))?;
+                }
+                _ => {}
+            }
+            assert!(
+                run(&kept, &mut sums)? == run(&new(), &mut sums)?,
+                "{dtype:?}, micro-batch {micro_batch}"
+            );
+        }
     }
     Ok(())
 }

@@ -4,7 +4,8 @@ use crate::kernels::fp8::{ALIGNMENT, Cast, Format, Join, Scale, SwigluBackward, 
 use crate::kernels::gemm::Factor;
 use crate::kernels::largest::Largest;
 use candle_core::cuda::WrapErr;
-use candle_core::{Context, DType, Result, Tensor, bail};
+use candle_core::{Context, DType, Result, Tensor, TensorId, bail};
+use std::thread::ThreadId;
 
 const MODULE: Module = module!("fp8");
 const THREADS: usize = 256;
@@ -27,6 +28,8 @@ struct Fp8Args {
     columns: usize,
     inputs: [u64; 3],
     targets: [Target; 3],
+    hash: u64,
+    kept_hash: u64,
 }
 
 pub fn check(gpu: &Gpu) -> Result<()> {
@@ -42,6 +45,7 @@ fn check_capability(ordinal: usize, sm: i32) -> Result<()> {
 }
 
 /// Room for a cast, each way round that is wanted.
+#[derive(Clone)]
 struct Room {
     plain: Option<Tensor>,
     transposed: Option<Tensor>,
@@ -126,6 +130,44 @@ impl Passes {
     }
 }
 
+/// Matrices that make up one.
+struct Joined<'a> {
+    matrices: &'a [Tensor],
+    join: Join,
+}
+
+impl Joined<'_> {
+    fn axis(&self) -> usize {
+        usize::from(self.join == Join::SideBySide)
+    }
+
+    fn sizes(&self) -> Vec<usize> {
+        self.matrices.iter().map(|matrix| matrix.dims()[self.axis()]).collect()
+    }
+
+    fn room(&self, scale: Scale, ways: Ways) -> Result<Room> {
+        let mut shape: [usize; 2] = self.matrices[0].dims2()?.into();
+        shape[self.axis()] = self.sizes().iter().sum();
+        Room::new(shape, scale, ways)
+    }
+
+    /// `hashes` are the addresses of `hash` and `kept_hash`.
+    fn cast(&self, gpu: &Gpu, room: Room, has_largest: bool, hashes: [u64; 2]) -> Result<Cast> {
+        let (mut all, mut start) = (Vec::new(), [0, 0]);
+        for matrix in self.matrices {
+            let mut passes = Passes::new(gpu, "matrix", &[matrix], &[room.target(gpu, start)?])?;
+            [passes.args.hash, passes.args.kept_hash] = hashes;
+            all.push(passes);
+            start[self.axis()] += matrix.dims()[self.axis()];
+        }
+        if !has_largest {
+            all.iter().rev().try_for_each(|passes| passes.find_largest(gpu))?;
+        }
+        all.iter().try_for_each(|passes| passes.cast(gpu))?;
+        room.finish(self.join, &self.sizes())
+    }
+}
+
 pub fn cast(
     gpu: &Gpu,
     matrices: &[Tensor],
@@ -134,24 +176,37 @@ pub fn cast(
     ways: Ways,
     known: Option<Largest>,
 ) -> Result<Cast> {
-    let axis = usize::from(join == Join::SideBySide);
-    let sizes = Vec::from_iter(matrices.iter().map(|matrix| matrix.dims()[axis]));
-    let mut shape: [usize; 2] = matrices[0].dims2()?.into();
-    shape[axis] = sizes.iter().sum();
-    let is_known = known.is_some();
-    let scale = known
-        .map_or_else(|| new_scale(&matrices[0], format), |Largest(values)| Ok(Scale { values, format }))?;
-    let room = Room::new(shape, scale, ways)?;
-    let (mut all, mut start) = (Vec::new(), [0, 0]);
-    for matrix in matrices {
-        all.push(Passes::new(gpu, "matrix", &[matrix], &[room.target(gpu, start)?])?);
-        start[axis] += matrix.dims()[axis];
-    }
-    if !is_known {
-        all.iter().rev().try_for_each(|passes| passes.find_largest(gpu))?;
-    }
-    all.iter().try_for_each(|passes| passes.cast(gpu))?;
-    room.finish(join, &sizes)
+    let (joined, has_largest) = (Joined { matrices, join }, known.is_some());
+    let Largest(values) = known.map_or_else(|| Largest::new(matrices[0].device()), Ok)?;
+    joined.cast(gpu, joined.room(Scale { values, format }, ways)?, has_largest, [0; 2])
+}
+
+pub struct Kept {
+    /// With the thread, since another may have a stream of its own.
+    key: (Vec<TensorId>, Ways, ThreadId),
+    room: Room,
+}
+
+pub fn cast_kept(
+    gpu: &Gpu,
+    weights: &[Tensor],
+    ids: Vec<TensorId>,
+    ways: Ways,
+    kept: &mut Option<Kept>,
+) -> Result<Cast> {
+    let hash_of = |room: &Room| gpu.address(&room.scale.values.narrow(0, 2, 2)?);
+    let joined = Joined { matrices: weights, join: Join::Stacked };
+    let key = (ids, ways, std::thread::current().id());
+    let earlier = kept.take().filter(|kept| kept.key == key).map(|kept| kept.room);
+    let scale = new_scale(&weights[0], Format::E4m3)?;
+    let room = match &earlier {
+        Some(earlier) => Room { scale, ..earlier.clone() },
+        None => joined.room(scale, ways)?,
+    };
+    let hashes = [hash_of(&room)?, earlier.as_ref().map_or(Ok(0), hash_of)?];
+    let cast = joined.cast(gpu, room.clone(), false, hashes)?;
+    *kept = Some(Kept { key, room });
+    Ok(cast)
 }
 
 pub fn swiglu(gpu: &Gpu, [gate, up]: &[Tensor; 2]) -> Result<Cast> {

@@ -4,8 +4,8 @@
 //! expanded for each pass, and not kept.
 
 use super::low_rank::{InputGrad, LowRank};
-use super::{Layer, check_linear, weight_grad};
-use crate::autograd::{Sink, attach_many, sink, span, wants_grad};
+use super::{Layer, SharedCast, check_linear, weight_grad};
+use crate::autograd::{Sink, attach_many, is_recomputing, sink, span, wants_grad};
 use crate::kernels::columns::bias_grad;
 use crate::kernels::fp8::{self, Cast, Format, Join, Ways};
 use crate::kernels::gemm::{Factor, Gemm, Term};
@@ -15,6 +15,7 @@ use crate::kernels::{Output, dense};
 use crate::param::{Adapted, Adapter};
 use candle_core::{Context, DType, Result, Tensor, TensorId};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 /// A layer's inputs in the graph: its weight, its bias, and its adapter's `a` and `b`.
 pub const PARAMETERS: usize = 4;
@@ -141,6 +142,7 @@ pub struct Group {
     pub wants_input_grad: bool,
     /// Whether a weight is sharded, so that its cast must not outlast a pass either.
     is_sharded: bool,
+    shared_cast: Arc<SharedCast>,
     /// The forward pass leaves these two for backward.
     low_rank: Option<LowRank>,
     fp8_columns: Vec<Factor>,
@@ -187,6 +189,7 @@ impl Group {
             is_fp8,
             wants_input_grad,
             is_sharded: layers.iter().any(|layer| layer.is_sharded),
+            shared_cast: layers[0].shared_cast.clone(),
             low_rank: None,
             fp8_columns: Vec::new(),
         };
@@ -251,6 +254,15 @@ impl Group {
     fn cast_weights(&self, ways: Ways) -> Result<Cast> {
         let weights =
             self.layers.iter().map(|layer| layer.weight_in(self.dtype)).collect::<Result<Vec<_>>>()?;
+        // Sharding and recomputation are there to save the memory.
+        let may_keep = self.trains_weights() && !self.is_sharded && !is_recomputing();
+        if may_keep && self.shared_cast.is_wanted.load(Ordering::Relaxed) {
+            return self.shared_cast.cast.cast(
+                &weights,
+                self.layers.iter().map(|layer| layer.id).collect(),
+                ways,
+            );
+        }
         fp8::cast(&weights, Join::Stacked, Format::E4m3, ways, None)
     }
 
@@ -281,7 +293,9 @@ impl Group {
             let parameters = layer.trains.map(|trains| trains && has_grad);
             Ok(Wanted { parameters, sink: if parameters[0] { sink(layer.id)? } else { None } })
         };
-        self.layers.iter().zip(have_grads).map(of).collect()
+        let wanted = self.layers.iter().zip(have_grads).map(of).collect::<Result<Vec<_>>>()?;
+        self.shared_cast.is_wanted.fetch_or(wanted.iter().any(|own| own.sink.is_some()), Ordering::Relaxed);
+        Ok(wanted)
     }
 
     /// The ways round in which backward takes the results' gradients.

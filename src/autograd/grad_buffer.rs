@@ -270,6 +270,14 @@ impl Term {
 
 fn total(terms: Vec<Term>) -> Result<Option<Tensor>> {
     let are_few = terms.len() <= FEW && !terms.iter().any(|term| term.is_sum);
+    // Such as those from q, k and v.
+    if are_few && let [a, b, c] = &terms[..] {
+        let grads = [&a.grad, &b.grad, &c.grad];
+        let is_plain = |grad: &&Tensor| grad.is_contiguous() && grad.dtype() == a.grad.dtype();
+        if a.grad.dtype() != DType::F64 && grads.iter().all(is_plain) {
+            return pointwise::map(pointwise::Op::AddThree, &grads).map(|[sum]| Some(sum.into_tensor()));
+        }
+    }
     let mut terms = terms.into_iter();
     let Some(mut sum) = terms.next() else { return Ok(None) };
     if are_few {

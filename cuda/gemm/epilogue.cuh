@@ -59,6 +59,21 @@ __device__ __forceinline__ Panel<T> with_bias(Sums& sums, const GemmArgs& args, 
   return Panel<T>::round(sums.values);
 }
 
+// Turns x into its GELU, and returns the slope. The hardware's own tanh takes half the instructions, and is fine enough for bf16.
+template <class T, Gelu KIND>
+__device__ __forceinline__ float to_gelu(float& x) {
+  if constexpr (KIND == GELU_TANH && std::is_same_v<T, bf16>) {
+    const float square = fminf(x * x, 400);
+    float tanh = x * fmaf(0.03567740814f, square, 0.7978845608f);
+    asm("tanh.approx.f32 %0, %0;" : "+f"(tanh));
+    const float gate = fmaf(0.5f, tanh, 0.5f), slope = fmaf(x * fmaf(-tanh, tanh, 1), fmaf(0.0535161122f, square, 0.3989422804f), gate);
+    return x *= gate, slope;
+  } else {
+    const float slope = gelu_slope(KIND, x);
+    return x *= gelu_gate(KIND, gelu_clamp(x)), slope;
+  }
+}
+
 // A square starts with a head, since each head size divides its side.
 __device__ __forceinline__ void rotate_heads(Sums (&sums)[PANELS], const GemmArgs& args, int row) {
   u64 rows[2];
@@ -110,7 +125,7 @@ __device__ __forceinline__ void finish(Sums (&sums)[PANELS], Ring& ring, Writer&
       constexpr Gelu KIND = EPILOGUE == TANH_GELU ? GELU_TANH : GELU_ERF;
       float slopes[32];
       add_bias<T>(sums[n], args, 0, column);
-      each([&](int i) { slopes[i] = gelu_slope(KIND, sums[n][i]), sums[n][i] *= gelu_gate(KIND, gelu_clamp(sums[n][i])); });
+      each([&](int i) { slopes[i] = to_gelu<T, KIND>(sums[n][i]); });
       writer.write(Panel<T>::round(sums[n].values), 0, row, column), writer.write(Panel<T>::round(slopes), 1, row, column);
     } else if constexpr (EPILOGUE == TIMES) {
       if (n % 2 == 0) take_pieces(factors[0], factors[1], ring, within);

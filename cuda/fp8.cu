@@ -11,10 +11,20 @@
 
 enum Source { MATRIX, SWIGLU, SWIGLU_BACKWARD };
 
+// It starts as zeros. `Scale` in src/kernels/fp8.rs holds it.
+struct Scale {
+  u32 offered, largest;  // The first is from the kernel that wrote the tensor.
+  u64 hash;              // Of weights whose cast is kept.
+  float inverse;
+};
+
+// `Pass` in src/kernels/cuda/fp8.rs says what they do.
+enum Pass : u32 { PLAIN, ON_OFFER, AFTER_OFFER, HASHED };
+
 struct Target {
   u8 *plain, *transposed;  // Either may be null.
   u64 stride, transposed_stride;
-  u32* largest;  // See `Scale` in src/kernels/fp8.rs.
+  Scale* scale;
   u32 is_e5m2;
 };
 
@@ -22,9 +32,8 @@ struct Fp8Args {
   u64 rows, columns;
   const void* inputs[3];  // The matrix; or gate, up and in backward the gradient.
   Target targets[3];      // The matrix or SwiGLU's result; in backward then the gradients of gate and up.
-  // For weights, whose cast is kept: where to add up a hash of them, and that of the cast which the target has. Either may be null.
-  u64* hash;
-  const u64* kept_hash;
+  const Scale* kept;      // That of the cast which the target already has, or null.
+  Pass pass;              // PLAIN for SwiGLU.
 };
 
 template <Source SOURCE>
@@ -74,7 +83,8 @@ template <class T, Source SOURCE>
 __device__ __forceinline__ void find_largest(const Fp8Args& args) {
   constexpr int AT_ONCE = SOURCE == MATRIX ? 4 : 2, FIRST = SOURCE == SWIGLU_BACKWARD;
   const u64 length = args.rows * args.columns, step = u64(gridDim.x) * THREADS * RUN;
-  Largest largest{args.targets[FIRST].largest};
+  Scale& scale = *args.targets[FIRST].scale;
+  Largest largest{&scale.largest};
   u64 hash[1] = {0};
   // From the end, which the kernel before has left in L2. The cast then finds the start there.
   for (u64 first = (u64(blockIdx.x) * THREADS + threadIdx.x) * RUN; first < length; first += AT_ONCE * step) {
@@ -88,22 +98,22 @@ __device__ __forceinline__ void find_largest(const Fp8Args& args) {
 #pragma unroll
       for (int which = FIRST; which < RESULTS<SOURCE>; ++which) largest.take(runs[n].result(which));
       // Joined matrices share the sum, so a run's place counts from that of its matrix in the cast.
-      if (SOURCE == MATRIX && args.hash) hash[0] += runs[n].hash(u64(args.targets[0].plain) + first + n * step);
+      if (SOURCE == MATRIX && args.pass == HASHED) hash[0] += runs[n].hash(u64(args.targets[0].plain) + first + n * step);
     }
   }
   // All warps end together, so they combine their values first.
   block_reduce(largest.own, 0, 0u, [](u32 a, u32 b) { return max(a, b); });
   if (threadIdx.x == 0) atomicMax(largest.all, largest.own[0]);
-  if (SOURCE != MATRIX || !args.hash) return;
+  if (SOURCE != MATRIX || args.pass != HASHED) return;
   block_sum(hash, 0);
-  if (threadIdx.x == 0) atomicAdd(args.hash, hash[0]);
+  if (threadIdx.x == 0) atomicAdd(&scale.hash, hash[0]);
 }
 
 // `Format::factors` in src/kernels/fp8.rs. A value that is not finite makes both NaN.
-__device__ __forceinline__ float scale_of(const Target& target) {
-  const float limit = target.is_e5m2 ? 57344 : 448, found = __uint_as_float(*target.largest);
+__device__ __forceinline__ float scale_of(const Target& target, Pass pass) {
+  const float limit = target.is_e5m2 ? 57344 : 448, found = __uint_as_float(pass == ON_OFFER ? target.scale->offered : target.scale->largest);
   const float largest = isfinite(found) ? fmaxf(found, 1e-30f) : NAN;
-  if (blockIdx.x == 0 && threadIdx.x == 0) target.largest[4] = __float_as_uint(largest / limit);
+  if (blockIdx.x == 0 && threadIdx.x == 0) target.scale->inverse = largest / limit;
   return limit / largest;
 }
 
@@ -129,8 +139,11 @@ __device__ __forceinline__ void cast(const Fp8Args& args) {
   const u64 top = u64(blockIdx.x / across) * SIDE, left = blockIdx.x % across * SIDE, column = left + own;
   float scales[RESULTS<SOURCE>];
 #pragma unroll
-  for (int which = 0; which < RESULTS<SOURCE>; ++which) scales[which] = scale_of(args.targets[which]);
-  if (SOURCE == MATRIX && args.kept_hash && *args.kept_hash == *args.hash) return;
+  for (int which = 0; which < RESULTS<SOURCE>; ++which) scales[which] = scale_of(args.targets[which], args.pass);
+  Scale& scale = *args.targets[0].scale;
+  if (SOURCE == MATRIX && args.kept && args.kept->hash == scale.hash) return;
+  if (SOURCE == MATRIX && args.pass == AFTER_OFFER && scale.offered == scale.largest) return;
+  Largest largest{SOURCE == MATRIX && args.pass == ON_OFFER ? &scale.largest : nullptr};
 
 #pragma unroll(SOURCE == MATRIX ? 2 : 1)
   for (u32 word = threadIdx.x / (SIDE / RUN); word < SIDE / 4; word += THREADS / (SIDE / RUN)) {
@@ -147,6 +160,7 @@ __device__ __forceinline__ void cast(const Fp8Args& args) {
 #pragma unroll
       for (int which = 0; which < RESULTS<SOURCE>; ++which) {
         const Target& target = args.targets[which];
+        largest.take(runs[n].inputs[0]);
         bytes[which][n] = to_bytes(runs[n].result(which), scales[which], SOURCE == MATRIX ? target.is_e5m2 : which > 0);
         if (target.plain && is_inside(n)) *reinterpret_cast<uint2*>(target.plain + (row + n) * target.stride + column) = bytes[which][n];
       }
@@ -176,6 +190,7 @@ __device__ __forceinline__ void cast(const Fp8Args& args) {
       if (left + line < args.columns) *reinterpret_cast<uint2*>(target.transposed + (left + line) * target.transposed_stride + top + 4 * word) = bytes;
     }
   }
+  largest.finish();
 }
 
 #define KERNELS(name, T, SOURCE) \

@@ -105,8 +105,6 @@ fn apply(function: Box<dyn Function>, inputs: &[&Tensor]) -> Result<Vec<Tensor>>
         for (grad, (shape, dtype)) in grads.iter().zip(&layouts) {
             complete.push(grad.clone().map_or_else(|| Tensor::zeros(shape, *dtype, &device), Ok)?);
         }
-        // The function may overwrite its gradients.
-        kernels::largest::Largest::forget();
         let grads = with_recording(true, || function.backward(&context, &complete))?;
         Ok(grads.iter().map(|grad| grad.as_ref().map(Tensor::detach)).collect())
     };

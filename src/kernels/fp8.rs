@@ -6,7 +6,7 @@ use super::gemm::{self, Factor};
 use super::largest::Largest;
 use super::pointwise::{Op, map};
 use super::{Output, cpu};
-use candle_core::{Device, Result, Tensor, TensorId};
+use candle_core::{DType, Device, Result, Tensor};
 
 /// Both sides of a weight are multiples of this, and a transposed matrix is padded to one.
 pub const ALIGNMENT: usize = 16;
@@ -33,14 +33,19 @@ impl Format {
 #[derive(Clone)]
 #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
 pub struct Scale {
-    /// Eight f32: the largest magnitude, 8 bytes on any hash of a kept cast, and 16 bytes on the factor that undoes the scale.
+    /// The bytes of `Scale` in `cuda/fp8.cu`, as f32.
     pub values: Tensor,
     pub format: Format,
 }
 
-#[cfg(feature = "cuda")]
 impl Scale {
+    /// The values that a scale starts with.
+    pub(super) fn zeros(device: &Device) -> Result<Tensor> {
+        Tensor::zeros(6, DType::F32, device)
+    }
+
     /// The factor that undoes it.
+    #[cfg(feature = "cuda")]
     pub(super) fn inverse(&self) -> Result<Tensor> {
         self.values.narrow(0, 4, 1)
     }
@@ -100,40 +105,14 @@ pub fn cast(
     join: Join,
     format: Format,
     ways: Ways,
-    known: Option<Largest>,
+    offer: Option<Largest>,
 ) -> Result<Cast> {
     match matrices[0].device() {
         #[cfg(feature = "cuda")]
         Device::Cuda(gpu) => {
-            super::cuda::fp8::cast(&super::cuda::Gpu::new(gpu), matrices, join, format, ways, known)
+            super::cuda::fp8::cast(&super::cuda::Gpu::new(gpu), matrices, join, format, ways, offer)
         }
         _ => cpu::fp8::cast(matrices, join, format, ways),
-    }
-}
-
-/// The last cast of some weights, so that the micro-batches of a step share one.
-///
-/// A change through a `Var` leaves no trace on the host. So the pass for the maximum also hashes the weights, and the GPU
-/// casts them again if that differs.
-#[derive(Default)]
-pub struct KeptCast {
-    #[cfg(feature = "cuda")]
-    kept: std::sync::Mutex<Option<super::cuda::fp8::Kept>>,
-}
-
-impl KeptCast {
-    /// [`cast`] of stacked weights, of which the rows are wanted. `ids` tell them from other weights.
-    #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
-    pub fn cast(&self, weights: &[Tensor], ids: Vec<TensorId>, ways: Ways) -> Result<Cast> {
-        match weights[0].device() {
-            // A graph's replays would not hand the hash on.
-            #[cfg(feature = "cuda")]
-            Device::Cuda(gpu) if !super::cuda::graph::is_capturing() => {
-                let mut kept = self.kept.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
-                super::cuda::fp8::cast_kept(&super::cuda::Gpu::new(gpu), weights, ids, ways, &mut kept)
-            }
-            _ => cast(weights, Join::Stacked, Format::E4m3, ways, None),
-        }
     }
 }
 

@@ -1,12 +1,13 @@
 //! The largest magnitude of a tensor, taken by the kernel that writes it, for a cast to FP8 that follows.
 //!
 //! A norm or attention cannot see which layer comes next. So it measures only if the thread has made a cast since the last
-//! op that could. A cast that finds no offer takes a pass of its own, and gets the same bits.
+//! op that could. The cast checks an offer against the values that it reads, so its bits never depend on one.
 
-use candle_core::{DType, Device, Result, Tensor, TensorId};
+use super::fp8::Scale;
+use candle_core::{Device, Result, Tensor, TensorId};
 use std::cell::Cell;
 
-/// Eight f32, as `Scale` has them, which start as zeros.
+/// The values of a [`Scale`], of which the kernel raises the first.
 pub struct Largest(#[cfg_attr(not(feature = "cuda"), expect(dead_code))] pub Tensor);
 
 enum State {
@@ -19,17 +20,13 @@ thread_local! {
 }
 
 impl Largest {
-    pub fn new(device: &Device) -> Result<Self> {
-        Tensor::zeros(8, DType::F32, device).map(Self)
-    }
-
     /// For an op that is about to write a tensor.
     pub fn if_wanted(device: &Device) -> Result<Option<Self>> {
         let is_wanted = device.is_cuda() && matches!(STATE.take(), Some(State::Wanted));
-        is_wanted.then(|| Self::new(device)).transpose()
+        is_wanted.then(|| Scale::zeros(device).map(Self)).transpose()
     }
 
-    /// Of all `tensors` together. They are gradients or part of a graph, so that nothing overwrites them.
+    /// It is that of all `tensors` together.
     pub fn offer(largest: Option<Self>, tensors: &[Tensor]) {
         if let Some(largest) = largest {
             STATE.set(Some(State::Offered(tensors.iter().map(Tensor::id).collect(), largest)));
@@ -47,6 +44,7 @@ impl Largest {
     }
 
     /// Drops any offer.
+    #[cfg(feature = "cuda")]
     pub fn forget() {
         STATE.take();
     }

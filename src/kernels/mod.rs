@@ -41,6 +41,7 @@ pub mod fp8;
 pub mod gemm;
 pub mod graph;
 pub mod indices;
+pub mod kept_cast;
 pub mod l2norm;
 pub mod lamb;
 pub mod largest;

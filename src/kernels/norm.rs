@@ -17,9 +17,6 @@ pub struct Forward<'a> {
     /// Whether the mean is taken away, as in LayerNorm.
     pub centered: bool,
     pub eps: f32,
-    /// Whether the result will be part of a graph.
-    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
-    pub is_tracked: bool,
 }
 
 pub struct Normalized {

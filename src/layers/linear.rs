@@ -35,7 +35,7 @@ impl Linear {
             bias,
             is_fp8: false,
             is_sharded,
-            shared_cast: Arc::default(),
+            kept_cast: Arc::default(),
         };
         Self { layer, part, late_bias }.fp8(is_fp8)
     }
@@ -46,7 +46,8 @@ impl Linear {
     /// It needs a GPU of sm_89 or newer. The CPU rounds alike, and is no faster for it.
     #[must_use]
     pub fn fp8(self, is_on: bool) -> Self {
-        Self { layer: Layer { is_fp8: is_on && suits_fp8(self.weight()), ..self.layer }, ..self }
+        let is_fp8 = is_on && suits_fp8(self.weight());
+        Self { layer: Layer { is_fp8, kept_cast: Arc::default(), ..self.layer }, ..self }
     }
 
     /// Whether it multiplies in FP8.

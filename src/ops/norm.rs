@@ -1,6 +1,6 @@
 //! LayerNorm and RMSNorm as functions.
 
-use crate::autograd::{attach, span, wants_grad};
+use crate::autograd::{attach, span};
 use crate::check::{self, Pair};
 use crate::kernels::largest::Largest;
 use crate::kernels::{self, dense, norm};
@@ -109,7 +109,6 @@ impl Norm {
             bias: bias.as_ref(),
             centered: self.centered,
             eps: self.eps as f32,
-            is_tracked: wants_grad(xs),
         })?;
         let saved = Saved { weight, stats: out.stats.into_tensor(), centered: self.centered };
         Ok((Outputs { y: out.y, sum: out.sum, largest: out.largest, saved }, x))

@@ -23,6 +23,7 @@ on_each_device!(
     every_value_rounds_to_the_nearest,
     an_mlp_is_its_separate_calls,
     a_cast_is_the_same_whoever_took_its_maximum,
+    a_cast_sees_what_was_written_after_the_norm,
     the_map_says_which_layers_stay_as_they_are,
     a_value_that_is_not_finite_skips_the_step,
     capture_recomputation_and_resuming_change_no_bit,
@@ -168,6 +169,19 @@ fn a_cast_is_the_same_whoever_took_its_maximum(device: &Device) -> Result<()> {
             anyhow::Ok(Vec::from_iter(of_weights.chain([values(&ys), values(grad(&grads, &xs))])))
         };
         assert!(run(|xs| Ok(xs.clone()))? == run(|xs| xs.fused_affine(1.0, 0.0))?, "{precision}");
+    }
+    Ok(())
+}
+
+fn a_cast_sees_what_was_written_after_the_norm(device: &Device) -> Result<()> {
+    let layer = linear(64, 32, in_fp8(Precision::Bf16).var_builder(device))?;
+    let xs = random(&[200, 64], 1, DType::BF16, device)?;
+    let patches = [(xs.narrow(0, 0, 1)? * 50.0)?, (&xs * 0.01)?];
+    for patch in &patches {
+        layer.forward(&xs)?;
+        let normed = ops::Norm::rms(1e-5).forward(&xs)?;
+        normed.slice_set(patch, 0, 0)?;
+        assert!(values(&layer.forward(&normed)?) == values(&layer.forward(&normed.copy()?)?));
     }
     Ok(())
 }
@@ -326,26 +340,36 @@ fn a_kept_cast_follows_its_weights(device: &Device) -> Result<()> {
         let weights = [1, 2, 3].map(|seed| random_var(&[144, 32], seed, dtype, device).unwrap());
         let new = || weights.each_ref().map(|weight| Linear::new(weight.as_tensor().clone(), None).fp8(true));
         let (kept, xs) = (new(), random_var(&[9, 32], 4, dtype, device)?);
-        let run = |[q, k, v]: &[Linear; 3], sums: &mut GradAccumulator| {
-            let results = [Linear::forward_all([q, k], &xs)?, Linear::forward_all([q, v], &xs)?].concat();
-            let ys = Tensor::fused_cat(&results, 1)?;
-            sums.backward(&ys.to_dtype(DType::F32)?.sqr()?.sum_all()?, 1.0)?;
-            let alone = Linear::forward_all([k, v], &xs)?;
-            anyhow::Ok([&ys, &alone[0], &alone[1], grad(&sums.take(), &xs)].map(values))
+        let forward = |[q, k, v]: &[Linear; 3], is_crossed: bool| {
+            let others = if is_crossed { [q, v] } else { [k, v] };
+            Tensor::fused_cat(
+                &[Linear::forward_all([q, k], &xs)?, Linear::forward_all(others, &xs)?].concat(),
+                1,
+            )
         };
-        let mut sums = GradAccumulator::new([&weights[..], std::slice::from_ref(&xs)].concat());
-        for micro_batch in 0..7 {
-            let [_, k, v] = &weights;
+        let finish = |ys: Tensor| {
+            let mut sums = GradAccumulator::new([&weights[..], std::slice::from_ref(&xs)].concat());
+            sums.backward(&ys.to_dtype(DType::F32)?.sqr()?.sum_all()?, 1.0)?;
+            anyhow::Ok([&ys, grad(&sums.take(), &xs)].map(values))
+        };
+        let swap = || {
+            let earlier = weights[1].as_detached_tensor().copy()?;
+            weights[1].set(&weights[2]).and_then(|()| weights[2].set(&earlier))
+        };
+        for micro_batch in 0..9 {
             match micro_batch {
-                3 => v.set(&v.as_detached_tensor().roll(1, 0)?)?,
-                5 => {
-                    let earlier = k.as_detached_tensor().copy()?;
-                    k.set(v).and_then(|()| v.set(&earlier))?;
-                }
+                3 => weights[2].set(&weights[2].as_detached_tensor().roll(1, 0)?)?,
+                5 => swap()?,
                 _ => {}
             }
+            let is_crossed = micro_batch == 7;
+            let ys = forward(&kept, is_crossed)?;
+            // A pass at other weights, while the first still has its backward to come.
+            if micro_batch == 6 {
+                swap().and_then(|()| forward(&kept, false)).and_then(|_| swap())?;
+            }
             assert!(
-                run(&kept, &mut sums)? == run(&new(), &mut sums)?,
+                finish(ys)? == finish(forward(&new(), is_crossed)?)?,
                 "{dtype:?}, micro-batch {micro_batch}"
             );
         }

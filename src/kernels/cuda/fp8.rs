@@ -4,8 +4,7 @@ use crate::kernels::fp8::{ALIGNMENT, Cast, Format, Join, Scale, SwigluBackward, 
 use crate::kernels::gemm::Factor;
 use crate::kernels::largest::Largest;
 use candle_core::cuda::WrapErr;
-use candle_core::{Context, DType, Result, Tensor, TensorId, bail};
-use std::thread::ThreadId;
+use candle_core::{Context, DType, Result, Tensor, bail};
 
 const MODULE: Module = module!("fp8");
 const THREADS: usize = 256;
@@ -17,7 +16,7 @@ struct Target {
     transposed: u64,
     stride: usize,
     transposed_stride: usize,
-    largest: u64,
+    scale: u64,
     is_e5m2: u32,
 }
 
@@ -28,8 +27,21 @@ struct Fp8Args {
     columns: usize,
     inputs: [u64; 3],
     targets: [Target; 3],
-    hash: u64,
-    kept_hash: u64,
+    kept: u64,
+    pass: Pass,
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(u32)]
+enum Pass {
+    #[default]
+    Plain,
+    /// Casts by the offered maximum, and takes the true one on the way.
+    OnOffer,
+    /// Casts again if those differ, as they do if the tensor was overwritten in between.
+    AfterOffer,
+    /// Hashes as it takes the maximum, and casts unless the kept cast has that hash.
+    Hashed,
 }
 
 pub fn check(gpu: &Gpu) -> Result<()> {
@@ -46,7 +58,7 @@ fn check_capability(ordinal: usize, sm: i32) -> Result<()> {
 
 /// Room for a cast, each way round that is wanted.
 #[derive(Clone)]
-struct Room {
+pub struct Room {
     plain: Option<Tensor>,
     transposed: Option<Tensor>,
     scale: Scale,
@@ -72,9 +84,8 @@ impl Room {
         };
         let (plain, stride) = place(&self.plain, row, column)?;
         let (transposed, transposed_stride) = place(&self.transposed, column, row)?;
-        let (largest, is_e5m2) =
-            (gpu.address(&self.scale.values)?, (self.scale.format == Format::E5m2).into());
-        Ok(Target { plain, transposed, stride, transposed_stride, largest, is_e5m2 })
+        let (scale, is_e5m2) = (gpu.address(&self.scale.values)?, (self.scale.format == Format::E5m2).into());
+        Ok(Target { plain, transposed, stride, transposed_stride, scale, is_e5m2 })
     }
 
     fn finish(self, join: Join, sizes: &[usize]) -> Result<Cast> {
@@ -84,7 +95,7 @@ impl Room {
 }
 
 fn new_scale(like: &Tensor, format: Format) -> Result<Scale> {
-    Ok(Scale { values: Largest::new(like.device())?.0, format })
+    Ok(Scale { values: Scale::zeros(like.device())?, format })
 }
 
 /// Both passes over one source.
@@ -151,18 +162,22 @@ impl Joined<'_> {
         Room::new(shape, scale, ways)
     }
 
-    /// `hashes` are the addresses of `hash` and `kept_hash`.
-    fn cast(&self, gpu: &Gpu, room: Room, has_largest: bool, hashes: [u64; 2]) -> Result<Cast> {
+    /// For each matrix.
+    fn passes(&self, gpu: &Gpu, room: &Room, pass: Pass, kept: Option<&Room>) -> Result<Vec<Passes>> {
         let (mut all, mut start) = (Vec::new(), [0, 0]);
         for matrix in self.matrices {
             let mut passes = Passes::new(gpu, "matrix", &[matrix], &[room.target(gpu, start)?])?;
-            [passes.args.hash, passes.args.kept_hash] = hashes;
+            passes.args.kept = gpu.address_or_null(kept.map(|kept| &kept.scale.values))?;
+            passes.args.pass = pass;
             all.push(passes);
             start[self.axis()] += matrix.dims()[self.axis()];
         }
-        if !has_largest {
-            all.iter().rev().try_for_each(|passes| passes.find_largest(gpu))?;
-        }
+        Ok(all)
+    }
+
+    fn measure_and_cast(&self, gpu: &Gpu, room: Room, pass: Pass, kept: Option<&Room>) -> Result<Cast> {
+        let all = self.passes(gpu, &room, pass, kept)?;
+        all.iter().rev().try_for_each(|passes| passes.find_largest(gpu))?;
         all.iter().try_for_each(|passes| passes.cast(gpu))?;
         room.finish(self.join, &self.sizes())
     }
@@ -174,38 +189,35 @@ pub fn cast(
     join: Join,
     format: Format,
     ways: Ways,
-    known: Option<Largest>,
+    offer: Option<Largest>,
 ) -> Result<Cast> {
-    let (joined, has_largest) = (Joined { matrices, join }, known.is_some());
-    let Largest(values) = known.map_or_else(|| Largest::new(matrices[0].device()), Ok)?;
-    joined.cast(gpu, joined.room(Scale { values, format }, ways)?, has_largest, [0; 2])
+    let joined = Joined { matrices, join };
+    let Some(Largest(values)) = offer else {
+        let room = joined.room(new_scale(&matrices[0], format)?, ways)?;
+        return joined.measure_and_cast(gpu, room, Pass::Plain, None);
+    };
+    let room = joined.room(Scale { values, format }, ways)?;
+    for pass in [Pass::OnOffer, Pass::AfterOffer] {
+        joined.passes(gpu, &room, pass, None)?.iter().try_for_each(|passes| passes.cast(gpu))?;
+    }
+    room.finish(join, &joined.sizes())
 }
 
-pub struct Kept {
-    /// With the thread, since another may have a stream of its own.
-    key: (Vec<TensorId>, Ways, ThreadId),
-    room: Room,
+/// A graph's replays would not hand the hash on, and threads with streams of their own would race for the memory.
+pub fn can_keep(gpu: &Gpu) -> bool {
+    !super::graph::is_capturing() && !super::transfer::is_per_thread(&gpu.stream)
 }
 
-pub fn cast_kept(
-    gpu: &Gpu,
-    weights: &[Tensor],
-    ids: Vec<TensorId>,
-    ways: Ways,
-    kept: &mut Option<Kept>,
-) -> Result<Cast> {
-    let hash_of = |room: &Room| gpu.address(&room.scale.values.narrow(0, 2, 2)?);
-    let joined = Joined { matrices: weights, join: Join::Stacked };
-    let key = (ids, ways, std::thread::current().id());
-    let earlier = kept.take().filter(|kept| kept.key == key).map(|kept| kept.room);
+/// Any `kept` room is of an earlier cast of the same weights, the same ways round.
+pub fn cast_kept(gpu: &Gpu, weights: &[Tensor], ways: Ways, kept: &mut Option<Room>) -> Result<Cast> {
+    let (joined, earlier) = (Joined { matrices: weights, join: Join::Stacked }, kept.take());
     let scale = new_scale(&weights[0], Format::E4m3)?;
     let room = match &earlier {
         Some(earlier) => Room { scale, ..earlier.clone() },
         None => joined.room(scale, ways)?,
     };
-    let hashes = [hash_of(&room)?, earlier.as_ref().map_or(Ok(0), hash_of)?];
-    let cast = joined.cast(gpu, room.clone(), false, hashes)?;
-    *kept = Some(Kept { key, room });
+    let cast = joined.measure_and_cast(gpu, room.clone(), Pass::Hashed, earlier.as_ref())?;
+    *kept = Some(room);
     Ok(cast)
 }
 

@@ -103,7 +103,7 @@ impl Packing {
 pub fn forward(gpu: &Gpu, call: &Forward, out: &mut Normalized) -> Result<()> {
     let shape = Shape::new(call.x, call.weight, call.centered, call.eps);
     let packing = Packing::new(call.x, MAX_THREADS);
-    if call.is_tracked && packing.is_some() {
+    if packing.is_some() {
         out.largest = Largest::if_wanted(call.x.device())?;
     }
     let args = ForwardArgs {

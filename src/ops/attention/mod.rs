@@ -146,7 +146,7 @@ impl Attention {
 
     fn run(&self, inputs: &[&Tensor]) -> Result<Tensor> {
         let _span = span("attention", inputs[0]);
-        let (out, largest, saved) = self.compute(inputs, wants_grad(inputs[0]))?;
+        let (out, largest, saved) = self.compute(inputs)?;
         let inputs = Vec::from_iter(inputs.iter().copied().chain(self.learned_mask()).map(Some));
         let reads = [&inputs[..], &self.masks()].concat();
         let [out] = attach(&inputs, &reads, [Output::take(out)?], |[out]| {
@@ -159,19 +159,15 @@ impl Attention {
         Ok(out)
     }
 
-    /// The result, outside the graph. If it is to be tracked, also its largest magnitude, where a cast may want that.
-    pub(crate) fn compute(
-        &self,
-        inputs: &[&Tensor],
-        is_tracked: bool,
-    ) -> Result<(Tensor, Option<Largest>, Saved)> {
+    /// The result, outside the graph, and its largest magnitude if a cast may want that.
+    pub(crate) fn compute(&self, inputs: &[&Tensor]) -> Result<(Tensor, Option<Largest>, Saved)> {
         kernels::check_supported(inputs[0], "attention: the input")?;
         let layout = Layout::of(inputs, self.heads, self.kv_heads)?;
         let qkv = layout.split(&inputs.iter().map(|input| readable(input)).collect::<Result<Vec<_>>>()?)?;
         let scoring = self.scoring(&qkv)?;
         let (out, largest, lse) = if supports(&qkv[0], &scoring)? {
             let out = empty(layout.out_shape(), qkv[0].dtype(), qkv[0].device())?;
-            let largest = if is_tracked { Largest::if_wanted(out.device())? } else { None };
+            let largest = Largest::if_wanted(out.device())?;
             let flash = Flash {
                 scoring: &scoring,
                 qkv: &qkv,

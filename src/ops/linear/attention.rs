@@ -35,7 +35,7 @@ pub fn forward_attention(
     for (part, shape) in group.forward(&x)?.rotated(&ropes)?.iter().zip(&shapes) {
         qkv.push(part.reshape(&shape[..])?);
     }
-    let (out, largest, saved) = attention.compute(&Vec::from_iter(&qkv), group.wants_grads())?;
+    let (out, largest, saved) = attention.compute(&Vec::from_iter(&qkv))?;
 
     let inputs = Vec::from_iter([Some(xs)].into_iter().chain(linked.inputs()));
     let own_reads = linked.reads.iter().chain(group.reads_input().then_some(xs)).chain(rope.tables());

@@ -4,18 +4,18 @@
 //! expanded for each pass, and not kept.
 
 use super::low_rank::{InputGrad, LowRank};
-use super::{Layer, SharedCast, check_linear, weight_grad};
+use super::{Layer, check_linear, weight_grad};
 use crate::autograd::{Sink, attach_many, is_recomputing, sink, span, wants_grad};
 use crate::kernels::columns::bias_grad;
 use crate::kernels::fp8::{self, Cast, Format, Join, Ways};
 use crate::kernels::gemm::{Factor, Gemm, Term};
+use crate::kernels::kept_cast::{KeptCast, Lease};
 use crate::kernels::largest::Largest;
 use crate::kernels::matmul::{operand, result_dtype};
 use crate::kernels::{Output, dense};
 use crate::param::{Adapted, Adapter};
 use candle_core::{Context, DType, Result, Tensor, TensorId};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 /// A layer's inputs in the graph: its weight, its bias, and its adapter's `a` and `b`.
 pub const PARAMETERS: usize = 4;
@@ -142,10 +142,12 @@ pub struct Group {
     pub wants_input_grad: bool,
     /// Whether a weight is sharded, so that its cast must not outlast a pass either.
     is_sharded: bool,
-    shared_cast: Arc<SharedCast>,
-    /// The forward pass leaves these two for backward.
+    /// Unless sharding or recomputation is there to save the memory.
+    kept_cast: Option<Arc<KeptCast>>,
+    /// The forward pass leaves these for backward.
     low_rank: Option<LowRank>,
     fp8_columns: Vec<Factor>,
+    _lease: Option<Lease>,
 }
 
 impl Group {
@@ -183,15 +185,19 @@ impl Group {
             linked.inputs.extend(parameters);
         }
         let dtype = layers[0].weight.dtype();
+        let is_sharded = layers.iter().any(|layer| layer.is_sharded);
+        let may_keep =
+            is_fp8 && members.iter().any(|layer| layer.trains[0]) && !is_sharded && !is_recomputing();
         let group = Self {
             layers: members,
             dtype,
             is_fp8,
             wants_input_grad,
-            is_sharded: layers.iter().any(|layer| layer.is_sharded),
-            shared_cast: layers[0].shared_cast.clone(),
+            is_sharded,
+            kept_cast: may_keep.then(|| layers[0].kept_cast.clone()),
             low_rank: None,
             fp8_columns: Vec::new(),
+            _lease: None,
         };
         Ok((group, linked))
     }
@@ -251,19 +257,14 @@ impl Group {
         Matrices { plain, fp8: x.fp8.map(|cast| Cast { rows: Vec::new(), ..cast }) }
     }
 
-    fn cast_weights(&self, ways: Ways) -> Result<Cast> {
+    fn cast_weights(&self, ways: Ways) -> Result<(Cast, Option<Lease>)> {
         let weights =
             self.layers.iter().map(|layer| layer.weight_in(self.dtype)).collect::<Result<Vec<_>>>()?;
-        // Sharding and recomputation are there to save the memory.
-        let may_keep = self.trains_weights() && !self.is_sharded && !is_recomputing();
-        if may_keep && self.shared_cast.is_wanted.load(Ordering::Relaxed) {
-            return self.shared_cast.cast.cast(
-                &weights,
-                self.layers.iter().map(|layer| layer.id).collect(),
-                ways,
-            );
-        }
-        fp8::cast(&weights, Join::Stacked, Format::E4m3, ways, None)
+        let Some(kept) = &self.kept_cast else {
+            return Ok((fp8::cast(&weights, Join::Stacked, Format::E4m3, ways, None)?, None));
+        };
+        let ids = self.layers.iter().map(|layer| layer.id).collect();
+        kept.cast(&weights, ids, ways).map(|(cast, lease)| (cast, Some(lease)))
     }
 
     /// The product that gives the results.
@@ -273,9 +274,9 @@ impl Group {
             self.low_rank = Some(LowRank::new(&adapters, &x.plain[0])?);
         }
         let weights = if self.is_fp8 {
-            let Cast { rows, columns } =
+            let (Cast { rows, columns }, lease) =
                 self.cast_weights(Ways { rows: true, columns: self.wants_input_grad && !self.is_sharded })?;
-            self.fp8_columns = columns;
+            (self.fp8_columns, self._lease) = (columns, lease);
             rows
         } else {
             self.layers.iter().map(|layer| Ok(layer.operand()?.into())).collect::<Result<_>>()?
@@ -294,7 +295,9 @@ impl Group {
             Ok(Wanted { parameters, sink: if parameters[0] { sink(layer.id)? } else { None } })
         };
         let wanted = self.layers.iter().zip(have_grads).map(of).collect::<Result<Vec<_>>>()?;
-        self.shared_cast.is_wanted.fetch_or(wanted.iter().any(|own| own.sink.is_some()), Ordering::Relaxed);
+        // Only a run that sums gradients has another forward pass before the weights change.
+        let is_summed = wanted.iter().any(|own| own.sink.is_some());
+        self.kept_cast.iter().for_each(|kept| kept.set_wanted(is_summed));
         Ok(wanted)
     }
 
@@ -331,7 +334,7 @@ impl Group {
     /// The product that gives the input's gradient.
     pub fn input_grad(&self, Upstream { dy, dhidden }: &Upstream) -> Result<Gemm> {
         let weights = match self.is_fp8 {
-            true if self.is_sharded => self.cast_weights(Ways { rows: false, columns: true })?.columns,
+            true if self.is_sharded => self.cast_weights(Ways { rows: false, columns: true })?.0.columns,
             true => self.fp8_columns.clone(),
             false => {
                 self.layers.iter().map(|layer| Ok(layer.operand()?.t()?.into())).collect::<Result<_>>()?

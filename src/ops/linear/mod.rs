@@ -14,15 +14,14 @@ pub use swiglu::forward_swiglu;
 use crate::autograd::{Sink, attach, only, sink, span};
 use crate::check::Pair;
 use crate::kernels::device::empty;
-use crate::kernels::fp8::KeptCast;
 use crate::kernels::gemm::Factor;
+use crate::kernels::kept_cast::KeptCast;
 use crate::kernels::matmul::{narrowed, operand, product, product_with_gelu, result_dtype};
 use crate::kernels::pointwise::{self, Gelu, Op};
 use crate::kernels::{self, Output, columns::bias_grad, dense};
 use crate::param::Adapted;
 use candle_core::{DType, Result, Tensor, bail};
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 /// What a `Linear` holds.
 #[derive(Clone, Debug)]
@@ -32,21 +31,8 @@ pub struct Layer {
     pub adapted: Option<Arc<Adapted>>,
     pub is_fp8: bool,
     pub is_sharded: bool,
-    pub shared_cast: Arc<SharedCast>,
-}
-
-/// The weight's cast to FP8, and those of the layers after it in a group.
-#[derive(Default)]
-pub struct SharedCast {
-    /// Whether the weight's gradient has been summed over micro-batches. Until then, keeping the cast only costs memory.
-    is_wanted: AtomicBool,
-    cast: KeptCast,
-}
-
-impl std::fmt::Debug for SharedCast {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        formatter.debug_struct("SharedCast").finish_non_exhaustive()
-    }
+    /// That of its weight, and of those after it in a group.
+    pub kept_cast: Arc<KeptCast>,
 }
 
 /// `gelu(xs · weightᵀ + bias)` over the last dimension.

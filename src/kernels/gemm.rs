@@ -119,7 +119,7 @@ impl Gemm {
         Ok(self.run()?.remove(0))
     }
 
-    /// The parts, with the first two rotated. Their ropes differ only in the number of heads.
+    /// The parts, with the first two rotated. The one kernel takes the first rope's tables and head size for both.
     pub fn rotated(&self, ropes: &[Rope; 2]) -> Result<Vec<Tensor>> {
         if ropes[0].suits_tiles()
             && let Some(parts) = self.fused(Epilogue::Rope(&ropes[0]))?

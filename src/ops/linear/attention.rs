@@ -2,7 +2,7 @@
 
 use super::group::Group;
 use super::{Layer, check_linear};
-use crate::autograd::{attach, only, span, wants_grad};
+use crate::autograd::{only, span, wants_grad};
 use crate::kernels::Output;
 use crate::kernels::largest::Largest;
 use crate::ops::Attention;
@@ -37,11 +37,10 @@ pub fn forward_attention(
     }
     let (out, largest, saved) = attention.compute(&Vec::from_iter(&qkv))?;
 
-    let inputs = Vec::from_iter([Some(xs)].into_iter().chain(linked.inputs()));
-    let own_reads = linked.reads.iter().chain(group.reads_input().then_some(xs)).chain(rope.tables());
-    let reads = Vec::from_iter(own_reads.map(Some).chain(attention.masks()));
+    let mut linked = linked.taking(xs, &group);
+    linked.reads.extend(attention.masks().into_iter().flatten().chain(rope.tables()).cloned());
     let (x, in_shape) = (group.kept(x), [batches, time, in_dim]);
-    let [out] = attach(&inputs, &reads, [Output::take(out)?], |[out]| {
+    let out = linked.attach(Output::take(out)?, |out| {
         let out = saved.needs_result().then_some(out);
         move |grads: &[Option<Tensor>], _: &[bool]| {
             let wanted = group.wanted(&[true; 3])?;

@@ -5,7 +5,7 @@
 
 use super::low_rank::{InputGrad, LowRank};
 use super::{Layer, check_linear, weight_grad};
-use crate::autograd::{Sink, attach_many, is_recomputing, sink, span, wants_grad};
+use crate::autograd::{Backward, Sink, attach, attach_many, is_recomputing, sink, span, wants_grad};
 use crate::kernels::columns::bias_grad;
 use crate::kernels::fp8::{self, Cast, Format, Join, Ways};
 use crate::kernels::gemm::{Factor, Gemm, Term};
@@ -32,20 +32,23 @@ pub fn forward_all(layers: &[&Layer], xs: &Tensor) -> Result<Vec<Tensor>> {
     let x = group.input(xs)?;
     let outputs = group.forward(&x)?.run()?.into_iter().map(|y| output_like(y, xs)).collect::<Result<_>>()?;
 
-    let inputs = Vec::from_iter([Some(xs)].into_iter().chain(linked.inputs()));
-    let reads = Vec::from_iter(linked.reads.iter().chain(group.reads_input().then_some(xs)));
-    let x = group.kept(x);
-    attach_many(&inputs, &reads, outputs, move |grads: &[Option<Tensor>], _: &[bool]| {
-        let wanted = group.wanted(&Vec::from_iter(grads.iter().map(Option::is_some)))?;
-        let mut dys = Vec::new();
-        for (grad, (_, _, out_dim)) in grads.iter().zip(&sizes) {
-            dys.push(match grad {
-                Some(grad) => grad.clone(),
-                None => Tensor::zeros((rows, *out_dim), group.dtype, group.layers[0].weight.device())?,
-            });
-        }
-        group.backward(&x, group.output_grads(&dys)?, wanted, &in_shape)
-    })
+    let (linked, x) = (linked.taking(xs, &group), group.kept(x));
+    attach_many(
+        &linked.inputs(),
+        &Vec::from_iter(&linked.reads),
+        outputs,
+        move |grads: &[Option<Tensor>], _: &[bool]| {
+            let wanted = group.wanted(&Vec::from_iter(grads.iter().map(Option::is_some)))?;
+            let mut dys = Vec::new();
+            for (grad, (_, _, out_dim)) in grads.iter().zip(&sizes) {
+                dys.push(match grad {
+                    Some(grad) => grad.clone(),
+                    None => Tensor::zeros((rows, *out_dim), group.dtype, group.layers[0].weight.device())?,
+                });
+            }
+            group.backward(&x, group.output_grads(&dys)?, wanted, &in_shape)
+        },
+    )
 }
 
 /// The matrix of a layer's results, with the leading dimensions of its input.
@@ -91,13 +94,34 @@ pub struct Upstream {
 
 /// What joins a group to the graph.
 pub struct Linked {
+    /// The input, and then each layer's [`PARAMETERS`].
     inputs: Vec<Option<Tensor>>,
     pub reads: Vec<Tensor>,
 }
 
 impl Linked {
-    pub fn inputs(&self) -> impl Iterator<Item = Option<&Tensor>> {
-        self.inputs.iter().map(Option::as_ref)
+    /// With the layers of a group whose input is made within the same op.
+    pub fn then(mut self, next: Self) -> Self {
+        self.inputs.extend(next.inputs.into_iter().skip(1));
+        self.reads.extend(next.reads);
+        self
+    }
+
+    /// With the input that the `first` group takes.
+    pub fn taking(mut self, xs: &Tensor, first: &Group) -> Self {
+        self.inputs[0] = Some(xs.clone());
+        self.reads.extend(first.reads_input().then(|| xs.clone()));
+        self
+    }
+
+    fn inputs(&self) -> Vec<Option<&Tensor>> {
+        self.inputs.iter().map(Option::as_ref).collect()
+    }
+
+    /// [`attach`] for an op with one result.
+    pub fn attach<B: Backward>(&self, y: Output, make_backward: impl FnOnce(Tensor) -> B) -> Result<Tensor> {
+        let reads = Vec::from_iter(self.reads.iter().map(Some));
+        attach(&self.inputs(), &reads, [y], |[y]| make_backward(y)).map(|[y]| y)
     }
 }
 
@@ -167,7 +191,7 @@ impl Group {
         if is_fp8 {
             fp8::check_device(layers[0].weight.device())?;
         }
-        let (mut members, mut linked) = (Vec::new(), Linked { inputs: Vec::new(), reads: Vec::new() });
+        let (mut members, mut linked) = (Vec::new(), Linked { inputs: vec![None], reads: Vec::new() });
         for Layer { weight, bias, adapted, .. } in layers {
             let adapter = adapted.as_ref().and_then(|adapted| adapted.adapter.as_ref());
             let [a, b] = [adapter.map(|own| own.a.hand_out()), adapter.map(|own| own.b.hand_out())];
@@ -311,7 +335,7 @@ impl Group {
         self.cast(dys, Format::E5m2, self.grad_ways())
     }
 
-    /// The gradient of the input, which has this shape, and then those of [`Linked::inputs`].
+    /// The gradient of the input, which has this shape, and then those of each layer's [`PARAMETERS`].
     pub fn backward(
         &self,
         x: &Matrices,
@@ -352,7 +376,7 @@ impl Group {
         Ok(gemm)
     }
 
-    /// In the order of [`Linked::inputs`].
+    /// Those of each layer's [`PARAMETERS`].
     pub fn parameter_grads(
         &self,
         x: &Matrices,

@@ -2,7 +2,7 @@
 
 use super::group::{Group, PARAMETERS, output_like};
 use super::{Layer, check_after, check_linear};
-use crate::autograd::{attach, only, span, wants_grad};
+use crate::autograd::{only, span, wants_grad};
 use crate::kernels::gemm::Gemm;
 use crate::kernels::pointwise::Gelu;
 use candle_core::{Result, Tensor};
@@ -23,10 +23,7 @@ pub fn forward_mlp([up, down]: [&Layer; 2], xs: &Tensor, gelu: Gelu) -> Result<O
     let hidden = second.input(&hidden)?;
     let y = output_like(second.forward(&hidden)?.run_one()?, xs)?;
 
-    let inputs =
-        Vec::from_iter([Some(xs)].into_iter().chain(first_linked.inputs()).chain(second_linked.inputs()));
-    let weights = first_linked.reads.iter().chain(&second_linked.reads);
-    let reads = Vec::from_iter(weights.chain(first.reads_input().then_some(xs)).map(Some));
+    let linked = first_linked.then(second_linked).taking(xs, &first);
     let (x, hidden, in_shape) = (first.kept(x), second.kept(hidden), xs.dims().to_vec());
     let backward = move |grads: &[Option<Tensor>], _: &[bool]| {
         // In the order of the products, since layers that share a weight also share its sink.
@@ -37,5 +34,5 @@ pub fn forward_mlp([up, down]: [&Layer; 2], xs: &Tensor, gelu: Gelu) -> Result<O
         let dy = first.output_grads(&[second.input_grad(&dy)?.times(slope)?])?;
         Ok([first.backward(&x, dy, first_wanted, &in_shape)?, of_second].concat())
     };
-    attach(&inputs, &reads, [y], |_| backward).map(|[y]| Some(y))
+    linked.attach(y, |_| backward).map(Some)
 }

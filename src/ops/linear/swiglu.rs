@@ -2,7 +2,7 @@
 
 use super::group::{Group, Matrices, Upstream, output_like};
 use super::{Layer, check_after, check_linear};
-use crate::autograd::{attach, only, span, wants_grad};
+use crate::autograd::{only, span, wants_grad};
 use crate::check::Pair;
 use crate::kernels::fp8::{self, Scale, SwigluBackward, Ways};
 use candle_core::{Context, Result, Tensor};
@@ -16,13 +16,10 @@ pub fn forward_swiglu([gate, up, down]: [&Layer; 3], xs: &Tensor) -> Result<Tens
     let mut mlp = Mlp { first, second, x: Matrices::default(), gate_up: None, scale: None };
     let y = output_like(mlp.forward(xs)?, xs)?;
 
-    let inputs =
-        Vec::from_iter([Some(xs)].into_iter().chain(first_linked.inputs()).chain(second_linked.inputs()));
-    let weights = first_linked.reads.iter().chain(&second_linked.reads);
-    let reads = Vec::from_iter(weights.chain(mlp.first.reads_input().then_some(xs)).map(Some));
+    let linked = first_linked.then(second_linked).taking(xs, &mlp.first);
     let in_shape = xs.dims().to_vec();
     let backward = move |grads: &[Option<Tensor>], _: &[bool]| mlp.backward(only(grads)?, &in_shape);
-    attach(&inputs, &reads, [y], |_| backward).map(|[y]| y)
+    linked.attach(y, |_| backward)
 }
 
 /// The rows of the input.

@@ -80,6 +80,7 @@ mod examples_tokens;
 mod examples_vision;
 mod extensions;
 mod fp8;
+mod fp8_shortcuts;
 mod fuzz;
 mod gradcheck;
 mod hub;

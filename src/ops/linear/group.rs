@@ -3,9 +3,11 @@
 //! Their results are the parts of one product, and the input's gradient is one sum of products. A weight in NF4 is
 //! expanded for each pass, and not kept.
 
+use super::linked::Linked;
 use super::low_rank::{InputGrad, LowRank};
+use super::matrices::Matrices;
 use super::{Layer, check_linear, weight_grad};
-use crate::autograd::{Backward, Sink, attach, attach_many, is_recomputing, sink, span, wants_grad};
+use crate::autograd::{Sink, attach_many, is_recomputing, sink, span, wants_grad};
 use crate::kernels::columns::bias_grad;
 use crate::kernels::fp8::{self, Cast, Format, Join, Ways};
 use crate::kernels::gemm::{Factor, Gemm, Term};
@@ -57,72 +59,10 @@ pub fn output_like(y: Tensor, xs: &Tensor) -> Result<Output> {
     Ok(Output { shape, ..Output::take(y)? })
 }
 
-/// An input or the results' gradients: dense matrices, their cast to FP8, or both.
-#[derive(Default)]
-pub struct Matrices {
-    pub plain: Vec<Tensor>,
-    pub fp8: Option<Cast>,
-}
-
-impl Matrices {
-    fn rows(&self) -> Result<Vec<Factor>> {
-        match &self.fp8 {
-            Some(cast) => Ok(cast.rows.clone()),
-            None => self.plain.iter().map(|matrix| Ok(operand(matrix)?.into())).collect(),
-        }
-    }
-
-    fn columns(&self, index: usize) -> Result<Factor> {
-        match &self.fp8 {
-            Some(cast) => Ok(cast.columns[index].clone()),
-            None => Ok(operand(&self.plain[index])?.t()?.into()),
-        }
-    }
-}
-
-impl From<Cast> for Matrices {
-    fn from(cast: Cast) -> Self {
-        Self { plain: Vec::new(), fp8: Some(cast) }
-    }
-}
-
 /// The gradients of the results, and of the adapters' hidden values.
 pub struct Upstream {
     dy: Matrices,
     dhidden: Option<Tensor>,
-}
-
-/// What joins a group to the graph.
-pub struct Linked {
-    /// The input, and then each layer's [`PARAMETERS`].
-    inputs: Vec<Option<Tensor>>,
-    pub reads: Vec<Tensor>,
-}
-
-impl Linked {
-    /// With the layers of a group whose input is made within the same op.
-    pub fn then(mut self, next: Self) -> Self {
-        self.inputs.extend(next.inputs.into_iter().skip(1));
-        self.reads.extend(next.reads);
-        self
-    }
-
-    /// With the input that the `first` group takes.
-    pub fn taking(mut self, xs: &Tensor, first: &Group) -> Self {
-        self.inputs[0] = Some(xs.clone());
-        self.reads.extend(first.reads_input().then(|| xs.clone()));
-        self
-    }
-
-    fn inputs(&self) -> Vec<Option<&Tensor>> {
-        self.inputs.iter().map(Option::as_ref).collect()
-    }
-
-    /// [`attach`] for an op with one result.
-    pub fn attach<B: Backward>(&self, y: Output, make_backward: impl FnOnce(Tensor) -> B) -> Result<Tensor> {
-        let reads = Vec::from_iter(self.reads.iter().map(Some));
-        attach(&self.inputs(), &reads, [y], |[y]| make_backward(y)).map(|[y]| y)
-    }
 }
 
 /// Which of a layer's parameters get a gradient in this pass.

@@ -2,7 +2,9 @@
 
 mod attention;
 mod group;
+mod linked;
 mod low_rank;
+mod matrices;
 mod mlp;
 mod swiglu;
 

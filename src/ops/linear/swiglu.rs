@@ -1,6 +1,7 @@
 //! `down(silu(gate(x)) · up(x))` as one op. It keeps gate and up, and backward makes their product again.
 
-use super::group::{Group, Matrices, Upstream, output_like};
+use super::group::{Group, Upstream, output_like};
+use super::matrices::Matrices;
 use super::{Layer, check_after, check_linear};
 use crate::autograd::{only, span, wants_grad};
 use crate::check::Pair;

@@ -107,10 +107,6 @@ impl Rope {
         plan(op, like, shape, self, Order::Flat { heads })
     }
 
-    pub(crate) fn tables(&self) -> [&Tensor; 2] {
-        [&self.cos, &self.sin]
-    }
-
     fn check_tables(&self, op: &str) -> Result<()> {
         let Self { cos, sin, .. } = self;
         Pair { op, given: ("sin", sin), like: ("cos", cos) }.same_shape()?.same_dtype()?.same_device()?;
@@ -130,7 +126,7 @@ enum Order {
 
 fn rotate(op: &str, xs: &Tensor, rope: &Rope, order: Order) -> Result<Tensor> {
     let _span = span("rope", xs);
-    let (reads, rope) = (rope.tables().map(Some), plan(op, xs, xs.dims(), rope, order)?);
+    let (reads, rope) = ([Some(&rope.cos), Some(&rope.sin)], plan(op, xs, xs.dims(), rope, order)?);
     let y = rope.apply(xs, 1.0)?;
     let backward = move |grads: &[Option<Tensor>], _: &[bool]| {
         Ok(vec![Some(rope.apply(only(grads)?, -1.0)?.into_tensor())])

@@ -119,7 +119,8 @@ impl Linear {
             |layer: &&Self| layer.style() == first.style() && layer.is_fp8() == first.is_fp8();
         let keeps_results = !matches!(first.style(), Some(Style::Rows | Style::Vocabulary));
         if keeps_results && qkv.iter().all(is_like_first) && attention.learned_mask().is_none() {
-            return forward_attention(qkv.map(|layer| &layer.layer), &first.input(xs)?, rope, attention);
+            let plan = |shape: &[usize], heads| rope.plan_flat("forward_attention", xs, shape, heads);
+            return forward_attention(qkv.map(|layer| &layer.layer), &first.input(xs)?, plan, attention);
         }
         let ([q, k, v], [heads, kv_heads]) = (Self::forward_all(qkv, xs)?, attention.heads());
         attention.forward(&rope.forward_flat(&q, heads)?, &rope.forward_flat(&k, kv_heads)?, &v)

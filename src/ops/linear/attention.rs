@@ -5,15 +5,15 @@ use super::{Layer, check_linear};
 use crate::autograd::{only, span, wants_grad};
 use crate::kernels::Output;
 use crate::kernels::largest::Largest;
+use crate::kernels::rope::Rope;
 use crate::ops::Attention;
-use crate::rotary_emb::Rope;
 use candle_core::{Result, Tensor, bail};
 
-/// All three layers or none are in FP8, and no mask wants a gradient.
+/// All three layers or none are in FP8, and no mask wants a gradient. `plan_rope` takes a shape and its heads.
 pub fn forward_attention(
     layers: [&Layer; 3],
     xs: &Tensor,
-    rope: &Rope,
+    plan_rope: impl Fn(&[usize], usize) -> Result<Rope>,
     attention: &Attention,
 ) -> Result<Tensor> {
     const OP: &str = "forward_attention";
@@ -26,7 +26,7 @@ pub fn forward_attention(
         shapes.push([batches, time, check_linear(OP, xs, &layer.weight, layer.bias.as_ref())?.2]);
     }
     let [heads, kv_heads] = attention.heads();
-    let ropes = [rope.plan_flat(OP, xs, &shapes[0], heads)?, rope.plan_flat(OP, xs, &shapes[1], kv_heads)?];
+    let ropes = [plan_rope(&shapes[0], heads)?, plan_rope(&shapes[1], kv_heads)?];
 
     let rows = batches * time;
     let (mut group, linked) = Group::new(&layers, rows, wants_grad(xs))?;
@@ -38,7 +38,9 @@ pub fn forward_attention(
     let (out, largest, saved) = attention.compute(&Vec::from_iter(&qkv))?;
 
     let mut linked = linked.taking(xs, &group);
-    linked.reads.extend(attention.masks().into_iter().flatten().chain(rope.tables()).cloned());
+    linked
+        .reads
+        .extend(attention.masks().into_iter().flatten().chain([&ropes[0].cos, &ropes[0].sin]).cloned());
     let (x, in_shape) = (group.kept(x), [batches, time, in_dim]);
     let out = linked.attach(Output::take(out)?, |out| {
         let out = saved.needs_result().then_some(out);

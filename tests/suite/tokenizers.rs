@@ -115,7 +115,16 @@ fn a_file_of_chats_is_read_as_it_is_saved_and_a_bad_line_is_named() -> Result<()
         assert_eq!(chats.documents.longest(), template.encode(&short)?.0.len());
         assert_eq!(template.read(&file, long.tokens.len())?.documents.len(), 3);
     }
+    assert_eq!(
+        template.encode(&chat("assistant", r#"[{"type": "text", "text": "b"}]"#))?,
+        template.encode(&short)?
+    );
+    let with_system = short.replace("[", r#"[{"role": "system", "content": "s"}, "#);
+    let beside = |chat: &str, text: &str| chat.replace(r#""id": 1"#, &format!(r#""system": "{text}""#));
+    assert_eq!(template.encode(&beside(&short, "s"))?, template.encode(&with_system)?);
     for (line, words) in [
+        (beside(&with_system, "other"), "both `system` and"),
+        (chat("assistant", r#"[{"type": "image"}]"#), "one part of text"),
         (short[..30].into(), "EOF"),
         (format!("[{short}]"), "no JSON object"),
         (r#"{"conversations": []}"#.into(), "missing field `messages`"),

@@ -12,6 +12,8 @@ const ROLES: [&str; 7] = ["system", "developer", "user", "assistant", "tool", "f
 #[derive(Deserialize)]
 pub struct Conversation {
     pub messages: Vec<Value>,
+    /// Where some APIs put the system message. `parse` moves it to the others.
+    system: Option<Value>,
     pub tools: Option<Vec<Value>>,
     /// Further variables for the template, such as `enable_thinking`.
     pub chat_template_kwargs: Option<BTreeMap<String, Value>>,
@@ -29,7 +31,13 @@ impl Conversation {
         if !json.trim_start().starts_with('{') {
             return Err(invalid(&"it is no JSON object"));
         }
-        let chat: Self = serde_json::from_str(json).map_err(|cause| invalid(&cause))?;
+        let mut chat: Self = serde_json::from_str(json).map_err(|cause| invalid(&cause))?;
+        chat.take_system()?;
+        for message in &mut chat.messages {
+            if let Some(text) = only_text(&field(message, "content")) {
+                *message = with_field(message, "content", Some(&text));
+            }
+        }
         for (message, number) in chat.messages.iter().zip(1..) {
             let (role, content) = (field(message, "role"), field(message, "content"));
             if !role.as_str().is_some_and(|role| ROLES.contains(&role)) {
@@ -41,7 +49,10 @@ impl Conversation {
             }
             let is_absent = matches!(content.kind(), ValueKind::None | ValueKind::Undefined);
             if content.kind() != ValueKind::String && !(is_absent && calls_tools(message)) {
-                bail!("message {number} has a content of the type {}; it must be a string", content.kind());
+                bail!(
+                    "message {number} has a content of the type {}; it must be a string, or a list of one part of text",
+                    content.kind()
+                );
             }
             let weight = field(message, "weight");
             if !(weight.is_undefined() || [Value::from(()), 0.into(), 1.into()].contains(&weight)) {
@@ -49,6 +60,18 @@ impl Conversation {
             }
         }
         Ok(chat)
+    }
+
+    fn take_system(&mut self) -> Result<()> {
+        let Some(content) = self.system.take().filter(Value::is_true) else { return Ok(()) };
+        match self.messages.first().filter(|first| field(first, "role").as_str() == Some("system")) {
+            Some(first) if field(first, "content") == content => {}
+            Some(_) => bail!("it has both `system` and another system message; remove one"),
+            None => {
+                self.messages.insert(0, Value::from_pairs([("role", "system".into()), ("content", content)]))
+            }
+        }
+        Ok(())
     }
 
     /// The indices of the assistant's messages that are to be learned.
@@ -68,14 +91,24 @@ impl Conversation {
     /// The messages, with another `text` for the field `name` of one, or without that field.
     pub fn with_field(&self, index: usize, name: &str, text: Option<&str>) -> Vec<Value> {
         let mut messages = self.messages.clone();
-        let fields =
-            messages[index].as_object().and_then(|message| message.try_iter_pairs()).into_iter().flatten();
-        let replaced = fields.filter_map(|(key, value)| {
-            if key.as_str() == Some(name) { Some((key, text?.into())) } else { Some((key, value)) }
-        });
-        messages[index] = Value::from_pairs(replaced);
+        messages[index] = with_field(&messages[index], name, text);
         messages
     }
+}
+
+fn with_field(message: &Value, name: &str, text: Option<&str>) -> Value {
+    let fields = message.as_object().and_then(|message| message.try_iter_pairs()).into_iter().flatten();
+    Value::from_pairs(fields.filter_map(|(key, value)| {
+        if key.as_str() == Some(name) { Some((key, text?.into())) } else { Some((key, value)) }
+    }))
+}
+
+/// Of a content such as `[{"type": "text", "text": "Hi"}]`. Templates differ in how they join several parts.
+fn only_text(content: &Value) -> Option<String> {
+    let is_one_part = content.kind() == ValueKind::Seq && content.len() == Some(1);
+    let part = content.get_item_by_index(0).ok().filter(|_| is_one_part)?;
+    let is_text = field(&part, "type").as_str() == Some("text");
+    field(&part, "text").as_str().filter(|_| is_text).map(String::from)
 }
 
 pub fn calls_tools(message: &Value) -> bool {

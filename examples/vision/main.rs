@@ -52,7 +52,7 @@ struct Args {
     /// The ResNet to train from scratch [default: tiny for images of up to 64 pixels, else resnet18]
     #[arg(long, value_enum, conflicts_with = "model")]
     preset: Option<Preset>,
-    /// The side of the square that images are cut to [default: the model's, or the first image's up to 224]
+    /// The side of the square that images are cut to [default: the model's, or the median image's up to 224]
     #[arg(long, value_name = "N", value_parser = count(MAX_SIZE as u64))]
     image_size: Option<usize>,
     /// Passes over the training set [default: the checkpoint's plan, or 20; 3 for a pretrained model or drawn shapes]

@@ -98,6 +98,19 @@ fn folders_as_people_keep_them_train_and_a_damaged_image_is_named() -> Result<()
 }
 
 #[test]
+fn a_thumbnail_does_not_set_the_size_and_valid_stands_for_val() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    for (name, side) in [("train/a/0", 33), ("train/a/1", 48), ("train/b/0", 48), ("Valid/b/0", 48)] {
+        let path = folder.path().join(name).with_extension("png");
+        fs::create_dir_all(path.parent().unwrap())?;
+        image::RgbImage::new(side, side).save(path)?;
+    }
+    let said = run(folder.path(), 1, "vision --data . --steps 1 --batch-size 2")?;
+    assert!(said.contains("1 to validate on, at 48×48"), "{said}");
+    Ok(())
+}
+
+#[test]
 fn idx_files_train_and_damaged_ones_are_named() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let (root, flags) = (folder.path(), "--data . --batch-size 8 --precision f32");

@@ -4,7 +4,7 @@ use super::grad_mode::{wants_grad, with_recording};
 use super::nodes::{join, sources_of};
 use super::profile::span;
 use crate::check::Pair;
-use crate::kernels::{self, Output, dense, device::copy_of};
+use crate::kernels::{self, Output};
 use candle_core::{Result, Tensor, bail};
 
 /// An op with a backward of its own, and any number of inputs and outputs, as `torch.autograd.Function` is.
@@ -95,8 +95,7 @@ fn apply(function: Box<dyn Function>, inputs: &[&Tensor]) -> Result<Vec<Tensor>>
         Pair { op: "Function", given: ("an input or output", tensor), like: ("the first output", like) }
             .same_device()?;
     }
-    let own = |output: &Tensor| Output::take(copy_of(&dense(output)?, output.device())?);
-    let values = outputs.iter().map(own).collect::<Result<Vec<_>>>()?;
+    let values = outputs.iter().map(Output::copy).collect::<Result<Vec<_>>>()?;
     let layouts: Vec<_> = outputs.iter().map(|output| (output.shape().clone(), output.dtype())).collect();
     let (device, reads) = (like.device().clone(), context.saved.clone());
 

@@ -57,6 +57,16 @@ pub fn pool_usage(device: &CudaDevice) -> Result<(u64, u64)> {
     Ok((in_use, peak.max(in_use)))
 }
 
+/// The bytes that the pool holds and no tensor uses. After a step, that is its working memory.
+pub fn idle_bytes(device: &CudaDevice) -> Result<u64> {
+    let reserved = pool_attribute(
+        device,
+        CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT,
+    )?;
+    let (in_use, _) = pool_usage(device)?;
+    Ok(reserved.saturating_sub(in_use))
+}
+
 pub fn reset_pool_peak(device: &CudaDevice) -> Result<()> {
     set_pool_attribute(
         device,

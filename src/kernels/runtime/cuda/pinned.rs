@@ -75,11 +75,7 @@ impl Pinned {
             if later_buffers.count() * capacity >= MAX_QUEUED_BYTES {
                 let mut loan = Self(spare.remove(oldest));
                 drop(spare);
-                // If the wait fails, the buffer goes back with its event, and still counts as busy.
-                if let Some(event) = &loan.0.busy_until {
-                    event.synchronize().w()?;
-                }
-                loan.0.busy_until = None;
+                loan.wait_until_idle()?;
                 return Ok(loan);
             }
         }
@@ -90,6 +86,15 @@ impl Pinned {
     /// Keeps the buffer from its next user until `event` has happened.
     pub fn keep_until(&mut self, event: CudaEvent) -> &CudaEvent {
         self.0.busy_until.insert(event)
+    }
+
+    /// Waits for the queued work that uses the buffer. If that fails, it still counts as busy.
+    pub fn wait_until_idle(&mut self) -> Result<()> {
+        if let Some(event) = &self.0.busy_until {
+            event.synchronize().w()?;
+        }
+        self.0.busy_until = None;
+        Ok(())
     }
 
     pub fn pointer(&self) -> *mut u8 {

@@ -7,6 +7,8 @@
 pub mod cuda;
 #[cfg(feature = "cuda")]
 pub mod link;
+#[cfg(feature = "cuda")]
+mod pinned;
 
 #[cfg(feature = "cuda")]
 use super::cuda::{Gpu, streams};
@@ -59,6 +61,46 @@ impl Sent {
         };
         join_threads(target)?;
         Ok(output)
+    }
+}
+
+/// Moves a contiguous CPU tensor to a device, without waiting for the work that is queued there.
+pub fn upload(tensor: &Tensor, device: &Device) -> Result<Tensor> {
+    #[cfg(feature = "cuda")]
+    if let Device::Cuda(gpu) = device {
+        let target = super::device::empty(tensor.shape(), tensor.dtype(), device)?;
+        pinned::upload(&Gpu::new(gpu), tensor, &target)?;
+        join_threads(device)?;
+        return Ok(target);
+    }
+    tensor.to_device(device)
+}
+
+/// The values that an f64 vector has once the work queued so far is done.
+pub enum Readback {
+    Ready(Vec<f64>),
+    #[cfg(feature = "cuda")]
+    Queued(pinned::Download),
+}
+
+impl Readback {
+    /// It does not wait for the device.
+    pub fn start(vector: &Tensor) -> Result<Self> {
+        #[cfg(feature = "cuda")]
+        if let Device::Cuda(gpu) = vector.device() {
+            let download = pinned::Download::start(&Gpu::new(gpu), vector)?;
+            return Ok(Self::Queued(download));
+        }
+        Ok(Self::Ready(vector.to_vec1()?))
+    }
+
+    /// Waits for these values, and not for any work that was queued after them.
+    pub fn wait(self) -> Result<Vec<f64>> {
+        match self {
+            Self::Ready(values) => Ok(values),
+            #[cfg(feature = "cuda")]
+            Self::Queued(download) => download.wait(),
+        }
     }
 }
 

@@ -1,13 +1,16 @@
 //! Captures a training step as a CUDA graph. Its public path is `candle_apex::graph`.
 
+mod recorded;
+
+pub(crate) use recorded::{Recorded, WeightSetup};
+
 use crate::amp::LossScaler;
 use crate::kernels::dense;
 use crate::kernels::layout::copies::copy_to;
-use crate::kernels::runtime::capture::{self, Graph};
-use crate::kernels::runtime::device::{copy_of, overwrite, same_queue};
+use crate::kernels::runtime::capture;
+use crate::kernels::runtime::device::{copy_of, same_queue};
 use crate::optim::FusedOptimizer;
 use crate::state::Layout;
-use crate::state::random::LiveDraws;
 use crate::{device, error};
 use candle_core::{DType, Device, Result, Tensor, bail};
 
@@ -59,10 +62,8 @@ type LossFn<'a> = Box<dyn Fn(&[Tensor]) -> Result<Tensor> + 'a>;
 pub struct CapturedStep<'a> {
     /// This field is dropped first, so that replays end before the borrows in `plain` do.
     shapes: Vec<ForShape>,
-    /// Which parameters were frozen when the graphs were captured.
-    frozen: Vec<bool>,
-    /// How often masters had been replaced by then, as a later optimizer of another format does.
-    masters_replaced: usize,
+    /// The state of the weights when the graphs were captured.
+    weights: WeightSetup,
     /// The shape that the closure last ran on, and so the one for which its own caches are ready.
     last_run: Vec<Layout>,
     plain: PlainStep<'a>,
@@ -80,19 +81,13 @@ struct PlainStep<'a> {
 struct ForShape {
     layouts: Vec<Layout>,
     /// `None` until the shape's second batch.
-    captured: Option<Captured>,
+    captured: Option<Recorded>,
     /// How often its capture has been tried.
     attempts: usize,
     /// The graph reads the batch from these tensors.
     inputs: Vec<Tensor>,
     /// The graph writes the loss to this tensor.
     loss: Tensor,
-}
-
-struct Captured {
-    graph: Graph,
-    /// The graph's random draws, which must advance before each replay.
-    draws: LiveDraws,
 }
 
 impl PlainStep<'_> {
@@ -137,8 +132,7 @@ impl<'a> CapturedStep<'a> {
         }
         Ok(Self {
             shapes: Vec::new(),
-            frozen: Vec::new(),
-            masters_replaced: 0,
+            weights: WeightSetup::default(),
             last_run: Vec::new(),
             plain: PlainStep {
                 optimizer,
@@ -203,18 +197,15 @@ impl<'a> CapturedStep<'a> {
 
     /// Forgets the graphs that no longer do what a plain step would.
     fn drop_outdated_graphs(&mut self, batch: &[Tensor]) -> Result<()> {
-        let frozen = self.plain.optimizer.core_mut().get_ready()?;
-        let weights = self.plain.optimizer.core().weights();
-        let masters_replaced = weights.map(|weight| weight.times_reformed()).sum();
-        if frozen != self.frozen || masters_replaced != self.masters_replaced {
+        let weights = WeightSetup::prepare(self.plain.optimizer)?;
+        if weights != self.weights {
             self.wait()?;
             self.shapes.clear();
-            self.frozen = frozen;
-            self.masters_replaced = masters_replaced;
+            self.weights = weights;
         }
         if let Some(index) = self.find_shape(batch)
             && let Some(captured) = &self.shapes[index].captured
-            && captured.graph.is_stale()?
+            && captured.is_stale()?
         {
             self.wait()?;
             self.shapes.remove(index);
@@ -264,10 +255,9 @@ impl<'a> CapturedStep<'a> {
         let mut unwatched = batch.to_vec();
         unwatched.extend(self.plain.optimizer.core().tensors().cloned());
 
-        let step = || overwrite(&shape.loss, &self.plain.run(&shape.inputs, true)?);
-        let record = || capture::capture(&self.device, &unwatched, step);
-        let (graph, draws) = LiveDraws::collect(&self.device, record)?;
-        shape.captured = Some(Captured { graph, draws });
+        let step = |inputs: &[Tensor]| self.plain.run(inputs, true);
+        let inputs = shape.inputs.clone();
+        shape.captured = Some(Recorded::new(inputs, shape.loss.clone(), &unwatched, step)?);
         Ok(())
     }
 
@@ -276,22 +266,18 @@ impl<'a> CapturedStep<'a> {
         let Some(captured) = &shape.captured else {
             bail!("CapturedStep: a shape is replayed that has not been captured");
         };
-        for (input, tensor) in shape.inputs.iter().zip(batch) {
-            overwrite(input, tensor)?;
-        }
-        captured.draws.advance()?;
-        captured.graph.launch()?;
+        let loss = captured.replay(batch)?;
         self.plain.optimizer.core().mark_written();
         self.plain.scaler.note_replay();
         // The caller gets a copy, since the next replay overwrites the graph's own tensor.
-        copy_of(&shape.loss, &self.device)
+        copy_of(loss, &self.device)
     }
 
     /// Reports an index that was out of range in a replay that has ended.
     fn take_faults(&mut self) -> Result<()> {
         for shape in &mut self.shapes {
             if let Some(captured) = &mut shape.captured
-                && let Err(error) = captured.graph.take_fault()
+                && let Err(error) = captured.take_fault()
             {
                 return Err(error.context("in an earlier step:"));
             }

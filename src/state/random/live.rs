@@ -4,7 +4,7 @@
 //! captured kernel therefore reads its generator's position from a table on the device, which the
 //! host fills before each replay.
 
-use super::Generator;
+use super::{Generator, tape};
 use crate::kernels::elementwise::random::{Key, Stream};
 use crate::kernels::runtime::device::write_values;
 use candle_core::{DType, Device, Result, Tensor, bail};
@@ -62,10 +62,13 @@ impl LiveDraws {
 
     /// Writes the generators' positions to the device, and moves the generators past one step. Call
     /// it before each replay.
+    ///
+    /// A [`Tape`](super::Tape) that is being recorded notes the move, so that it can be rewound.
     pub fn advance(&self) -> Result<()> {
         let mut words = Vec::new();
         for used in &self.uses {
-            let first = used.generator.advance(used.draws_per_step);
+            let advance = || used.generator.advance(used.draws_per_step);
+            let first = tape::draw(&used.generator, advance);
             words.push(f64::from_bits(first.stream.0));
             words.push(f64::from_bits(first.draw));
         }

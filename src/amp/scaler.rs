@@ -233,13 +233,23 @@ impl LossScaler {
         if values[state::OVERFLOW_RUN] > 0.0 {
             self.last_writes.undo();
         }
-        Ok(ScalerStatus {
+        Ok(self.status_from(&values))
+    }
+
+    /// The state on the device, for a reader that does not wait for it.
+    pub(crate) fn state(&self) -> &Tensor {
+        &self.state
+    }
+
+    /// The status that these values of the [`state`](Self::state) stand for.
+    pub(crate) fn status_from(&self, values: &[f64]) -> ScalerStatus {
+        ScalerStatus {
             scale: values[state::SCALE],
             steps: values[state::STEPS] as u64,
             skipped_steps: values[state::SKIPPED] as u64,
             last_step_skipped: values[state::OVERFLOW_RUN] > 0.0,
             stalled: values[state::FLOOR_RUN] >= self.policy.patience,
-        })
+        }
     }
 }
 

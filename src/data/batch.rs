@@ -2,8 +2,10 @@
 
 use super::request::{Purpose, mix};
 use crate::Generator;
+use crate::kernels::runtime::transfer::upload;
 use crate::pipeline::transfer;
 use candle_core::{Device, Result, Tensor, bail};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 /// Tensors whose first dimension is the batch's rows. `batch[0]` is the first tensor.
 #[derive(Clone, Debug)]
@@ -15,6 +17,17 @@ pub struct Batch {
     micro_batch: usize,
     seed: u64,
     replica: usize,
+    /// A batch shares this with its micro-batches.
+    uses: Arc<Mutex<HostUses>>,
+}
+
+/// What a loss has taken from a batch besides its tensors. A captured step has to know.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct HostUses {
+    /// The method that gave a number which changes from step to step, if one was called.
+    pub changing_number: Option<&'static str>,
+    /// The generators that were handed out, each with the index of its micro-batch.
+    pub generators: Vec<(usize, Generator)>,
 }
 
 impl Batch {
@@ -38,6 +51,7 @@ impl Batch {
             micro_batch: 0,
             seed: 0,
             replica: 0,
+            uses: Arc::default(),
         })
     }
 
@@ -67,27 +81,65 @@ impl Batch {
 
     /// The number of targets that the batch's loss is the mean over.
     pub fn targets(&self) -> usize {
-        self.targets_by_row.iter().sum()
+        self.uses().changing_number = Some("targets");
+        self.count_targets()
+    }
+
+    /// The number of the step that the batch is for, from 1, as for a term whose weight follows a
+    /// schedule. In an evaluation it is the batch's index.
+    pub fn step(&self) -> usize {
+        self.uses().changing_number = Some("step");
+        self.step
     }
 
     /// A generator for dropout or noise in the loss. Its draws depend only on the seed, the step, the
     /// micro-batch and the replica, so a resumed run repeats them.
     pub fn generator(&self) -> Generator {
-        let seed = mix(&[
+        let seed = self.generator_seed(self.micro_batch);
+        let generator = Generator::for_replica(seed, self.replica);
+        let handed_out = (self.micro_batch, generator.clone());
+        self.uses().generators.push(handed_out);
+        generator
+    }
+
+    /// Moves the tensors to the device, without waiting for the work that is queued there. The
+    /// trainer does this for the batches that it loads.
+    pub fn to_device(mut self, device: &Device) -> Result<Self> {
+        for tensor in &mut self.tensors {
+            *tensor = if tensor.device().is_cpu() && !tensor.track_op() {
+                upload(&tensor.contiguous()?, device)?
+            } else {
+                transfer(tensor, device)?.contiguous()?
+            };
+        }
+        Ok(self)
+    }
+
+    /// [`targets`](Self::targets), for the trainer's own use.
+    pub(crate) fn count_targets(&self) -> usize {
+        self.targets_by_row.iter().sum()
+    }
+
+    pub(crate) fn generator_seed(&self, micro_batch: usize) -> u64 {
+        mix(&[
             self.seed,
             Purpose::Batch as u64,
             self.step as u64,
-            self.micro_batch as u64,
-        ]);
-        Generator::for_replica(seed, self.replica)
+            micro_batch as u64,
+        ])
     }
 
-    /// Moves the tensors to the device. The trainer does this for the batches that it loads.
-    pub fn to_device(mut self, device: &Device) -> Result<Self> {
-        for tensor in &mut self.tensors {
-            *tensor = transfer(tensor, device)?;
+    pub(crate) fn uses(&self) -> MutexGuard<'_, HostUses> {
+        self.uses.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The same batch in other tensors, of which nothing has been used yet.
+    pub(crate) fn with_tensors(&self, tensors: Vec<Tensor>) -> Self {
+        Self {
+            tensors,
+            uses: Arc::default(),
+            ..self.clone()
         }
-        Ok(self)
     }
 
     /// Moves the batch to the device, and notes where in the run it is used.
@@ -102,6 +154,7 @@ impl Batch {
             seed,
             step,
             replica,
+            uses: Arc::default(),
             ..self.to_device(device)?
         })
     }
@@ -115,6 +168,7 @@ impl Batch {
             tensors: self.tensors.iter().map(cut).collect::<Result<_>>()?,
             targets_by_row: self.targets_by_row[start..end].to_vec(),
             micro_batch: index,
+            uses: self.uses.clone(),
             ..*self
         })
     }

@@ -5,6 +5,7 @@ use crate::error::panic_message;
 use candle_core::{Context, Result, bail};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc::{Receiver, sync_channel};
+use std::sync::{Arc, PoisonError, RwLock};
 use std::thread::Scope;
 
 /// The batches of a list of requests, in their order. Dropping it ends the threads.
@@ -12,6 +13,8 @@ pub struct Loader {
     /// The threads take the requests in turn, so they are read in turn too.
     threads: Vec<Receiver<Result<Batch>>>,
     taken: usize,
+    /// A thread holds this lock for reading while it makes a batch.
+    at_work: Arc<RwLock<()>>,
 }
 
 impl Loader {
@@ -21,13 +24,18 @@ impl Loader {
         requests: impl Iterator<Item = Request> + Clone + Send + 'scope,
         threads: usize,
     ) -> Self {
+        let at_work = Arc::new(RwLock::new(()));
         let mut receivers = Vec::new();
         for thread in 0..threads {
             let (sender, receiver) = sync_channel(1);
             let own_requests = requests.clone().skip(thread).step_by(threads);
+            let at_work = at_work.clone();
             scope.spawn(move || {
                 for request in own_requests {
-                    if sender.send(load(dataset, &request)).is_err() {
+                    let working = at_work.read().unwrap_or_else(PoisonError::into_inner);
+                    let batch = load(dataset, &request);
+                    drop(working);
+                    if sender.send(batch).is_err() {
                         break;
                     }
                 }
@@ -37,7 +45,15 @@ impl Loader {
         Self {
             threads: receivers,
             taken: 0,
+            at_work,
         }
+    }
+
+    /// Runs `work` while no thread makes a batch. A data set may use the GPU, and a capture would
+    /// record that work and not run it.
+    pub fn paused<R>(&self, work: impl FnOnce() -> R) -> R {
+        let _paused = self.at_work.write().unwrap_or_else(PoisonError::into_inner);
+        work()
     }
 
     pub fn next_batch(&mut self) -> Result<Batch> {

@@ -117,10 +117,29 @@ impl Core {
 
     /// Waits for the device, and reads how many steps the schedule has counted.
     pub(super) fn scheduled_steps(&self) -> Result<u64> {
-        match self.states.first() {
-            Some(state) => Ok(state.scheduled_steps.to_vec1::<f64>()?[0] as u64),
+        match self.schedule_count() {
+            Some(count) => Ok(count.to_vec1::<f64>()?[0] as u64),
             None => Ok(0),
         }
+    }
+
+    /// The steps that the schedule has counted, as one f64 on a device.
+    pub(crate) fn schedule_count(&self) -> Option<&Tensor> {
+        self.states.first().map(|state| &state.scheduled_steps)
+    }
+
+    /// The learning rate of the step that follows so many counted steps.
+    pub(crate) fn learning_rate_after(&self, scheduled_steps: u64) -> f64 {
+        match &self.schedule {
+            Some(schedule) => self.lr * schedule.factor(scheduled_steps.saturating_add(1)),
+            None => self.lr,
+        }
+    }
+
+    /// The norm that the latest step found, as one f64 on a device.
+    pub(crate) fn last_grad_norm(&self) -> Result<Option<Tensor>> {
+        let norm_of = |last: &Tensor| last.narrow(0, decision::NORM, 1);
+        self.last_decision.as_ref().map(norm_of).transpose()
     }
 
     /// Does the host's part of a step, which a replay of a captured step leaves out. Returns for

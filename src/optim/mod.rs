@@ -62,11 +62,10 @@ pub trait FusedOptimizer:
     /// count of steps.
     fn next_learning_rate(&self) -> Result<f64> {
         let core = self.core();
-        let Some(schedule) = &core.schedule else {
+        if core.schedule.is_none() {
             return Ok(core.lr);
-        };
-        let next_step = core.scheduled_steps()?.saturating_add(1);
-        Ok(core.lr * schedule.factor(next_step))
+        }
+        Ok(core.learning_rate_after(core.scheduled_steps()?))
     }
 
     /// The bytes of masters and moments that this process holds.

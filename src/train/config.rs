@@ -49,6 +49,7 @@ pub struct TrainConfig {
     pub(super) unit: (&'static str, usize),
     pub(super) peak_speed: Option<f64>,
     pub(super) loader_threads: usize,
+    pub(super) capture: Option<bool>,
     pub(super) parallel: DataParallelConfig,
     pub(super) stop_request: StopRequest,
     pub(super) spell_setting: fn(&str) -> String,
@@ -105,6 +106,7 @@ impl TrainConfig {
             unit: ("rows", 1),
             peak_speed: None,
             loader_threads: 2,
+            capture: None,
             parallel: DataParallelConfig::default(),
             stop_request: StopRequest::default(),
             spell_setting: |name| format!("`{name}`"),
@@ -156,6 +158,10 @@ impl TrainConfig {
         save_every: usize,
         /// Saves and stops at this step of the planned run.
         stop_after: usize,
+        /// Whether steps on a GPU are replayed from a CUDA graph. By default the trainer decides,
+        /// and checks the graph against the loss. With `true` you vouch that the loss depends only on
+        /// its batch and on tensors, so that it is captured with callbacks too, and is not checked.
+        capture: bool,
         /// The speed, in [units](Self::unit) a second, that would use all the devices' arithmetic.
         peak_speed: f64,
     }

@@ -44,17 +44,17 @@ pub fn evaluate(
                     .next_batch()?
                     .place(world.device(), config.seed, round, world.replica())?;
             let weight = if start_of(round) < items {
-                batch.targets()
+                batch.count_targets()
             } else {
                 0
             };
             let numbers = no_grad(|| loss_of(&batch)?.numbers())?;
-            total = Some(numbers.add_to(total.take(), weight as f64)?);
+            total = Some(numbers.times(weight as f64)?.add_to(total.take())?);
             targets += weight;
         }
         Result::Ok(())
     })?;
     let total = total.context("the data set to evaluate on is empty")?;
     let share = world.weight_of(targets)? / targets.max(1) as f64;
-    total.add_to(None, share)?.mean(world)?.read()
+    total.times(share)?.mean(world)?.read()
 }

@@ -1,10 +1,7 @@
-//! A loss with its named metrics, and the pass that sums it over micro-batches and replicas.
+//! A loss with its named metrics.
 
-use crate::amp::LossScaler;
-use crate::autograd::{no_retain_graph, scalar_loss};
-use crate::data::Batch;
-use crate::distributed::{DataParallel, World};
-use candle_core::backprop::GradStore;
+use crate::autograd::scalar_loss;
+use crate::distributed::World;
 use candle_core::{DType, Result, Tensor, bail};
 use std::collections::BTreeMap;
 
@@ -26,7 +23,7 @@ const RESERVED_NAMES: [&str; 8] = [
 /// The mean loss of a batch, and any further numbers to report. A plain `Tensor` converts into one.
 #[derive(Clone, Debug)]
 pub struct Loss {
-    value: Tensor,
+    pub(super) value: Tensor,
     metrics: BTreeMap<&'static str, Tensor>,
 }
 
@@ -68,19 +65,25 @@ impl Loss {
 /// A loss and its metrics, which stay on the device until they are read.
 pub struct Numbers {
     /// The names of the metrics, which follow the loss in `values`.
-    names: Vec<&'static str>,
+    pub names: Vec<&'static str>,
     pub values: Tensor,
 }
 
 impl Numbers {
-    /// Adds `weight` times these numbers to a `total`, which may have none yet.
-    pub fn add_to(self, total: Option<Self>, weight: f64) -> Result<Self> {
+    /// These numbers times `weight`.
+    pub fn times(self, weight: f64) -> Result<Self> {
         // The mean of no targets may be NaN, which a weight of 0 would not cancel.
-        let mut values = if weight == 0.0 {
+        let values = if weight == 0.0 {
             self.values.zeros_like()?
         } else {
             (&self.values * weight)?
         };
+        Ok(Self { values, ..self })
+    }
+
+    /// Adds these numbers to a `total`, which may have none yet.
+    pub fn add_to(self, total: Option<Self>) -> Result<Self> {
+        let mut values = self.values;
         if let Some(total) = total {
             if total.names != self.names {
                 bail!(
@@ -99,6 +102,9 @@ impl Numbers {
 
     /// The mean over all ranks.
     pub fn mean(self, world: &World) -> Result<Self> {
+        if world.size() == 1 {
+            return Ok(self);
+        }
         Ok(Self {
             values: world.mean(&self.values)?,
             ..self
@@ -107,46 +113,13 @@ impl Numbers {
 
     /// Waits for the device, and returns the loss and the metrics.
     pub fn read(&self) -> Result<(f64, Metrics)> {
-        let values: Vec<f32> = self.values.to_vec1()?;
-        let metrics = self
-            .names
-            .iter()
-            .zip(&values[1..])
-            .map(|(&name, &value)| (name, value.into()));
-        Ok((values[0].into(), metrics.collect()))
+        let values = self.values.to_dtype(DType::F64)?.to_vec1()?;
+        Ok(split_numbers(&self.names, &values))
     }
 }
 
-/// Runs forward and backward on a replica's rows, a micro-batch at a time. Returns the whole batch's
-/// loss and metrics, and the gradients of the scaled loss.
-pub fn forward_backward(
-    world: &World,
-    parallel: &mut DataParallel,
-    scaler: &LossScaler,
-    batch: &Batch,
-    micro_batches: usize,
-    loss_of: &mut dyn FnMut(&Batch) -> Result<Loss>,
-) -> Result<(Numbers, GradStore)> {
-    // Every target counts alike, whichever micro-batch and replica has it.
-    let replica_weight = world.weight_of(batch.targets())?;
-    let mut total = None;
-    let mut weighted_loss = |index: usize| {
-        let micro_batch = batch.micro_batch(index, micro_batches)?;
-        let loss = no_retain_graph(|| loss_of(&micro_batch))?;
-        let weight = replica_weight * micro_batch.targets() as f64 / batch.targets().max(1) as f64;
-        let numbers = loss.numbers()?.add_to(total.take(), weight)?;
-        total = Some(numbers);
-        world.weighted(&loss.value, weight)
-    };
-
-    // A pass that failed midway may have left some of its gradients behind.
-    parallel.discard();
-    for index in 0..micro_batches - 1 {
-        parallel.accumulate(&weighted_loss(index)?, scaler)?;
-    }
-    let grads = parallel.backward(&weighted_loss(micro_batches - 1)?, scaler)?;
-    match total {
-        Some(total) => Ok((total.mean(world)?, grads)),
-        None => bail!("a batch had no micro-batch"),
-    }
+/// The loss and the metrics, from the values of [`Numbers`] with these `names`.
+pub fn split_numbers(names: &[&'static str], values: &[f64]) -> (f64, Metrics) {
+    let metrics = names.iter().copied().zip(values[1..].iter().copied());
+    (values[0], metrics.collect())
 }

@@ -8,11 +8,14 @@ mod evaluation;
 mod fingerprint;
 mod health;
 mod loss;
+mod pass;
 mod plan;
+mod replay;
 mod report;
 mod run;
 mod stop;
 mod trainer;
+mod update;
 
 pub use config::{Decay, TrainConfig};
 pub use fingerprint::Fingerprint;

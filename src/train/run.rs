@@ -1,26 +1,23 @@
 //! The training loop. Whatever ends it, a healthy state is saved and a diverged one is not.
+//!
+//! On a GPU a step is reported once the next one has been queued, so the GPU never runs dry.
 
 use super::checkpoints::{Checkpoints, State};
 use super::config::TrainConfig;
 use super::health::Health;
-use super::loss::{Metrics, Numbers};
+use super::loss::Metrics;
+use super::pass::{ForwardBackward, WeightedBatch, as_trial};
+use super::replay::Replayer;
 use super::report::{Evaluation, Event, Reporter, Step};
-use crate::amp::{LossScaler, Stalled};
-use crate::data::Batch;
+use super::update::{QueuedReadings, Readings, update_weights};
+use crate::amp::Stalled;
 use crate::data::loader::Loader;
 use crate::distributed::World;
 use crate::error;
-use crate::optim::FusedOptimizer;
-use crate::param::{Role, Snapshot};
-use crate::state::random::Tape;
-use candle_core::backprop::GradStore;
+use crate::kernels::runtime::capture::rehearse;
 use candle_core::{Error, Result, bail};
 use std::ops::ControlFlow;
 use std::time::Instant;
-
-/// Takes a replica's rows, and gives the whole batch's loss and the gradients of the scaled loss.
-pub type ForwardBackward<'a> =
-    &'a mut dyn FnMut(&Batch, &LossScaler) -> Result<(Numbers, GradStore)>;
 
 /// Gives the loss and the metrics of the model as it is.
 pub type Evaluate<'a> = Box<dyn FnMut(&TrainConfig) -> Result<(f64, Metrics)> + 'a>;
@@ -46,6 +43,7 @@ pub struct Run<'a, 'p> {
     pub reporter: Option<Reporter<'a>>,
     pub evaluate: Option<Evaluate<'p>>,
     pub callbacks: Vec<Callback<'p>>,
+    pub replayer: Replayer<'a>,
     /// The number of items in an epoch.
     pub items: usize,
     /// The number of steps that were done before this process started.
@@ -58,6 +56,8 @@ pub struct Progress {
     /// The number of steps that are done.
     pub done: usize,
     pub started: Instant,
+    /// The number and the readings of a step that is done and has not been reported.
+    unreported: Option<(usize, QueuedReadings)>,
     health: Health,
     /// The last step's loss, which stands in for that of the current weights if a pass fails.
     last_loss: f64,
@@ -75,6 +75,7 @@ impl Progress {
         Self {
             done,
             started: Instant::now(),
+            unreported: None,
             health: Health::new(config.max_loss),
             last_loss: 0.0,
             is_half_updated: false,
@@ -94,13 +95,20 @@ impl Run<'_, '_> {
         pass: ForwardBackward,
     ) -> Result<Ending> {
         let outcome = self.make_steps(last_step, loader, pass).and_then(|ending| {
+            self.catch_up()?;
             // One more pass shows whether the last step has ruined the weights.
             let batch = self.next_batch(loader)?;
             Ok((ending, self.trial_loss(&batch, pass)?))
         });
         match outcome {
             Ok((ending, loss)) => self.finish(Ok(ending), loss),
-            Err(error) => self.finish(Err(error), self.progress.last_loss),
+            Err(error) => {
+                // The first error is the one to return. In a job, the other ranks may be gone.
+                if self.world.size() == 1 {
+                    self.catch_up().ok();
+                }
+                self.finish(Err(error), self.progress.last_loss)
+            }
         }
     }
 
@@ -110,28 +118,26 @@ impl Run<'_, '_> {
         loader: &mut Loader,
         pass: ForwardBackward,
     ) -> Result<Ending> {
+        // A callback sees the weights of its step, and may end the run there.
+        let reports_at_once = self.world.device().is_cpu() || !self.callbacks.is_empty();
         while self.progress.done < last_step {
             let batch = self.next_batch(loader)?;
             self.save_if_due(&batch, pass)?;
-            // Reading the rate waits for the device, so it comes before any work is queued.
-            let lr = self.state.optimizers[0].next_learning_rate()?;
-            let (numbers, grads) = pass(&batch, &self.state.scaler)?;
-            self.update_weights(&grads)?;
-            drop(grads);
-            let step = self.record_step(lr, &numbers)?;
-
-            // This barrier fails if a rank was lost, so a step that it spoiled is never reported.
-            self.world.any(false)?;
-            self.announce(Event::Step(&step))?;
+            let readings = self.queue_step(&batch, pass, loader)?.send_to_host()?;
+            let latest = (self.progress.done, readings);
+            if let Some((step, readings)) = self.progress.unreported.replace(latest) {
+                self.report_step(step, readings)?;
+            }
+            if reports_at_once {
+                self.catch_up()?;
+            }
             self.evaluate_if_due()?;
 
             // With nowhere to save, stopping would only lose the run.
             let is_asked_to_stop =
                 self.checkpoints.is_some() && self.config.stop_request.is_requested();
-            if self
-                .world
-                .any(is_asked_to_stop || self.progress.report_failure.is_some())?
-            {
+            let must_stop = is_asked_to_stop || self.progress.report_failure.is_some();
+            if self.world.any(must_stop)? {
                 return Ok(Ending::Interrupted);
             }
             if !self.callbacks.is_empty() && self.world.any(self.progress.is_ended_by_callback)? {
@@ -141,35 +147,23 @@ impl Run<'_, '_> {
         Ok(Ending::ReachedLastStep)
     }
 
-    fn next_batch(&self, loader: &mut Loader) -> Result<Batch> {
+    fn next_batch(&self, loader: &mut Loader) -> Result<WeightedBatch> {
+        let world = self.world;
         let step = self.progress.done + 1;
-        loader.next_batch()?.place(
-            self.world.device(),
-            self.config.seed,
-            step,
-            self.world.replica(),
-        )
+        let loaded = loader.next_batch()?;
+        let batch = loaded.place(world.device(), self.config.seed, step, world.replica())?;
+        WeightedBatch::new(world, batch, self.config.micro_batches)
     }
 
-    /// A batch's loss, from a pass that leaves the model's buffers and generators as they were.
-    fn trial_loss(&self, batch: &Batch, pass: ForwardBackward) -> Result<f64> {
-        let mut parameters = self.state.vars.parameters();
-        parameters.retain(|parameter| parameter.role == Role::Buffer);
-        let buffers: Vec<_> = parameters
-            .iter()
-            .map(|buffer| buffer.var.detach())
-            .collect();
-        let snapshot = Snapshot::of(&buffers)?;
-        let (outcome, tape) = Tape::record(|| pass(batch, &self.state.scaler));
-        tape.rewind();
-        snapshot.restore()?;
-        let (numbers, _) = outcome?;
+    /// A batch's loss, from a pass that changes nothing.
+    fn trial_loss(&self, batch: &WeightedBatch, pass: ForwardBackward) -> Result<f64> {
+        let (numbers, _) = as_trial(&self.state.vars, || pass(batch, &self.state.scaler))?;
         let (loss, _) = numbers.read()?;
         Ok(loss)
     }
 
     /// The next batch's loss shows whether the weights are worth saving.
-    fn save_if_due(&mut self, batch: &Batch, pass: ForwardBackward) -> Result<()> {
+    fn save_if_due(&mut self, batch: &WeightedBatch, pass: ForwardBackward) -> Result<()> {
         let done = self.progress.done;
         let Some(checkpoints) = self
             .checkpoints
@@ -182,6 +176,7 @@ impl Run<'_, '_> {
         if !self.world.any(checkpoints.is_due(done))? {
             return Ok(());
         }
+        self.catch_up()?;
         let loss = self.trial_loss(batch, pass)?;
         if let Some(divergence) = self.progress.health.divergence(loss) {
             // The run goes on, since it may recover. One warning stands for the saves that follow.
@@ -200,47 +195,67 @@ impl Run<'_, '_> {
         Ok(())
     }
 
-    fn update_weights(&mut self, grads: &GradStore) -> Result<()> {
-        let mut optimizers: Vec<&mut dyn FusedOptimizer> = Vec::new();
-        for optimizer in &mut self.state.optimizers {
-            optimizers.push(optimizer.as_mut());
-        }
-        self.progress.is_half_updated = true;
-        self.state.scaler.step_all(&mut optimizers, grads)?;
-        self.progress.is_half_updated = false;
+    fn queue_step(
+        &mut self,
+        batch: &WeightedBatch,
+        pass: ForwardBackward,
+        loader: &Loader,
+    ) -> Result<Readings> {
+        let readings = match self.replayer.replay(&mut self.state, batch, pass, loader)? {
+            Some(readings) => readings,
+            None if self.replayer.wants_rehearsal() => {
+                rehearse(self.world.device(), || self.plain_step(batch, pass))?
+            }
+            None => self.plain_step(batch, pass)?,
+        };
         self.progress.done += 1;
-        Ok(())
+        Ok(readings)
     }
 
-    /// Notes the last step's effect on the run's health, and gathers its numbers.
-    fn record_step(&mut self, lr: f64, numbers: &Numbers) -> Result<Step> {
-        let status = self.state.scaler.status()?;
-        self.progress
-            .health
-            .note_step(status.last_step_skipped, status.scale);
+    fn plain_step(&mut self, batch: &WeightedBatch, pass: ForwardBackward) -> Result<Readings> {
+        let (numbers, grads) = pass(batch, &self.state.scaler)?;
+        self.progress.is_half_updated = true;
+        let readings = update_weights(&mut self.state, numbers, &grads)?;
+        self.progress.is_half_updated = false;
+        self.replayer.note_plain_step(batch, &readings);
+        Ok(readings)
+    }
 
-        // Each optimizer gives the norm of its own gradients.
-        let mut norms = Vec::new();
-        for optimizer in &self.state.optimizers {
-            if let Some(report) = optimizer.last_step()? {
-                norms.push(report.grad_norm);
-            }
+    /// Waits for the latest step and reports it, unless that has been done.
+    fn catch_up(&mut self) -> Result<()> {
+        match self.progress.unreported.take() {
+            Some((step, readings)) => self.report_step(step, readings),
+            None => Ok(()),
         }
-        let (loss, metrics) = numbers.read()?;
-        self.progress.last_loss = loss;
+    }
+
+    /// Waits for a step, notes its effect on the run's health, and announces it.
+    fn report_step(&mut self, step: usize, readings: QueuedReadings) -> Result<()> {
+        let numbers = readings.wait(&self.state)?;
+        // This barrier fails if a rank was lost, so a step that it spoiled is never reported.
+        self.world.any(false)?;
+        let scaler = numbers.scaler;
+        let health = &mut self.progress.health;
+        health.note_step(scaler.last_step_skipped, scaler.scale);
+        let fault = self.replayer.take_fault();
+        if !self.replayer.has_met_a_bad_batch() {
+            self.progress.last_loss = numbers.loss;
+        }
+
         let (_, units_per_row) = self.config.unit;
-        let rows = (self.progress.done - self.resumed_steps) * self.config.batch_size;
-        Ok(Step {
-            step: self.progress.done,
-            loss,
-            metrics,
-            lr,
-            grad_norm: norms.into_iter().reduce(f64::hypot),
-            loss_scale: status.scale,
-            skipped: status.last_step_skipped,
-            units_per_second: rows as f64 * units_per_row as f64
-                / self.progress.started.elapsed().as_secs_f64(),
-        })
+        let rows = (step - self.resumed_steps) * self.config.batch_size;
+        let seconds = self.progress.started.elapsed().as_secs_f64();
+        self.announce(Event::Step(&Step {
+            step,
+            loss: numbers.loss,
+            metrics: numbers.metrics,
+            lr: numbers.lr,
+            grad_norm: numbers.grad_norm,
+            loss_scale: scaler.scale,
+            skipped: scaler.last_step_skipped,
+            units_per_second: rows as f64 * units_per_row as f64 / seconds,
+        }))?;
+        fault
     }
 
     /// Tells the reporter and the callbacks. A failure to report is kept for later, since the ranks
@@ -258,19 +273,27 @@ impl Run<'_, '_> {
     }
 
     fn evaluate_if_due(&mut self) -> Result<()> {
-        let Some(evaluate) = &mut self.evaluate else {
-            return Ok(());
-        };
         let step = self.progress.done;
         let rows = step * self.config.batch_size;
         let is_due = match self.config.eval_every {
             Some(steps) => step.is_multiple_of(steps),
             None => rows / self.items > (rows - self.config.batch_size) / self.items,
         };
-        if !is_due && step != self.state.plan.steps {
-            return Ok(());
+        if self.evaluate.is_some() && (is_due || step == self.state.plan.steps) {
+            self.catch_up()?;
+            self.run_evaluation()?;
         }
+        Ok(())
+    }
+
+    fn run_evaluation(&mut self) -> Result<()> {
+        let Some(evaluate) = &mut self.evaluate else {
+            return Ok(());
+        };
+        let step = self.progress.done;
+        let rows = step * self.config.batch_size;
         let (loss, metrics) = evaluate(self.config)?;
+        self.replayer.check_next_step();
         if let Some(checkpoints) = &mut self.checkpoints {
             checkpoints.save_if_best(step, loss, &self.state)?;
         }

@@ -4,15 +4,18 @@ use super::checkpoints::{Checkpoints, State};
 use super::config::TrainConfig;
 use super::evaluation::evaluate;
 use super::fingerprint::Fingerprint;
-use super::loss::{Loss, Metrics, forward_backward};
+use super::loss::{Loss, Metrics};
+use super::pass::{ForwardBackward, LossPass};
 use super::plan::Plan;
+use super::replay::Replayer;
 use super::report::{Event, Reporter};
-use super::run::{Callback, Ending, Evaluate, ForwardBackward, Progress, Run};
+use super::run::{Callback, Ending, Evaluate, Progress, Run};
 use crate::amp::{LossScaler, MixedVarMap};
 use crate::checkpoint::Stateful;
 use crate::data::loader::Loader;
 use crate::data::{Batch, Dataset, Request};
 use crate::distributed::{DataParallel, World};
+use crate::kernels::runtime::capture;
 use crate::lora::Lora;
 use crate::optim::FusedOptimizer;
 use candle_core::backprop::GradStore;
@@ -20,6 +23,7 @@ use candle_core::{Result, bail};
 use std::ops::ControlFlow;
 
 type BuildOptimizers<'a> = Box<dyn FnOnce(&Plan) -> Result<Vec<Box<dyn FusedOptimizer>>> + 'a>;
+type OnStart<'a> = Box<dyn FnOnce(&Plan, usize) -> Result<()> + 'a>;
 
 /// Trains a model that has been built in a [`MixedVarMap`], on one rank or on many.
 ///
@@ -53,6 +57,7 @@ pub struct Trainer<'a> {
     fingerprint: Fingerprint,
     evaluate: Option<Evaluate<'a>>,
     callbacks: Vec<Callback<'a>>,
+    on_start: Vec<OnStart<'a>>,
 }
 
 /// How a run has ended, if it has not failed.
@@ -80,6 +85,7 @@ impl<'a> Trainer<'a> {
             fingerprint: Fingerprint::default(),
             evaluate: None,
             callbacks: Vec::new(),
+            on_start: Vec::new(),
         }
     }
 
@@ -139,35 +145,75 @@ impl<'a> Trainer<'a> {
 
     /// Calls `callback` after each step and each evaluation, on every rank. If it returns `Break` on
     /// any rank, the run is saved and ends. All ranks must have a callback if one has.
+    ///
+    /// The trainer then waits for each step before it queues the next. A callback could change what
+    /// the loss reads, so steps are captured only with [`capture(true)`](TrainConfig::capture).
     pub fn callback(mut self, callback: impl FnMut(Event) -> Result<ControlFlow<()>> + 'a) -> Self {
         self.callbacks.push(Box::new(callback));
+        self
+    }
+
+    /// Calls `hook` on every rank before the first step, with the plan and the number of steps that
+    /// a checkpoint has brought. A resume that is refused does not get that far.
+    pub fn on_start(mut self, hook: impl FnOnce(&Plan, usize) -> Result<()> + 'a) -> Self {
+        self.on_start.push(Box::new(hook));
         self
     }
 
     /// Trains on `dataset`. `loss` takes a micro-batch on the model's device, and gives its mean loss.
     ///
     /// The trainer averages gradients over the replicas. It works with sharded weights and tensor
-    /// parallelism if the map was set up for those. Before each save, `loss` gets one extra call.
+    /// parallelism if the map was set up for those.
+    ///
+    /// `loss` must be a function of its batch and of tensors, which is why it is `Fn` and `Sync`. On a
+    /// GPU it is called for only a few steps, and the others are replayed. For a term that follows a
+    /// schedule, read [`Batch::step`]. For any other closure, use [`fit_mut`](Self::fit_mut).
     pub fn fit<L: Into<Loss>>(
+        self,
+        dataset: &dyn Dataset,
+        loss: impl Fn(&Batch) -> Result<L> + Sync,
+    ) -> Result<Outcome> {
+        let captures = self.config.capture.unwrap_or(self.callbacks.is_empty());
+        self.fit_loss(dataset, &mut |batch| Ok(loss(batch)?.into()), captures)
+    }
+
+    /// [`fit`](Self::fit) for a loss that has state of its own, or is not `Sync`, as a `Sequential`
+    /// is not. It is called for every micro-batch, and for one more batch before each save.
+    ///
+    /// Steps are captured only with [`capture(true)`](TrainConfig::capture).
+    pub fn fit_mut<L: Into<Loss>>(
         self,
         dataset: &dyn Dataset,
         mut loss: impl FnMut(&Batch) -> Result<L>,
     ) -> Result<Outcome> {
+        let captures = self.config.capture.unwrap_or(false);
+        self.fit_loss(dataset, &mut |batch| Ok(loss(batch)?.into()), captures)
+    }
+
+    fn fit_loss(
+        self,
+        dataset: &dyn Dataset,
+        loss_of: &mut dyn FnMut(&Batch) -> Result<Loss>,
+        captures: bool,
+    ) -> Result<Outcome> {
         let world = self.world;
         self.config.check(world.replicas())?;
-        let micro_batches = self.config.micro_batches;
-        let mut parallel = DataParallel::new(world, &self.vars, self.config.parallel.clone())?;
-        let mut loss_of = |batch: &Batch| Ok(loss(batch)?.into());
-        self.run(dataset, &mut |batch, scaler| {
-            forward_backward(
-                world,
-                &mut parallel,
-                scaler,
-                batch,
-                micro_batches,
-                &mut loss_of,
-            )
-        })
+        // It is made for one process too, since it checks the model.
+        let parallel = DataParallel::new(world, &self.vars, self.config.parallel.clone())?;
+        // The hosts of a job exchange messages within each step, which a graph cannot hold.
+        let is_alone = world.size() == 1 && !self.vars.splits().contains(&true);
+        let captures = captures && is_alone && capture::is_supported(world.device());
+        let mut pass = LossPass {
+            world,
+            vars: self.vars.clone(),
+            parallel: (!is_alone).then_some(parallel),
+            loss_of,
+        };
+        self.run(
+            dataset,
+            &mut |input, scaler| pass.run(input, scaler),
+            captures,
+        )
     }
 
     /// Trains with a pass of the program's own, such as a pipeline's `forward_backward`.
@@ -180,13 +226,20 @@ impl<'a> Trainer<'a> {
         mut pass: impl FnMut(&Batch, &LossScaler) -> Result<(L, GradStore)>,
     ) -> Result<Outcome> {
         self.config.check(self.world.replicas())?;
-        self.run(dataset, &mut |batch, scaler| {
-            let (loss, grads) = pass(batch, scaler)?;
+        let own_pass: ForwardBackward = &mut |input, scaler| {
+            let (loss, grads) = pass(&input.batch, scaler)?;
             Ok((loss.into().numbers()?, grads))
-        })
+        };
+        let captures = false;
+        self.run(dataset, own_pass, captures)
     }
 
-    fn run(mut self, dataset: &dyn Dataset, pass: ForwardBackward) -> Result<Outcome> {
+    fn run(
+        mut self,
+        dataset: &dyn Dataset,
+        pass: ForwardBackward,
+        captures: bool,
+    ) -> Result<Outcome> {
         let world = self.world;
         let config = &self.config;
         let items = dataset.len();
@@ -244,6 +297,9 @@ impl<'a> Trainer<'a> {
             }
             say(world, config, &format!("resuming after step {done}"));
         }
+        for hook in self.on_start {
+            hook(&plan, done)?;
+        }
 
         let mut reporter = None;
         if world.rank() == 0 {
@@ -257,6 +313,7 @@ impl<'a> Trainer<'a> {
             reporter,
             evaluate: self.evaluate,
             callbacks: self.callbacks,
+            replayer: Replayer::new(config, captures),
             items,
             resumed_steps: done,
             progress: Progress::new(done, config),

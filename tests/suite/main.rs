@@ -143,6 +143,8 @@ mod sync_batch_norm;
 mod threads;
 mod tokenizers;
 mod trainer;
+#[cfg(feature = "cuda")]
+mod trainer_capture;
 mod training;
 mod transfer;
 mod var_map;

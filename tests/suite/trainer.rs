@@ -138,7 +138,7 @@ fn an_evaluation_covers_each_item_once_and_the_best_weights_are_kept(
                     }
                     Ok(ControlFlow::Continue(()))
                 })
-                .fit(&Ragged(14), falling)?;
+                .fit_mut(&Ragged(14), falling)?;
 
             let steps = evaluations.iter().map(|(evaluation, _)| evaluation.step);
             assert_eq!(Vec::from_iter(steps), [2, 4, 5]);
@@ -301,7 +301,7 @@ fn a_healthy_run_is_saved_however_it_ends_and_a_diverged_one_is_not() -> Result<
                 }
                 Ok(ControlFlow::Continue(()))
             })
-            .fit(&Ragged(14), |batch| match (done.get(), ending) {
+            .fit_mut(&Ragged(14), |batch| match (done.get(), ending) {
                 (3.., "error") => candle_core::bail!("no memory"),
                 (3.., "divergence") => layer.forward(&batch[0])?.mean_all()? * f64::NAN,
                 _ => layer.forward(&batch[0])?.mean_all(),
@@ -333,7 +333,7 @@ fn a_diverged_run_that_an_error_ends_is_not_saved() -> Result<()> {
         .max_loss(100.0)
         .checkpoint(folder.path());
     let mut calls = 0;
-    let outcome = Trainer::new(&world, &vars, config).fit(&Ragged(14), |batch| {
+    let outcome = Trainer::new(&world, &vars, config).fit_mut(&Ragged(14), |batch| {
         calls += 1;
         if calls == 3 {
             candle_core::bail!("no memory");

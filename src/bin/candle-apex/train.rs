@@ -61,7 +61,7 @@ fn train(args: &Args, world: &World) -> Result<ExitCode> {
     let model = config.build(run.vars.var_builder(world.device()), args.recompute)?;
     let validation_loss = || run.validation_loss(&*model, args.micro_batches);
     let trainer = run.text_trainer(args.micro_batches, validation_loss)?;
-    let outcome = trainer.fit(&run.data, |batch| model.loss(&batch[0], &batch[1]))?;
+    let outcome = trainer.fit_mut(&run.data, |batch| model.loss(&batch[0], &batch[1]))?;
     if let Some(status) = status_if_stopped(outcome) {
         return Ok(status);
     }

@@ -5,10 +5,11 @@ use super::outputs::FlagFile;
 use anyhow::{Context, Result, ensure};
 use candle_apex::amp::{MixedVarMap, Precision};
 use candle_apex::distributed::{ShardConfig, TensorParallel, World};
-use candle_apex::train::Fingerprint;
+use candle_apex::train::{Fingerprint, Plan};
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, ValueEnum};
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 /// The name under which a run writes its flags into a folder of its outputs.
 pub const SETTINGS_FILE: &str = "settings.yaml";
@@ -79,6 +80,9 @@ pub struct RunArgs {
     /// Rows in one micro-batch of one replica, in place of --batch-size
     #[arg(long, value_name = "N", conflicts_with = "batch_size", value_parser = count(1 << 16))]
     device_batch_size: Option<usize>,
+    /// On a GPU, launch every step's kernels, instead of replaying a CUDA graph
+    #[arg(long)]
+    pub no_capture: bool,
     /// Read flags from this YAML file. Those on the command line win
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
@@ -107,6 +111,9 @@ pub struct RunArgs {
     /// All of the run's flags, as the text of a `--config` file.
     #[arg(skip)]
     pub settings: String,
+    /// The run's length and rate, which may come from a checkpoint and not from the flags.
+    #[arg(skip)]
+    pub plan: OnceLock<Plan>,
 }
 
 impl RunArgs {
@@ -135,7 +142,16 @@ impl RunArgs {
         {
             return;
         }
-        if let Err(error) = std::fs::write(&path, &self.settings) {
+        let mut settings = self.settings.clone();
+        if let Some(plan) = self.plan.get() {
+            if self.steps.is_none() && self.epochs.is_none() {
+                settings += &format!("steps: {}\n", plan.steps);
+            }
+            if self.lr.is_none() {
+                settings += &format!("lr: {}\n", plan.lr);
+            }
+        }
+        if let Err(error) = std::fs::write(&path, settings) {
             warn(&format!(
                 "warning: cannot write {}: {error}",
                 path.display()

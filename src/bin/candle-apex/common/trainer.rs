@@ -18,7 +18,6 @@ use candle_apex::train::{Decay, Fingerprint, Metrics, Outcome, StopRequest, Trai
 use candle_core::Tensor;
 use clap::ValueEnum;
 use std::collections::BTreeSet;
-use std::ops::ControlFlow;
 use std::process::ExitCode;
 
 /// The validation loss covers at most this many batches' worth of held-out rows.
@@ -75,6 +74,7 @@ impl<D: Data> Run<'_, D> {
             .unit(D::UNIT, self.data.units_in_a_row())
             .peak_speed(self.peak_speed)
             .loader_threads(1)
+            .capture(!args.no_capture)
             .stop_request(STOP_REQUEST.clone())
             .spell_setting(|name| format!("--{}", name.replace('_', "-")));
         if let Some(folder) = &args.checkpoint {
@@ -106,17 +106,15 @@ impl<D: Data> Run<'_, D> {
         if let Some(lora) = &self.lora {
             trainer = trainer.lora(lora);
         }
-        if let Some(folder) = &self.args.checkpoint {
-            // A resume that is refused makes no step, and so leaves the saved run's settings.
-            let mut is_pending = self.world.rank() == 0;
-            trainer = trainer.callback(move |_| {
-                if std::mem::take(&mut is_pending) {
-                    self.args.write_settings(folder);
-                }
-                Ok(ControlFlow::Continue(()))
-            });
-        }
-        Ok(trainer)
+        Ok(trainer.on_start(move |plan, _| {
+            self.args.plan.get_or_init(|| plan.clone());
+            if let Some(folder) = &self.args.checkpoint
+                && self.world.rank() == 0
+            {
+                self.args.write_settings(folder);
+            }
+            Ok(())
+        }))
     }
 
     /// Adds the optimizer's flags, which a resume that left them out would change without a word.

@@ -14,9 +14,9 @@ use super::update::Readings;
 use crate::capture::WeightSetup;
 use crate::data::loader::Loader;
 use crate::error::{self, panic_message};
-use crate::kernels::runtime::capture::has_room_for_a_graph;
+use crate::kernels::runtime::device::{idle_bytes, spare_bytes};
 use crate::state::Layout;
-use candle_core::{Result, Tensor, bail};
+use candle_core::{Device, Result, Tensor, bail};
 use graphs::{ProbeGraph, StepGraph, expected_summary};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -282,4 +282,11 @@ fn record(
         check_interval: FIRST_CHECK_INTERVAL,
         steps_to_check: FIRST_CHECK_INTERVAL,
     }))
+}
+
+/// Whether the GPU can hold the working memory of the latest steps twice, with a margin. A graph has
+/// memory of its own, and a plain pass may have to run beside it.
+fn has_room_for_a_graph(device: &Device) -> Result<bool> {
+    let working_bytes = idle_bytes(device)?;
+    Ok(spare_bytes(device)? >= working_bytes + working_bytes / 2)
 }

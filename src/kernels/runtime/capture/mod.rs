@@ -56,20 +56,6 @@ pub fn is_supported(device: &Device) -> bool {
     }
 }
 
-/// Whether the GPU can hold the working memory of the latest steps twice, with a margin. A graph has
-/// memory of its own, and a plain pass may have to run beside it.
-pub fn has_room_for_a_graph(device: &Device) -> Result<bool> {
-    match device {
-        #[cfg(feature = "cuda")]
-        Device::Cuda(gpu) => {
-            let working_bytes = super::cuda::memory::idle_bytes(gpu)?;
-            let spare_bytes = super::device::spare_bytes(device)? as u64;
-            Ok(spare_bytes >= working_bytes + working_bytes / 2)
-        }
-        _ => Ok(false),
-    }
-}
-
 /// Runs `work` for real, ahead of a capture. Meanwhile candle keeps its small uploads on the GPU,
 /// where the capture will find them.
 #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]

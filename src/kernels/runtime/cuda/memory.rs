@@ -57,7 +57,7 @@ pub fn pool_usage(device: &CudaDevice) -> Result<(u64, u64)> {
     Ok((in_use, peak.max(in_use)))
 }
 
-/// The bytes that the pool holds and no tensor uses. After a step, that is its working memory.
+/// The bytes that the pool holds and no tensor uses.
 pub fn idle_bytes(device: &CudaDevice) -> Result<u64> {
     let reserved = pool_attribute(
         device,

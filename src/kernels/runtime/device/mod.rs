@@ -121,6 +121,15 @@ pub fn spare_bytes(device: &Device) -> Result<usize> {
     on_device!(device, spare_bytes())
 }
 
+/// The bytes that a GPU's pool holds and no tensor uses. After a step, that is its working memory.
+pub fn idle_bytes(device: &Device) -> Result<usize> {
+    match device {
+        #[cfg(feature = "cuda")]
+        Device::Cuda(gpu) => Ok(memory::idle_bytes(gpu)? as usize),
+        _ => Ok(0),
+    }
+}
+
 /// Overwrites a contiguous f64 tensor with `values`, in the order of the device's other work.
 pub fn write_values(target: &Tensor, values: &[f64]) -> Result<()> {
     on_device!(target.device(), write_values(target, values))

@@ -32,14 +32,20 @@ impl Fingerprint {
         self.samples.insert(name, checksums);
     }
 
+    /// Adds all entries of another fingerprint.
+    pub fn extend(&mut self, other: Self) {
+        self.settings.extend(other.settings);
+        self.samples.extend(other.samples);
+    }
+
     /// The text that a checkpoint holds.
-    pub(super) fn to_json(&self) -> Result<String> {
+    pub(crate) fn to_json(&self) -> Result<String> {
         serde_json::to_string(self).map_err(Error::wrap)
     }
 
     /// Fails if this run differs from the one whose checkpoint holds `saved_json`.
     /// `setting` names the checkpoint's folder in the error.
-    pub(super) fn check_against(&self, saved_json: &str, setting: &str) -> Result<()> {
+    pub(crate) fn check_against(&self, saved_json: &str, setting: &str) -> Result<()> {
         let saved: Self = match serde_json::from_str(saved_json) {
             Ok(saved) => saved,
             Err(cause) => bail!("the checkpoint's fingerprint is not readable: {cause}"),

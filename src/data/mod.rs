@@ -4,13 +4,22 @@
 //! run is the same on any number of ranks.
 
 mod batch;
+mod fingerprint;
+#[cfg(feature = "images")]
+mod images;
 pub(crate) mod loader;
+mod order;
 mod request;
 mod tensors;
+mod tokens;
 
 pub use batch::Batch;
+pub use fingerprint::Fingerprint;
+#[cfg(feature = "images")]
+pub use images::{ImageFolder, Normalizer, Preprocessing, TrainingImages, ValidationImages};
 pub use request::Request;
 pub use tensors::TensorDataset;
+pub use tokens::{TokenConfig, TokenDataset, TokenType};
 
 use candle_core::Result;
 
@@ -32,5 +41,11 @@ pub trait Dataset: Sync {
     /// set whose text differs.
     fn describe(&self) -> String {
         format!("{} items", self.len())
+    }
+
+    /// Settings and samples that a resumed run must share too, and whose refusal names the one that
+    /// differs. It is taken only for a run with checkpoints.
+    fn fingerprint(&self) -> Result<Fingerprint> {
+        Ok(Fingerprint::default())
     }
 }

@@ -37,8 +37,8 @@ impl Request {
         }
     }
 
-    /// The items with these `indexes`, in their order.
-    pub(crate) fn for_evaluation(seed: u64, indexes: Range<usize>, items: usize) -> Self {
+    /// The items with these `indexes`, in their order, from a data set of `items`.
+    pub fn for_evaluation(seed: u64, indexes: Range<usize>, items: usize) -> Self {
         Self {
             seed,
             step: None,

@@ -32,6 +32,11 @@ pub fn find<T: std::error::Error + 'static>(error: &Error) -> Option<&T> {
     }
 }
 
+/// candle's error with the whole message of an `anyhow` error, its causes included.
+pub fn flatten(error: anyhow::Error) -> Error {
+    Error::Msg(format!("{error:#}"))
+}
+
 /// Lists the first few names for a message, and says how many more there are.
 pub fn list<S: AsRef<str>>(names: impl IntoIterator<Item = S>) -> String {
     const MAX_SHOWN: usize = 8;

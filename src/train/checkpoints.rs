@@ -1,10 +1,10 @@
 //! Saves a run, and resumes it.
 
 use super::config::TrainConfig;
-use super::fingerprint::Fingerprint;
 use super::plan::SavedPlan;
 use crate::amp::{LossScaler, MixedVarMap};
 use crate::checkpoint::{self, Manager, Stateful};
+use crate::data::Fingerprint;
 use crate::distributed::World;
 use crate::lora::Lora;
 use crate::optim::FusedOptimizer;

@@ -5,7 +5,6 @@
 mod checkpoints;
 mod config;
 mod evaluation;
-mod fingerprint;
 mod health;
 mod loss;
 mod pass;
@@ -18,7 +17,6 @@ mod trainer;
 mod update;
 
 pub use config::{Decay, TrainConfig};
-pub use fingerprint::Fingerprint;
 pub use loss::{Loss, Metrics};
 pub use plan::Plan;
 pub use report::{Evaluation, Event, Step};

@@ -3,7 +3,6 @@
 use super::checkpoints::{Checkpoints, State};
 use super::config::TrainConfig;
 use super::evaluation::evaluate;
-use super::fingerprint::Fingerprint;
 use super::loss::{Loss, Metrics};
 use super::pass::{ForwardBackward, LossPass};
 use super::plan::Plan;
@@ -12,6 +11,7 @@ use super::report::{Event, Reporter};
 use super::run::{Callback, Ending, Evaluate, Progress, Run};
 use crate::amp::{LossScaler, MixedVarMap};
 use crate::checkpoint::Stateful;
+use crate::data::Fingerprint;
 use crate::data::loader::Loader;
 use crate::data::{Batch, Dataset, Request};
 use crate::distributed::{DataParallel, World};
@@ -252,6 +252,7 @@ impl<'a> Trainer<'a> {
         let mut checkpoints = None;
         let mut saved = None;
         if let Some(folder) = &config.checkpoint {
+            self.fingerprint.extend(dataset.fingerprint()?);
             saved = checkpoints
                 .insert(Checkpoints::open(config, folder, world)?)
                 .saved_run()?;

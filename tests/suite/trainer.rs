@@ -4,14 +4,12 @@ use crate::jobs::{config, in_threads};
 use crate::support::*;
 use anyhow::Result;
 use candle_apex::amp::{MixedVarMap, Precision};
-use candle_apex::data::{Batch, Dataset, Request, TensorDataset};
+use candle_apex::data::{Batch, Dataset, Fingerprint, Request, TensorDataset};
 use candle_apex::distributed::World;
 use candle_apex::loss::mse;
 use candle_apex::nn::{self, BatchNorm};
 use candle_apex::optim::{FusedOptimizer, FusedSgd, SgdConfig};
-use candle_apex::train::{
-    Decay, Event, Fingerprint, Loss, Outcome, Plan, StopRequest, TrainConfig, Trainer,
-};
+use candle_apex::train::{Decay, Event, Loss, Outcome, Plan, StopRequest, TrainConfig, Trainer};
 use candle_apex::{Generator, Linear, checkpoint, ops};
 use candle_core::DType::F32;
 use candle_core::{Device, Module, ModuleT, Tensor};

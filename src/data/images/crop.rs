@@ -1,13 +1,11 @@
 //! Cuts an image to the square that the model takes.
 
 use super::preprocessing::Preprocessing;
+use super::resize::{Region, resize};
+use anyhow::Result;
 use image::{RgbImage, imageops};
 use rand::Rng;
 use rand::rngs::StdRng;
-
-/// Images with a side of up to this many pixels are augmented by a shift, since a smaller crop
-/// would lose too much. The model's stem does not shrink them either.
-pub const SMALL: usize = 64;
 
 /// An image whose sides differ by this factor counts as a strip.
 const MAX_ASPECT_RATIO: u32 = 8;
@@ -29,7 +27,7 @@ struct Position {
 impl Crop {
     /// The centre crop, for validation. It resizes first and then crops, as timm and transformers
     /// do, so that an export scores the same there.
-    pub fn centre(&self, image: RgbImage) -> RgbImage {
+    pub fn centre(&self, image: RgbImage) -> Result<RgbImage> {
         let Preprocessing {
             size,
             crop_pct,
@@ -41,7 +39,7 @@ impl Crop {
         let resized_side = (f64::from(size) / crop_pct) as u32;
         let (width, height) = image.dimensions();
         if width == size && height == size && resized_side == size {
-            return image;
+            return Ok(image);
         }
 
         let mut resized_width = resized_side;
@@ -52,34 +50,39 @@ impl Crop {
             if width.max(height) / shorter >= MAX_ASPECT_RATIO {
                 return self.square(image, crop_pct, Position { x: 0.5, y: 0.5 });
             }
-            let resize =
+            let scale =
                 |side| (u64::from(side) * u64::from(resized_side) / u64::from(shorter)) as u32;
-            resized_width = resize(width);
-            resized_height = resize(height);
+            resized_width = scale(width);
+            resized_height = scale(height);
         }
-        let resized = imageops::resize(&image, resized_width, resized_height, filter);
+        let resized = resize(
+            &image,
+            Region::all_of(&image),
+            [resized_width, resized_height],
+            filter,
+        )?;
         let left = (resized_width - size) / 2;
         let top = (resized_height - size) / 2;
-        imageops::crop_imm(&resized, left, top, size, size).to_image()
+        Ok(imageops::crop_imm(&resized, left, top, size, size).to_image())
     }
 
     /// A random crop, for training.
-    pub fn random(&self, image: RgbImage, rng: &mut StdRng) -> RgbImage {
+    pub fn random(&self, image: RgbImage, rng: &mut StdRng) -> Result<RgbImage> {
         let position = Position {
             x: rng.random(),
             y: rng.random(),
         };
-        let mut crop = if self.preprocessing.size <= SMALL {
-            let square = self.square(image, self.preprocessing.crop_pct, position);
+        let mut crop = if self.preprocessing.size <= Preprocessing::SMALL_SIZE {
+            let square = self.square(image, self.preprocessing.crop_pct, position)?;
             self.shift(&square, rng)
         } else {
             let share_of_area: f64 = rng.random_range(0.35..1.0);
-            self.square(image, share_of_area.sqrt(), position)
+            self.square(image, share_of_area.sqrt(), position)?
         };
         if rng.random() && self.flips {
             imageops::flip_horizontal_in_place(&mut crop);
         }
-        crop
+        Ok(crop)
     }
 
     /// Shifts the image by up to a twelfth of its side along each axis, and pads it with black.
@@ -94,7 +97,7 @@ impl Crop {
 
     /// Cuts out a square whose side is this `share` of the image's shorter side, and resizes it. A
     /// model that squashes its images gets that share of each side instead.
-    fn square(&self, image: RgbImage, share: f64, position: Position) -> RgbImage {
+    fn square(&self, image: RgbImage, share: f64, position: Position) -> Result<RgbImage> {
         let (width, height) = image.dimensions();
         let size = self.preprocessing.size as u32;
         let mut cut_width = (f64::from(width) * share).ceil() as u32;
@@ -104,11 +107,14 @@ impl Crop {
             cut_height = cut_width;
         }
         if width == size && height == size && cut_width == size {
-            return image;
+            return Ok(image);
         }
-        let left = (f64::from(width - cut_width) * position.x).round() as u32;
-        let top = (f64::from(height - cut_height) * position.y).round() as u32;
-        let view = imageops::crop_imm(&image, left, top, cut_width, cut_height);
-        imageops::resize(&*view, size, size, self.preprocessing.filter)
+        let region = Region {
+            left: (f64::from(width - cut_width) * position.x).round() as u32,
+            top: (f64::from(height - cut_height) * position.y).round() as u32,
+            width: cut_width,
+            height: cut_height,
+        };
+        resize(&image, region, [size, size], self.preprocessing.filter)
     }
 }

@@ -13,7 +13,7 @@ const FILE_NAME: &str = "damaged-images.jsonl";
 
 #[derive(Default)]
 pub struct DamageLog {
-    /// A run without `--checkpoint` has no file.
+    /// A run without checkpoints has no file.
     file: Option<PathBuf>,
     /// The folder that holds the classes. The file's paths start there, so that the data may move.
     train_folder: PathBuf,

@@ -1,14 +1,23 @@
-//! Makes batches of images, and normalises them on the device.
+//! Makes batches of images, on all cores.
+//!
+//! A batch has the images as bytes `[rows, size, size, 3]`, which are a quarter as much to move to
+//! the device as floats, and their classes as u32.
 
 use super::crop::Crop;
-use super::dataset::{Dataset, Picture, Sample};
-use crate::common::data::{Data, EpochOrder, seeded, to_candle};
-use anyhow::{Error, Result};
-use candle_apex::data::{self, Batch, Request};
-use candle_core::{DType, Device, Tensor};
+use super::decode;
+use super::samples::{Picture, Sample, Samples};
+use crate::data::order::seeded;
+use crate::data::{Batch, Dataset, Fingerprint, Request};
+use crate::error::flatten;
+use candle_core::{Device, Error, Result, Tensor, bail};
 use image::RgbImage;
+use rand::seq::SliceRandom;
 use rayon::prelude::*;
-use std::sync::{Mutex, PoisonError};
+use std::path::Path;
+use std::sync::{Arc, Mutex, PoisonError};
+
+/// Reading all images for a fingerprint would take minutes.
+const SAMPLED_IMAGES: usize = 64;
 
 /// A part of each seed, which keeps the draws for an epoch's order apart from those for a crop.
 enum Draw {
@@ -16,180 +25,208 @@ enum Draw {
     Crop,
 }
 
-/// Images that have been decoded and cropped.
-#[derive(Default)]
-struct Decoded {
-    /// The bytes of each image in turn, with the channels last.
-    pixels: Vec<u8>,
-    classes: Vec<u32>,
-    /// An error for each image that is left out.
-    failures: Vec<Error>,
-}
-
-pub struct Loader {
-    dataset: Dataset,
+/// What the two data sets share.
+struct Decoder {
+    samples: Arc<Samples>,
     crop: Crop,
-    batch_size: usize,
     /// Decoding has its own pool, so that a step on the CPU never waits behind a batch.
     pool: rayon::ThreadPool,
-    order: Mutex<EpochOrder>,
-    /// A channel's byte is normalised as `byte * scale + offset`.
-    scale: Tensor,
-    offset: Tensor,
-    dtype: DType,
 }
 
-impl Loader {
-    pub fn new(
-        dataset: Dataset,
-        crop: Crop,
-        batch_size: usize,
-        dtype: DType,
-        device: &Device,
-    ) -> Result<Self> {
-        let mean = crop.preprocessing.mean.map(|mean| mean as f32);
-        let std = crop.preprocessing.std.map(|std| std as f32);
-        let scale = std.map(|std| 1.0 / (255.0 * std));
-        let offset = [0, 1, 2].map(|channel| -mean[channel] / std[channel]);
+impl Decoder {
+    fn new(samples: Arc<Samples>, crop: Crop) -> Result<Self> {
         Ok(Self {
-            order: Mutex::new(EpochOrder::new(dataset.train.len())),
-            dataset,
+            samples,
             crop,
-            batch_size,
-            pool: rayon::ThreadPoolBuilder::new().build()?,
-            scale: Tensor::new(&scale, device)?,
-            offset: Tensor::new(&offset, device)?,
-            dtype,
+            pool: rayon::ThreadPoolBuilder::new()
+                .build()
+                .map_err(Error::wrap)?,
         })
     }
 
-    pub fn dataset(&self) -> &Dataset {
-        &self.dataset
-    }
-
-    /// A model's input from a batch's bytes, which are a quarter as much to move to the device. The
-    /// channels stay last in memory, which is the layout that the convolutions take.
-    pub fn normalized(&self, bytes: &Tensor) -> candle_core::Result<Tensor> {
-        bytes
-            .to_dtype(DType::F32)?
-            .broadcast_mul(&self.scale)?
-            .broadcast_add(&self.offset)?
-            .to_dtype(self.dtype)?
-            .permute((0, 3, 1, 2))
-    }
-
-    /// One replica's share of the validation set, in batches no larger than its own in training.
-    /// An image that cannot be read is left out, and `on_damage` gets its error.
-    pub fn validation_batches(
-        &self,
-        replica: usize,
-        replicas: usize,
-        on_damage: impl Fn(Error),
-    ) -> impl Iterator<Item = candle_core::Result<Batch>> {
-        let all = self
-            .dataset
-            .validation
-            .chunks(self.batch_size.div_ceil(replicas));
-        // The replicas take the batches in turn.
-        all.skip(replica)
-            .step_by(replicas)
-            .filter_map(move |samples| {
-                let samples: Vec<&Sample> = samples.iter().collect();
-                let mut decoded = self.decode(&samples, |_, picture| {
-                    Ok(self.crop.centre(picture.decode()?))
-                });
-                decoded.failures.drain(..).for_each(&on_damage);
-                if decoded.classes.is_empty() {
-                    return None;
-                }
-                Some(self.to_batch(decoded))
-            })
-    }
-
-    /// Decodes and crops the samples in parallel. `crop` takes a sample's row and its picture.
-    fn decode(
+    /// A batch of the samples that can be read, and an error for each of the others. `crop` takes a
+    /// sample's row and its picture.
+    fn batch(
         &self,
         samples: &[&Sample],
-        crop: impl Fn(usize, &Picture) -> Result<RgbImage> + Sync,
-    ) -> Decoded {
+        crop: impl Fn(usize, &Picture) -> anyhow::Result<RgbImage> + Sync,
+    ) -> Result<(Batch, Vec<Error>)> {
         let decode_row = |row: usize| crop(row, &samples[row].picture);
-        let rows = (0..samples.len()).into_par_iter();
+        let rows = (0..samples.len()).into_par_iter().with_max_len(1);
         let images: Vec<_> = self.pool.install(|| rows.map(decode_row).collect());
 
-        let mut batch = Decoded::default();
+        let size = self.crop.preprocessing.size;
+        let mut pixels = Vec::with_capacity(samples.len() * size * size * 3);
+        let mut classes = Vec::new();
+        let mut failures = Vec::new();
         for (image, sample) in images.into_iter().zip(samples) {
             match image {
                 Ok(image) => {
-                    batch.pixels.extend_from_slice(&image);
-                    batch.classes.push(sample.class);
+                    pixels.extend_from_slice(&image);
+                    classes.push(sample.class);
                 }
-                Err(error) => batch.failures.push(error),
+                Err(error) => failures.push(flatten(error)),
             }
         }
-        batch
+        let bytes = Tensor::from_vec(pixels, (classes.len(), size, size, 3), &Device::Cpu)?;
+        let classes = Tensor::new(classes, &Device::Cpu)?;
+        Ok((Batch::new([bytes, classes])?, failures))
+    }
+}
+
+/// The training images of an [`ImageFolder`](super::ImageFolder).
+///
+/// A batch has bytes `[rows, size, size, 3]` for a [`Normalizer`](super::Normalizer), and classes.
+pub struct TrainingImages {
+    decoder: Decoder,
+    order: Mutex<EpochOrder>,
+}
+
+/// The shuffled indexes of the latest epoch that a batch has needed.
+#[derive(Default)]
+struct EpochOrder {
+    seed_and_epoch: Option<(u64, usize)>,
+    indexes: Vec<usize>,
+}
+
+impl TrainingImages {
+    pub(super) fn new(samples: Arc<Samples>, crop: Crop) -> Result<Self> {
+        Ok(Self {
+            decoder: Decoder::new(samples, crop)?,
+            order: Mutex::default(),
+        })
     }
 
-    fn to_batch(&self, decoded: Decoded) -> candle_core::Result<Batch> {
-        let size = self.crop.preprocessing.size;
-        let shape = (decoded.classes.len(), size, size, 3);
-        let bytes = Tensor::from_vec(decoded.pixels, shape, &Device::Cpu)?;
-        let classes = Tensor::new(decoded.classes, &Device::Cpu)?;
-        Batch::new([bytes, classes])
+    /// Whether half of the images are mirrored. Turn it off for digits and letters.
+    #[must_use]
+    pub fn flips(mut self, flips: bool) -> Self {
+        self.decoder.crop.flips = flips;
+        self
     }
 
-    fn training_samples(&self, request: &Request) -> Vec<&Sample> {
-        let rng_of_epoch = |epoch| seeded(&[request.seed, Draw::Order as u64, epoch]);
+    fn samples_of(&self, request: &Request) -> Vec<&Sample> {
         let mut order = self.order.lock().unwrap_or_else(PoisonError::into_inner);
         let mut samples = Vec::new();
         for position in request.positions() {
-            samples.push(
-                self.dataset
-                    .training_sample(order.index_at(position, rng_of_epoch)),
-            );
+            let epoch = position / self.len();
+            if order.seed_and_epoch != Some((request.seed, epoch)) {
+                let mut rng = seeded(&[request.seed, Draw::Order as u64, epoch as u64]);
+                order.indexes = (0..self.len()).collect();
+                order.indexes.shuffle(&mut rng);
+                order.seed_and_epoch = Some((request.seed, epoch));
+            }
+            let index = order.indexes[position % self.len()];
+            samples.push(self.decoder.samples.training_sample(index));
         }
         samples
     }
-}
 
-impl Data for Loader {
-    const UNIT: &str = "images";
-
-    fn batch_size(&self) -> usize {
-        self.batch_size
-    }
-
-    fn units_in_a_row(&self) -> usize {
-        1
+    /// An image that is or was damaged has no checksum, so that the user may replace it.
+    fn checksum(&self, path: &Path) -> Option<u32> {
+        let was_damaged = self.decoder.samples.damage_log.images.contains(path);
+        if was_damaged || decode::open(path).is_err() {
+            return None;
+        }
+        Some(crc32fast::hash(&std::fs::read(path).ok()?))
     }
 }
 
-impl data::Dataset for Loader {
+impl Dataset for TrainingImages {
     fn len(&self) -> usize {
-        self.dataset.train.len()
+        self.decoder.samples.train.len()
+    }
+
+    fn batch(&self, request: &Request) -> Result<Batch> {
+        let decoder = &self.decoder;
+        let first_position = request.positions().start;
+        let (batch, mut failures) = decoder.batch(&self.samples_of(request), |row, picture| {
+            let image = decoder.samples.decode_for_training(picture)?;
+            let position = (first_position + row) as u64;
+            let mut rng = seeded(&[request.seed, Draw::Crop as u64, position]);
+            decoder.crop.random(image, &mut rng)
+        })?;
+        failures.pop().map_or(Ok(batch), Err)
     }
 
     fn describe(&self) -> String {
-        let size = self.crop.preprocessing.size;
-        let flag = if self.crop.flips { "" } else { " --no-flip" };
-        format!(
-            "--batch-size {} --image-size {size}{flag} and {} images (CRC {:08x})",
-            self.batch_size,
-            self.len(),
-            self.dataset.checksum()
-        )
+        let checksum = self.decoder.samples.checksum();
+        format!("{} images (CRC {checksum:08x})", self.len())
     }
 
-    fn batch(&self, request: &Request) -> candle_core::Result<Batch> {
-        let first_position = request.positions().start;
-        let mut decoded = self.decode(&self.training_samples(request), |row, picture| {
-            let image = self.dataset.decode_for_training(picture)?;
-            let position = (first_position + row) as u64;
-            let mut rng = seeded(&[request.seed, Draw::Crop as u64, position]);
-            Ok(self.crop.random(image, &mut rng))
-        });
-        match decoded.failures.pop() {
-            Some(error) => Err(to_candle(error)),
-            None => self.to_batch(decoded),
+    fn fingerprint(&self) -> Result<Fingerprint> {
+        let Decoder { samples, crop, .. } = &self.decoder;
+        let mut fingerprint = Fingerprint::default();
+        fingerprint.add_setting("the mirroring", crop.flips);
+        for (key, value) in crop.preprocessing.timm_settings() {
+            fingerprint.add_setting(format!("the preprocessing's {key}"), value);
         }
+
+        // Images in memory are left out, since the description's checksum covers their pixels.
+        let stride = self.len().div_ceil(SAMPLED_IMAGES);
+        let mut names = Vec::new();
+        let mut paths = Vec::new();
+        for (index, sample) in samples.train.iter().enumerate().step_by(stride) {
+            if let Picture::File(path) = &sample.picture {
+                let class = &samples.classes[sample.class as usize];
+                let file = path.file_name().unwrap_or_default().display();
+                names.push(format!("training image {} ({file} of {class})", index + 1));
+                paths.push(path);
+            }
+        }
+        let checksums: Vec<_> = paths.par_iter().map(|path| self.checksum(path)).collect();
+        for (name, checksum) in names.into_iter().zip(checksums) {
+            fingerprint.add_samples(name, vec![checksum]);
+        }
+        Ok(fingerprint)
+    }
+}
+
+/// The validation images of an [`ImageFolder`](super::ImageFolder), in batches of the same form as
+/// those of [`TrainingImages`]. As a [`Dataset`], it fails on a damaged image.
+pub struct ValidationImages(Decoder);
+
+impl ValidationImages {
+    pub(super) fn new(samples: Arc<Samples>, crop: Crop) -> Result<Self> {
+        Decoder::new(samples, crop).map(Self)
+    }
+
+    /// A batch of those images at `indexes` that can be read, which may be none, and an error for
+    /// each of the others.
+    pub fn readable(
+        &self,
+        indexes: impl IntoIterator<Item = usize>,
+    ) -> Result<(Batch, Vec<Error>)> {
+        let mut samples = Vec::new();
+        for index in indexes {
+            let Some(sample) = self.0.samples.validation.get(index) else {
+                bail!("image {index} was asked for, and there are {}", self.len());
+            };
+            samples.push(sample);
+        }
+        let centre = |_, picture: &Picture| self.0.crop.centre(picture.decode()?);
+        self.0.batch(&samples, centre)
+    }
+}
+
+impl Dataset for ValidationImages {
+    fn len(&self) -> usize {
+        self.0.samples.validation.len()
+    }
+
+    fn batch(&self, request: &Request) -> Result<Batch> {
+        let (batch, mut failures) = self.readable(request.indexes())?;
+        failures.pop().map_or(Ok(batch), Err)
+    }
+}
+
+impl std::fmt::Debug for TrainingImages {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "TrainingImages({})", self.len())
+    }
+}
+
+impl std::fmt::Debug for ValidationImages {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "ValidationImages({})", self.len())
     }
 }

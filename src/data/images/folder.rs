@@ -1,147 +1,140 @@
-//! Labelled images, wherever they come from.
+//! The images of a classifier's training and validation, with their classes.
 
-use super::damage::DamageLog;
-use super::{decode, drawn, folders, idx};
-use anyhow::{Context, Result, ensure};
+use super::crop::Crop;
+use super::datasets::{TrainingImages, ValidationImages};
+use super::preprocessing::Preprocessing;
+use super::samples::{Picture, Sample, Samples};
+use super::{folders, idx};
+use crate::error::flatten;
+use candle_core::{Result, bail};
 use image::RgbImage;
-use std::path::{Path, PathBuf};
+use std::path::Path;
+use std::sync::Arc;
 
-pub enum Picture {
-    File(PathBuf),
-    /// A damaged training image that was removed during the run.
-    Removed(PathBuf),
-    Gray(image::GrayImage),
-    Rgb(RgbImage),
-}
+/// Labelled images to train and to validate on. Clones share them.
+///
+/// ```no_run
+/// use candle_apex::data::{ImageFolder, Preprocessing};
+///
+/// let folder = ImageFolder::open("flowers", None)?;
+/// let preprocessing = Preprocessing::new(224)?;
+/// let training = folder.training(preprocessing)?;
+/// let validation = folder.validation(preprocessing)?;
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct ImageFolder(Arc<Samples>);
 
-pub struct Sample {
-    pub picture: Picture,
-    pub class: u32,
-}
-
-pub struct Dataset {
-    pub classes: Vec<String>,
-    pub train: Vec<Sample>,
-    pub validation: Vec<Sample>,
-    /// The side that the images are cut to, unless a flag or a model has another.
-    pub default_size: usize,
-    /// The IDX files that the images were read from.
-    pub archives: Vec<PathBuf>,
-    pub damage_log: DamageLog,
-}
-
-impl Picture {
-    pub fn decode(&self) -> Result<RgbImage> {
-        match self {
-            Self::File(path) | Self::Removed(path) => decode::open(path)
-                .with_context(|| format!("cannot read the image {}", path.display())),
-            Self::Gray(gray) => Ok(image::buffer::ConvertBuffer::convert(gray)),
-            Self::Rgb(image) => Ok(image.clone()),
+impl ImageFolder {
+    /// Lists the PNGs and JPEGs in `train/CLASS` and `val/CLASS`, or reads the four IDX files of
+    /// MNIST's format.
+    ///
+    /// Give the folder of the run's checkpoints, if it has one. A damaged training image is noted
+    /// there, so that the run still resumes once that image has been removed.
+    pub fn open(folder: impl AsRef<Path>, checkpoint: Option<&Path>) -> Result<Self> {
+        let folder = folder.as_ref();
+        if !folder.is_dir() {
+            bail!(
+                "{} is not a folder; unpack it, if it is an archive",
+                folder.display()
+            );
         }
+        let samples = match idx::read(folder).map_err(flatten)? {
+            Some(samples) => samples,
+            None => folders::list(folder, checkpoint).map_err(flatten)?,
+        };
+        let classes = samples.classes.len();
+        if classes < 2 {
+            bail!(
+                "{} has images of {classes} classes; a classifier needs two",
+                folder.display()
+            );
+        }
+        Ok(Self(Arc::new(samples)))
     }
-}
 
-impl Dataset {
-    /// Without a folder, the images are drawn shapes. `note` gets a line on any skipped files.
-    pub fn open(
-        folder: Option<&Path>,
-        checkpoint: Option<&Path>,
-        note: impl Fn(&str),
+    /// Takes images that are in memory, each with the index of its class.
+    pub fn from_images(
+        classes: Vec<String>,
+        training: Vec<(RgbImage, u32)>,
+        validation: Vec<(RgbImage, u32)>,
     ) -> Result<Self> {
-        let Some(folder) = folder else {
-            return Ok(drawn::shapes());
+        let Some((first, _)) = training.first() else {
+            bail!("ImageFolder::from_images: there is no training image; give at least one");
         };
-        ensure!(
-            folder.is_dir(),
-            "--data {} is not a folder; unpack it, if it is an archive",
-            folder.display()
-        );
-        let dataset = match idx::read(folder)? {
-            Some(dataset) => dataset,
-            None => folders::list(folder, checkpoint, note)?,
-        };
-        let classes = dataset.classes.len();
-        ensure!(
-            classes >= 2,
-            "--data {} has images of {classes} classes; a classifier needs two",
-            folder.display()
-        );
-        Ok(dataset)
-    }
-
-    /// The training sample at `index`. For a removed image, the next one stands in.
-    pub fn training_sample(&self, index: usize) -> &Sample {
-        let (earlier, later) = self.train.split_at(index);
-        let mut candidates = later.iter().chain(earlier);
-        let present = candidates.find(|sample| !matches!(sample.picture, Picture::Removed(_)));
-        present.unwrap_or(&self.train[index])
-    }
-
-    /// Decodes a training image. A damaged one is logged, so that the run resumes without it.
-    pub fn decode_for_training(&self, picture: &Picture) -> Result<RgbImage> {
-        picture
-            .decode()
-            .map_err(|error| {
-                match self.log_damage(picture) {
-            Ok(()) => error.context("a training image is not usable; replace or remove it"),
-            Err(cause) => error.context(format!(
-                "a training image is not usable; replace it, since a removal could not be noted \
-                 in --checkpoint ({cause:#})"
-            )),
-        }
-            })
-    }
-
-    /// Logs `picture`, and all empty files too, since a user who is told of one removes them all.
-    fn log_damage(&self, picture: &Picture) -> Result<()> {
-        if let Picture::File(path) = picture {
-            self.damage_log.add(path)?;
-        }
-        for sample in &self.train {
-            if let Picture::File(path) = &sample.picture
-                && path.metadata().is_ok_and(|metadata| metadata.len() == 0)
-            {
-                self.damage_log.add(path)?;
+        for (image, class) in training.iter().chain(&validation) {
+            if *class as usize >= classes.len() || image.is_empty() {
+                bail!(
+                    "ImageFolder::from_images: an image of {:?} pixels has the class {class}; it \
+                     needs a pixel, and a class below {}",
+                    image.dimensions(),
+                    classes.len()
+                );
             }
         }
-        Ok(())
+        let to_sample = |(image, class)| Sample {
+            picture: Picture::Rgb(image),
+            class,
+        };
+        Ok(Self(Arc::new(Samples {
+            default_size: first.width().min(first.height()) as usize,
+            classes,
+            train: training.into_iter().map(to_sample).collect(),
+            validation: validation.into_iter().map(to_sample).collect(),
+            ..Samples::default()
+        })))
     }
 
-    /// A checksum of the classes and the training images. An image in a file counts by its name,
-    /// and one in memory by its pixels.
-    pub fn checksum(&self) -> u32 {
-        let mut crc = crc32fast::Hasher::new();
-        crc.update(self.classes.join("/").as_bytes());
-        for Sample { picture, class } in &self.train {
-            crc.update(&class.to_le_bytes());
-            crc.update(match picture {
-                Picture::File(path) | Picture::Removed(path) => {
-                    path.file_name().unwrap_or_default().as_encoded_bytes()
-                }
-                Picture::Gray(image) => image,
-                Picture::Rgb(image) => image,
-            });
-        }
-        crc.finalize()
+    /// The names of the classes, in the order of their indexes.
+    pub fn classes(&self) -> &[String] {
+        &self.0.classes
     }
 
-    /// The data set's files that could be among `paths`: its archives, and its images that have
-    /// the file name of one of the paths.
-    pub fn files_named_like(&self, paths: &[&Path]) -> Vec<PathBuf> {
-        let existing: Vec<PathBuf> = paths
+    /// A side that suits the images: for files their median shorter side, from 32 to 224 pixels.
+    pub fn typical_size(&self) -> usize {
+        self.0.default_size
+    }
+
+    /// Lines to show the user, on files that were passed over or have been removed.
+    pub fn notes(&self) -> &[String] {
+        &self.0.notes
+    }
+
+    /// The files that the images come from.
+    pub fn files(&self) -> impl Iterator<Item = &Path> {
+        let samples = self.0.train.iter().chain(&self.0.validation);
+        let images = samples.filter_map(|sample| match &sample.picture {
+            Picture::File(path) => Some(path),
+            _ => None,
+        });
+        self.0
+            .archives
             .iter()
-            .filter_map(|path| path.canonicalize().ok())
-            .collect();
-        let mut files = self.archives.clone();
-        for sample in self.train.iter().chain(&self.validation) {
-            if let Picture::File(file) = &sample.picture
-                && existing
-                    .iter()
-                    .any(|path| path.file_name() == file.file_name())
-            {
-                files.push(file.clone());
-            }
-        }
-        files
+            .chain(images)
+            .map(|path| path.as_path())
+    }
+
+    /// The training images, each cropped and mirrored at random.
+    pub fn training(&self, preprocessing: Preprocessing) -> Result<TrainingImages> {
+        let crop = Crop {
+            preprocessing,
+            flips: true,
+        };
+        TrainingImages::new(self.0.clone(), crop)
+    }
+
+    /// The validation images, each cropped at its centre.
+    pub fn validation(&self, preprocessing: Preprocessing) -> Result<ValidationImages> {
+        let crop = Crop {
+            preprocessing,
+            flips: false,
+        };
+        ValidationImages::new(self.0.clone(), crop)
+    }
+}
+
+impl std::fmt::Debug for ImageFolder {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "ImageFolder({} classes)", self.classes().len())
     }
 }

@@ -1,7 +1,7 @@
 //! Lists the images in the folders `train/CLASS` and `val/CLASS`.
 
 use super::damage::DamageLog;
-use super::dataset::{Dataset, Picture, Sample};
+use super::samples::{Picture, Sample, Samples};
 use anyhow::{Context, Result, bail, ensure};
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -15,15 +15,15 @@ const VALIDATION: [&str; 4] = ["val", "valid", "validation", "test"];
 /// The image files of each class, by the class's name.
 type ImagesByClass = BTreeMap<String, Vec<PathBuf>>;
 
-/// `checkpoint` is the folder of the run's checkpoints. `note` gets a line on any files that are
-/// skipped or have been removed.
-pub fn list(folder: &Path, checkpoint: Option<&Path>, note: impl Fn(&str)) -> Result<Dataset> {
+/// `checkpoint` is the folder of the run's checkpoints.
+pub fn list(folder: &Path, checkpoint: Option<&Path>) -> Result<Samples> {
+    let mut notes = Vec::new();
     let mut skipped = Vec::new();
     let train_folder = find_split(folder, &["train"])?;
     let mut train = images_by_class(&train_folder, &mut skipped)?;
     let validation = images_by_class(&find_split(folder, &VALIDATION)?, &mut skipped)?;
     if let Some(first) = skipped.first() {
-        note(&format!(
+        notes.push(format!(
             "passing over {} files that are no PNG or JPEG of a class, such as {first:?}",
             skipped.len()
         ));
@@ -31,7 +31,7 @@ pub fn list(folder: &Path, checkpoint: Option<&Path>, note: impl Fn(&str)) -> Re
     let damage_log = DamageLog::read(checkpoint, &train_folder)?;
     let removed = restore_removed(&mut train, &train_folder, &damage_log);
     if let Some(first) = removed.first() {
-        note(&format!(
+        notes.push(format!(
             "{} damaged images have been removed during this run, such as {first:?}; the next \
              image stands in for each",
             removed.len()
@@ -39,13 +39,14 @@ pub fn list(folder: &Path, checkpoint: Option<&Path>, note: impl Fn(&str)) -> Re
     }
 
     let classes: Vec<String> = train.keys().cloned().collect();
-    let mut dataset = Dataset {
+    let mut dataset = Samples {
         train: label(train, &classes, &removed)?,
         validation: label(validation, &classes, &removed)?,
         classes,
         default_size: 0,
         archives: Vec::new(),
         damage_log,
+        notes,
     };
     dataset.default_size = median_side(&dataset)?.clamp(32, 224);
     Ok(dataset)
@@ -102,7 +103,7 @@ fn label(
 }
 
 /// The median shorter side of a few images, so that one thumbnail cannot decide the size.
-fn median_side(dataset: &Dataset) -> Result<usize> {
+fn median_side(dataset: &Samples) -> Result<usize> {
     const MEASURED_IMAGES: usize = 15;
     let count = dataset.train.len();
     let stride = count.div_ceil(MEASURED_IMAGES);
@@ -133,7 +134,7 @@ fn find_split(folder: &Path, names: &[&str]) -> Result<PathBuf> {
         }
     }
     bail!(
-        "--data {} has no folder {}; it needs train/CLASS and val/CLASS, or the four IDX files",
+        "{} has no folder {}; it needs train/CLASS and val/CLASS, or the four IDX files",
         folder.display(),
         names[0]
     )
@@ -163,7 +164,7 @@ fn images_by_class(split: &Path, skipped: &mut Vec<PathBuf>) -> Result<ImagesByC
         .filter_entry(|entry| !is_hidden(entry));
     let mut images = ImagesByClass::new();
     for entry in entries {
-        let entry = entry.context("cannot list --data")?;
+        let entry = entry.context("cannot list the images")?;
         if entry.file_type().is_dir() {
             continue;
         }

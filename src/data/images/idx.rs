@@ -1,8 +1,7 @@
 //! Reads the four IDX files of MNIST's format, plain or gzipped.
 
-use super::damage::DamageLog;
-use super::dataset::{Dataset, Picture, Sample};
 use super::decode::check_size;
+use super::samples::{Picture, Sample, Samples};
 use anyhow::{Context, Result, ensure};
 use flate2::read::MultiGzDecoder;
 use image::GrayImage;
@@ -29,7 +28,7 @@ struct Array<const RANK: usize> {
 }
 
 /// Returns `None` if the folder has none of the files.
-pub fn read(folder: &Path) -> Result<Option<Dataset>> {
+pub fn read(folder: &Path) -> Result<Option<Samples>> {
     let names = [TRAIN_IMAGES, TRAIN_LABELS, TEST_IMAGES, TEST_LABELS];
     if names.iter().all(|name| find(folder, name).is_none()) {
         return Ok(None);
@@ -49,13 +48,13 @@ pub fn read(folder: &Path) -> Result<Option<Dataset>> {
         train.largest_label
     );
     let labels = 0..=train.largest_label;
-    Ok(Some(Dataset {
+    Ok(Some(Samples {
         classes: labels.map(|label| label.to_string()).collect(),
         train: train.samples,
         validation: test.samples,
         default_size: train.shorter_side,
         archives: vec![train_images, train_labels, test_images, test_labels],
-        damage_log: DamageLog::default(),
+        ..Samples::default()
     }))
 }
 
@@ -75,7 +74,7 @@ fn find(folder: &Path, name: &str) -> Option<PathBuf> {
 fn find_required(folder: &Path, name: &str) -> Result<PathBuf> {
     find(folder, name).with_context(|| {
         format!(
-            "--data {} has no {name}; it needs all four IDX files",
+            "{} has no {name}; it needs all four IDX files",
             folder.display()
         )
     })

@@ -1,14 +1,14 @@
 //! How a model's images are resized and normalised, as timm and transformers describe it. A setting
 //! that would change the pixels is either followed or refused.
 
-use super::config::setting;
-use super::crop::SMALL;
-use anyhow::{Result, bail, ensure};
-use image::imageops::FilterType;
+use super::normalizer::Normalizer;
+use super::resize::Filter;
+use crate::error::flatten;
+use anyhow::{Context, Result, bail, ensure};
+use candle_core::{DType, Device};
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-
-pub const MAX_SIZE: usize = 2048;
 
 const IMAGENET_MEAN: [f64; 3] = [0.485, 0.456, 0.406];
 const IMAGENET_STD: [f64; 3] = [0.229, 0.224, 0.225];
@@ -22,19 +22,20 @@ const TRANSFORMERS_SQUASHES_FROM: usize = 384;
 const PILLOW_BILINEAR: u8 = 2;
 const PILLOW_BICUBIC: u8 = 3;
 
-#[derive(Clone, Copy)]
+/// How a model's images are resized, cropped and normalised.
+#[derive(Clone, Copy, Debug)]
 pub struct Preprocessing {
     /// The side of the square that the model takes, in pixels.
-    pub size: usize,
+    pub(super) size: usize,
     /// The share of the resized image's side that the centre crop keeps.
-    pub crop_pct: f64,
+    pub(super) crop_pct: f64,
     /// Whether an image is resized to a square, instead of keeping its proportions.
-    pub squashes: bool,
-    pub filter: FilterType,
+    pub(super) squashes: bool,
+    pub(super) filter: Filter,
     /// The mean of red, green and blue, on a scale from 0 to 1.
-    pub mean: [f64; 3],
+    pub(super) mean: [f64; 3],
     /// Their standard deviation, on the same scale.
-    pub std: [f64; 3],
+    pub(super) std: [f64; 3],
 }
 
 /// A mean or a standard deviation, which a file may give once for all channels.
@@ -47,25 +48,56 @@ enum Channels {
 }
 
 impl Preprocessing {
-    /// For a model that is trained from scratch. A small image is not cropped, since it would lose
-    /// too much.
-    pub fn of_preset(size: usize) -> Self {
-        Self {
+    /// The largest side of a model's input.
+    pub const MAX_SIZE: usize = 2048;
+
+    /// An image with a side of up to this many pixels is shifted and not cropped, since a crop
+    /// would lose too much.
+    pub const SMALL_SIZE: usize = 64;
+
+    /// For a model that is trained from scratch on squares of `size`, with ImageNet's statistics.
+    pub fn new(size: usize) -> candle_core::Result<Self> {
+        let preprocessing = Self {
             size,
-            crop_pct: if size <= SMALL {
+            crop_pct: if size <= Self::SMALL_SIZE {
                 1.0
             } else {
                 IMAGENET_CROP_PCT
             },
             squashes: false,
-            filter: FilterType::Triangle,
+            filter: Filter::Bilinear,
             mean: IMAGENET_MEAN,
             std: IMAGENET_STD,
-        }
+        };
+        preprocessing.check().map_err(flatten)?;
+        Ok(preprocessing)
     }
 
-    /// Reads timm's config.json, with timm's defaults. `given_size` is the value of `--image-size`.
-    pub fn of_timm(config: &Value, given_size: Option<usize>) -> Result<Self> {
+    /// Follows timm's config.json, with timm's defaults. An `image_size` replaces the model's own.
+    pub fn from_timm(config: &Value, image_size: Option<usize>) -> candle_core::Result<Self> {
+        Self::read_timm(config, image_size).map_err(flatten)
+    }
+
+    /// Follows transformers' preprocessor_config.json, with the defaults of its ResNets' processor.
+    /// An `image_size` replaces the model's own.
+    pub fn from_transformers(
+        processor: &Value,
+        image_size: Option<usize>,
+    ) -> candle_core::Result<Self> {
+        Self::read_transformers(processor, image_size).map_err(flatten)
+    }
+
+    /// The side of the square that the model takes, in pixels.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// Turns a batch's bytes into inputs of this dtype, on this device.
+    pub fn normalizer(&self, dtype: DType, device: &Device) -> candle_core::Result<Normalizer> {
+        Normalizer::new(self.mean, self.std, dtype, device)
+    }
+
+    fn read_timm(config: &Value, given_size: Option<usize>) -> Result<Self> {
         // Older files of timm have these settings at their top level.
         let settings = config.get("pretrained_cfg").unwrap_or(config);
 
@@ -78,7 +110,7 @@ impl Preprocessing {
         );
         ensure!(
             height == width || given_size.is_some(),
-            "the input_size is {shape:?}, which is no square; give an --image-size"
+            "the input_size is {shape:?}, which is no square; give an `image_size`"
         );
         let squashes = match setting(settings, "crop_mode", "center".to_owned())?.as_str() {
             "center" => false,
@@ -86,8 +118,8 @@ impl Preprocessing {
             other => bail!("the crop_mode is {other:?}; use \"center\" or \"squash\""),
         };
         let filter = match setting(settings, "interpolation", "bicubic".to_owned())?.as_str() {
-            "bilinear" => FilterType::Triangle,
-            "bicubic" => FilterType::CatmullRom,
+            "bilinear" => Filter::Bilinear,
+            "bicubic" => Filter::Bicubic,
             other => bail!("the interpolation is {other:?}; use \"bilinear\" or \"bicubic\""),
         };
         // Only a preset has the small stem, and it was trained on whole images.
@@ -110,9 +142,7 @@ impl Preprocessing {
         Ok(preprocessing)
     }
 
-    /// Reads transformers' preprocessor_config.json, with the defaults of `ConvNextImageProcessor`,
-    /// which is the processor of its ResNets.
-    pub fn of_transformers(processor: &Value, given_size: Option<usize>) -> Result<Self> {
+    fn read_transformers(processor: &Value, given_size: Option<usize>) -> Result<Self> {
         check_processor(processor)?;
         let size = match given_size {
             Some(size) => size,
@@ -124,8 +154,8 @@ impl Preprocessing {
             crop_pct = setting(processor, "crop_pct", IMAGENET_CROP_PCT)?;
         }
         let filter = match setting(processor, "resample", PILLOW_BICUBIC)? {
-            PILLOW_BILINEAR => FilterType::Triangle,
-            PILLOW_BICUBIC => FilterType::CatmullRom,
+            PILLOW_BILINEAR => Filter::Bilinear,
+            PILLOW_BICUBIC => Filter::Bicubic,
             other => bail!("resample is {other}; use 2 for bilinear, or 3 for bicubic"),
         };
 
@@ -160,9 +190,10 @@ impl Preprocessing {
 
     fn check(&self) -> Result<()> {
         ensure!(
-            (1..=MAX_SIZE).contains(&self.size),
-            "the image size is {}; give an --image-size from 1 to {MAX_SIZE}",
-            self.size
+            (1..=Self::MAX_SIZE).contains(&self.size),
+            "the image size is {}; give an `image_size` from 1 to {}",
+            self.size,
+            Self::MAX_SIZE
         );
         ensure!(
             (0.25..=1.0).contains(&self.crop_pct),
@@ -181,8 +212,8 @@ impl Preprocessing {
     pub fn timm_settings(&self) -> [(&'static str, Value); 6] {
         let crop_mode = if self.squashes { "squash" } else { "center" };
         let interpolation = match self.filter {
-            FilterType::Triangle => "bilinear",
-            _ => "bicubic",
+            Filter::Bilinear => "bilinear",
+            Filter::Bicubic => "bicubic",
         };
         [
             ("input_size", json!([3, self.size, self.size])),
@@ -193,18 +224,6 @@ impl Preprocessing {
             ("std", json!(self.std)),
         ]
     }
-}
-
-/// The processor of transformers' own ResNets, for a model that comes without one.
-pub fn imagenet_processor() -> Value {
-    json!({
-        "image_processor_type": "ConvNextImageProcessor",
-        "size": { "shortest_edge": IMAGENET_SIZE },
-        "crop_pct": IMAGENET_CROP_PCT,
-        "resample": PILLOW_BICUBIC,
-        "image_mean": IMAGENET_MEAN,
-        "image_std": IMAGENET_STD,
-    })
 }
 
 /// Refuses a processor whose steps differ from ours.
@@ -237,7 +256,7 @@ fn shortest_edge(processor: &Value) -> Result<usize> {
         return Ok(TRANSFORMERS_SQUASHES_FROM);
     }
     let Some(side) = size.as_u64().or(size["shortest_edge"].as_u64()) else {
-        bail!("the size is {size}, with no shortest_edge; give an --image-size");
+        bail!("the size is {size}, with no shortest_edge; give an `image_size`");
     };
     Ok(side.try_into()?)
 }
@@ -247,4 +266,18 @@ fn by_channel(settings: &Value, key: &str, default: [f64; 3]) -> Result<[f64; 3]
         Channels::Number(value) | Channels::One([value]) => [value; 3],
         Channels::Each(values) => values,
     })
+}
+
+/// The value of `key`, or `default` if the config has none.
+fn setting<T: DeserializeOwned>(config: &Value, key: &str, default: T) -> Result<T> {
+    if config[key].is_null() {
+        return Ok(default);
+    }
+    let unsupported = || {
+        format!(
+            "the model's {key} is {}, which is not supported",
+            config[key]
+        )
+    };
+    T::deserialize(&config[key]).with_context(unsupported)
 }

@@ -1,7 +1,6 @@
 //! Reads a file of tokens a piece at a time: in llm.c's format, or flat.
 
 use anyhow::{Context, Result, bail, ensure};
-use clap::ValueEnum;
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
@@ -59,9 +58,13 @@ const OTHER_FORMATS: &[(&[u8], &str)] = &[
 /// This many tokens at each end are checked when a file is opened, and identify the file.
 const SAMPLE_TOKENS: usize = 1 << 14;
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
+/// The little-endian integers that a file of tokens holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum TokenType {
+    /// Two bytes a token.
     U16,
+    /// Four bytes a token.
     U32,
 }
 
@@ -95,6 +98,7 @@ impl TokenType {
 
 /// The file is opened for each read, since a data set may have more files than a process can keep
 /// open.
+#[derive(Debug)]
 pub struct TokenFile {
     path: PathBuf,
     /// The number of tokens.
@@ -107,7 +111,7 @@ pub struct TokenFile {
 }
 
 impl TokenFile {
-    /// `given` is the value of `--token-type`, which a flat file needs.
+    /// A flat file needs a `given` type.
     pub fn open(path: &Path, given: Option<TokenType>, vocabulary: usize) -> Result<Self> {
         let mut file =
             Self::from_header(path, given, vocabulary).with_context(|| unusable(path))?;
@@ -170,20 +174,17 @@ impl TokenFile {
             header_bytes = HEADER_BYTES;
             token_type = format.token_type;
         } else {
-            ensure!(
-                !is_text(&start),
-                "it is text; give that as --text, or tokenize it"
-            );
+            ensure!(!is_text(&start), "it is text; tokenize it first");
             header_bytes = 0;
             token_type = given.context(
-                "it has no header of llm.c's; if it is flat, add --token-type u16 or u32",
+                "it has no header of llm.c's; if it is flat, set `token_type` to u16 or u32",
             )?;
         }
 
         let token_bytes = size - header_bytes;
         ensure!(
             token_bytes.is_multiple_of(token_type.bytes()),
-            "its {size} bytes are no whole number of u{}; it is cut short, or --token-type is \
+            "its {size} bytes are no whole number of u{}; it is cut short, or `token_type` is \
              wrong",
             token_type.bits()
         );
@@ -218,13 +219,13 @@ impl TokenFile {
         let is_unknown = |&token: &u32| token as usize >= self.vocabulary;
         if let Some(index) = tokens.iter().position(is_unknown) {
             let other_fix = if self.is_flat() {
-                ", or check --token-type"
+                ", or check `token_type`"
             } else {
                 ""
             };
             bail!(
                 "token {} is {}, and the vocabulary has {}; correct it in place, or start anew \
-                 with a larger --vocabulary{other_fix}",
+                 with a larger `vocabulary`{other_fix}",
                 start + index,
                 tokens[index],
                 self.vocabulary
@@ -257,7 +258,7 @@ impl LlmcFormat {
         );
         ensure!(
             given.is_none_or(|given| given == self.token_type),
-            "its header says u{}; leave --token-type out",
+            "its header says u{}; leave `token_type` out",
             self.token_type.bits()
         );
         Ok(())
@@ -270,7 +271,7 @@ fn checksum(tokens: &[u32]) -> u32 {
 }
 
 fn unusable(path: &Path) -> String {
-    format!("cannot use --tokens {}", path.display())
+    format!("cannot use the token file {}", path.display())
 }
 
 /// Whether the first bytes of a file look like text.
@@ -299,7 +300,7 @@ fn check_width(tokens: &[u32], token_type: TokenType) -> Result<()> {
     };
     if max_upper <= upper_bound && max_lower > 2 * max_upper {
         let fix = match token_type {
-            TokenType::U16 => "give --token-type u32, or write them as u16",
+            TokenType::U16 => "set `token_type` to u32, or write them as u16",
             TokenType::U32 => "write them as u16 or u32, since NumPy's usual integers have 64 bits",
         };
         bail!(

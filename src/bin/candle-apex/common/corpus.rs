@@ -1,10 +1,8 @@
 //! A data set of windows into a sequence of tokens: a text in memory, or files of tokens.
 
-use super::data::{Data, seeded, to_candle};
-use super::token_windows::TokenWindows;
+use super::data::{Data, seeded};
 use anyhow::{Result, ensure};
-use candle_apex::data::{Batch, Dataset, Request};
-use candle_apex::train::Fingerprint;
+use candle_apex::data::{Batch, Dataset, Fingerprint, Request, TokenDataset};
 use candle_core::{Device, Tensor};
 use rand::Rng;
 
@@ -17,11 +15,11 @@ pub struct Corpus {
 
 enum Tokens {
     /// The tokens from `split` on are held out.
-    Text {
-        all: Vec<u32>,
-        split: usize,
+    Text { all: Vec<u32>, split: usize },
+    Files {
+        training: TokenDataset,
+        held_out: TokenDataset,
     },
-    Files(TokenWindows),
 }
 
 impl Corpus {
@@ -45,63 +43,63 @@ impl Corpus {
         })
     }
 
-    pub fn of_files(windows: TokenWindows, batch_size: usize, device: &Device) -> Self {
-        Self {
-            context: windows.context,
-            tokens: Tokens::Files(windows),
+    pub fn of_files(
+        files: &TokenDataset,
+        batch_size: usize,
+        context: usize,
+        device: &Device,
+    ) -> Result<Self> {
+        let (training, held_out) = files.split()?;
+        Ok(Self {
+            tokens: Tokens::Files { training, held_out },
             batch_size,
+            context,
             device: device.clone(),
-        }
-    }
-
-    /// A text needs none, since `describe` has the checksum of all its tokens.
-    pub fn fingerprint(&self) -> Result<Fingerprint> {
-        match &self.tokens {
-            Tokens::Text { .. } => Ok(Fingerprint::default()),
-            Tokens::Files(windows) => windows.fingerprint(),
-        }
+        })
     }
 
     /// All tokens of the text, or `None` for token files.
     pub fn text(&self) -> Option<&[u32]> {
         match &self.tokens {
             Tokens::Text { all, .. } => Some(all),
-            Tokens::Files(_) => None,
+            Tokens::Files { .. } => None,
         }
     }
 
     /// Up to `limit` batches' worth of consecutive held-out windows, in batches of `rows`.
     pub fn validation_batches(&self, limit: usize, rows: usize) -> Result<Vec<Batch>> {
         let max_windows = limit * self.batch_size;
-        let positions: Vec<usize> = match &self.tokens {
+        let mut batches = Vec::new();
+        match &self.tokens {
             Tokens::Text { all, split } => {
                 let starts = (*split..all.len() - self.context).step_by(self.context);
-                starts.take(max_windows).collect()
+                let starts: Vec<usize> = starts.take(max_windows).collect();
+                for starts in starts.chunks(rows) {
+                    batches.push(self.windows_at(all, starts)?);
+                }
             }
-            Tokens::Files(windows) => windows.held_out().take(max_windows).collect(),
-        };
-        positions
-            .chunks(rows)
-            .map(|positions| self.windows_at(positions))
-            .collect()
+            Tokens::Files { held_out, .. } => {
+                let count = held_out.len().min(max_windows);
+                for first in (0..count).step_by(rows) {
+                    let indexes = first..count.min(first + rows);
+                    batches.push(held_out.batch(&Request::for_evaluation(0, indexes, count))?);
+                }
+            }
+        }
+        Ok(batches)
     }
 
-    /// A window's position is the index of its first token in a text, or its own index in files.
-    fn windows_at(&self, positions: &[usize]) -> Result<Batch> {
+    fn windows_at(&self, text: &[u32], starts: &[usize]) -> candle_core::Result<Batch> {
         let mut inputs = Vec::new();
         let mut targets = Vec::new();
-        for &position in positions {
-            let window = match &self.tokens {
-                Tokens::Text { all, .. } => all[position..=position + self.context].to_vec(),
-                Tokens::Files(windows) => windows.read(position)?,
-            };
-            inputs.extend_from_slice(&window[..self.context]);
-            targets.extend_from_slice(&window[1..]);
+        for &start in starts {
+            inputs.extend_from_slice(&text[start..][..self.context]);
+            targets.extend_from_slice(&text[start + 1..][..self.context]);
         }
-        let shape = (positions.len(), self.context);
+        let shape = (starts.len(), self.context);
         let inputs = Tensor::from_vec(inputs, shape, &Device::Cpu)?;
         let targets = Tensor::from_vec(targets, shape, &Device::Cpu)?;
-        Ok(Batch::new([inputs, targets])?)
+        Batch::new([inputs, targets])
     }
 }
 
@@ -121,7 +119,7 @@ impl Dataset for Corpus {
     fn len(&self) -> usize {
         match &self.tokens {
             Tokens::Text { split, .. } => split / self.context,
-            Tokens::Files(windows) => windows.held_out().start,
+            Tokens::Files { training, .. } => training.len(),
         }
     }
 
@@ -138,7 +136,7 @@ impl Dataset for Corpus {
                     crc.finalize()
                 )
             }
-            Tokens::Files(windows) => windows.describe(),
+            Tokens::Files { training, .. } => training.describe(),
         };
         format!(
             "--batch-size {} --context {} and {tokens}",
@@ -146,32 +144,27 @@ impl Dataset for Corpus {
         )
     }
 
+    /// A text needs none, since `describe` has the checksum of all its tokens.
+    fn fingerprint(&self) -> candle_core::Result<Fingerprint> {
+        match &self.tokens {
+            Tokens::Text { .. } => Ok(Fingerprint::default()),
+            Tokens::Files { training, .. } => training.fingerprint(),
+        }
+    }
+
     /// A text is short, so its windows start anywhere. Each window of files comes once an epoch.
     fn batch(&self, request: &Request) -> candle_core::Result<Batch> {
-        let Request {
-            seed,
-            step,
-            ref rows,
-            ..
-        } = *request;
-        let mut positions = Vec::new();
         match &self.tokens {
-            Tokens::Text { split, .. } => {
+            Tokens::Text { all, split } => {
                 // The earlier rows are drawn too, so that a row is the same on any replica.
-                let mut rng = seeded(&[seed, step.unwrap_or(0) as u64]);
-                for row in 0..rows.end {
-                    let start = rng.random_range(0..split - self.context);
-                    if row >= rows.start {
-                        positions.push(start);
-                    }
+                let mut rng = seeded(&[request.seed, request.step.unwrap_or(0) as u64]);
+                let mut starts = Vec::new();
+                for _ in 0..request.rows.end {
+                    starts.push(rng.random_range(0..split - self.context));
                 }
+                self.windows_at(all, &starts[request.rows.clone()])
             }
-            Tokens::Files(windows) => {
-                for position in request.positions() {
-                    positions.push(windows.shuffled(seed, position));
-                }
-            }
+            Tokens::Files { training, .. } => training.batch(request),
         }
-        self.windows_at(&positions).map_err(to_candle)
     }
 }

@@ -39,7 +39,8 @@ pub fn as_rank(
         config = config.device(device);
     }
     let world = World::from_env(config)?;
-    match run(&world).map_err(|error| with_memory_advice(error, &world)) {
+    let outcome = run(&world).map_err(|error| with_flags(with_memory_advice(error, &world)));
+    match outcome {
         Err(error) if world.size() > 1 => {
             // The error is printed while the world is alive. Once the other ranks hear that this
             // one has left, the launcher may kill it.
@@ -47,6 +48,33 @@ pub fn as_rank(
             Ok(ExitCode::FAILURE)
         }
         outcome => outcome,
+    }
+}
+
+/// The library's messages name its settings, as in `token_type`. These have a flag of that name.
+const SETTINGS_WITH_FLAGS: [&str; 5] = [
+    "checkpoint",
+    "context",
+    "image_size",
+    "token_type",
+    "vocabulary",
+];
+
+/// The flag for one of the library's settings.
+pub fn flag_of(setting: &str) -> String {
+    format!("--{}", setting.replace('_', "-"))
+}
+
+fn with_flags(error: anyhow::Error) -> anyhow::Error {
+    let original = format!("{error:#}");
+    let mut message = original.clone();
+    for setting in SETTINGS_WITH_FLAGS {
+        message = message.replace(&format!("`{setting}`"), &flag_of(setting));
+    }
+    if message == original {
+        error
+    } else {
+        anyhow::Error::msg(message)
     }
 }
 

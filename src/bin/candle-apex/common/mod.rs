@@ -14,6 +14,4 @@ pub mod pretraining;
 pub mod sample;
 pub mod source;
 pub mod text;
-pub mod token_file;
-pub mod token_windows;
 pub mod trainer;

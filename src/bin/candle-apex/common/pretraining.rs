@@ -5,12 +5,11 @@ use super::corpus::Corpus;
 use super::outputs::FlagFile;
 use super::preset::{Config, Preset, Sizes};
 use super::sample;
-use super::token_file::{TokenFile, TokenType};
-use super::token_windows::TokenWindows;
 use super::trainer::Run;
 use crate::say;
 use anyhow::{Result, ensure};
 use candle_apex::amp::Precision;
+use candle_apex::data::{Fingerprint, TokenConfig, TokenDataset, TokenType};
 use candle_apex::distributed::World;
 use candle_apex::models::LanguageModel;
 use candle_core::Device;
@@ -27,7 +26,7 @@ pub struct PretrainingArgs {
     tokens: Vec<PathBuf>,
     /// What a flat file of --tokens holds, little-endian
     #[arg(long, value_enum, requires = "tokens")]
-    token_type: Option<TokenType>,
+    token_type: Option<FlatType>,
     /// The number of different --tokens [default: the preset's]
     #[arg(long, value_name = "N", requires = "tokens", value_parser = count(1 << 22))]
     vocabulary: Option<usize>,
@@ -38,6 +37,12 @@ pub struct PretrainingArgs {
     pub text: TextArgs,
     #[command(flatten)]
     pub run: RunArgs,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum FlatType {
+    U16,
+    U32,
 }
 
 impl PretrainingArgs {
@@ -61,7 +66,7 @@ impl PretrainingArgs {
             .var_map(precision, args.seed, world, config.tensor_parallel())?;
         let run = Run {
             args,
-            fingerprint: args.fingerprint(|| data.fingerprint())?,
+            fingerprint: Fingerprint::default(),
             world: world.clone(),
             vars,
             data,
@@ -87,12 +92,13 @@ impl PretrainingArgs {
             let tokens = self.text.read()?.into_iter().map(u32::from).collect();
             return Corpus::new(tokens, batch_size, sizes.context, device);
         }
-        let mut files = Vec::new();
-        for path in &self.tokens {
-            files.push(TokenFile::open(path, self.token_type, sizes.vocabulary)?);
-        }
-        let windows = TokenWindows::new(files, sizes.context)?;
-        Ok(Corpus::of_files(windows, batch_size, device))
+        let token_type = self.token_type.map(|given| match given {
+            FlatType::U16 => TokenType::U16,
+            FlatType::U32 => TokenType::U32,
+        });
+        let config = TokenConfig::new(sizes.vocabulary, sizes.context).token_type(token_type);
+        let files = TokenDataset::open(&self.tokens, config)?;
+        Corpus::of_files(&files, batch_size, sizes.context, device)
     }
 
     fn model_flag(&self) -> String {

@@ -3,18 +3,18 @@
 use super::args::{RunArgs, Schedule};
 use super::corpus::Corpus;
 use super::data::{Data, to_candle};
-use super::launch::STOP_REQUEST;
+use super::launch::{STOP_REQUEST, flag_of};
 use super::optimizers;
 use crate::say;
 use anyhow::{Context, Result};
 use candle_apex::amp::MixedVarMap;
 use candle_apex::autograd::no_grad;
-use candle_apex::data::Batch;
+use candle_apex::data::{Batch, Fingerprint};
 use candle_apex::device;
 use candle_apex::distributed::World;
 use candle_apex::lora::Lora;
 use candle_apex::models::LanguageModel;
-use candle_apex::train::{Decay, Fingerprint, Metrics, Outcome, StopRequest, TrainConfig, Trainer};
+use candle_apex::train::{Decay, Metrics, Outcome, StopRequest, TrainConfig, Trainer};
 use candle_core::Tensor;
 use clap::ValueEnum;
 use std::collections::BTreeSet;
@@ -73,10 +73,9 @@ impl<D: Data> Run<'_, D> {
             .model_name(&self.model_flag)
             .unit(D::UNIT, self.data.units_in_a_row())
             .peak_speed(self.peak_speed)
-            .loader_threads(1)
             .capture(!args.no_capture)
             .stop_request(STOP_REQUEST.clone())
-            .spell_setting(|name| format!("--{}", name.replace('_', "-")));
+            .spell_setting(flag_of);
         if let Some(folder) = &args.checkpoint {
             config = config.checkpoint(folder);
         }

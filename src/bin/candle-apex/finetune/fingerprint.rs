@@ -2,8 +2,8 @@
 
 use crate::common::text::{read_json, read_text};
 use anyhow::Result;
+use candle_apex::data::Fingerprint;
 use candle_apex::hub::Tokenizer;
-use candle_apex::train::Fingerprint;
 use serde_json::Value;
 use std::path::Path;
 

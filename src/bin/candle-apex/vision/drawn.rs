@@ -1,8 +1,8 @@
 //! A small set of shapes on noisy backgrounds, for a run without data.
 
-use super::damage::DamageLog;
-use super::dataset::{Dataset, Picture, Sample};
 use crate::common::data::seeded;
+use anyhow::Result;
+use candle_apex::data::ImageFolder;
 use image::{Rgb, RgbImage};
 use rand::Rng;
 use rand::rngs::StdRng;
@@ -22,18 +22,15 @@ const SHAPES: [(&str, Covers); 4] = [
     ("triangle", |x, y| y < 1.0 && 2.0 * x.abs() < y + 1.0),
 ];
 
-pub fn shapes() -> Dataset {
-    Dataset {
-        classes: SHAPES.map(|(name, _)| name.into()).into(),
-        train: (0..1024).map(draw).collect(),
-        validation: (1024..1280).map(draw).collect(),
-        default_size: SIDE as usize,
-        archives: Vec::new(),
-        damage_log: DamageLog::default(),
-    }
+pub fn shapes() -> Result<ImageFolder> {
+    let classes = SHAPES.map(|(name, _)| name.into()).into();
+    let training = (0..1024).map(draw).collect();
+    let validation = (1024..1280).map(draw).collect();
+    Ok(ImageFolder::from_images(classes, training, validation)?)
 }
 
-fn draw(index: usize) -> Sample {
+/// An image and its class.
+fn draw(index: usize) -> (RgbImage, u32) {
     let mut rng = seeded(&[index as u64]);
     let class = index % SHAPES.len();
     let radius = rng.random_range(5.0..9.0f32);
@@ -49,10 +46,7 @@ fn draw(index: usize) -> Sample {
         let colour = if covers(x, y) { ink } else { background };
         Rgb(colour.map(|level| level + rng.random_range(0..40)))
     });
-    Sample {
-        picture: Picture::Rgb(image),
-        class: class as u32,
-    }
+    (image, class as u32)
 }
 
 fn random_colour(rng: &mut StdRng, levels: Range<u8>) -> [u8; 3] {

@@ -1,20 +1,10 @@
 //! Trains a ResNet to classify images, from scratch or from pretrained weights.
 
 mod config;
-mod crop;
-mod damage;
-mod dataset;
-mod decode;
 mod drawn;
-mod fingerprint;
-mod folders;
 mod head;
-mod idx;
-mod jpeg;
-mod jpeg_scan;
-mod loader;
+mod images;
 mod network;
-mod preprocessing;
 mod probe;
 mod statistics;
 mod validation;
@@ -26,19 +16,17 @@ use crate::common::launch::as_rank;
 use crate::common::outputs::{self, FlagFile};
 use crate::common::trainer::{Run, status_if_stopped};
 use crate::say;
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use candle_apex::amp::{MixedVarMap, Precision};
+use candle_apex::data::{Dataset, Fingerprint, ImageFolder, Preprocessing};
 use candle_apex::distributed::{DataParallelConfig, World};
 use candle_apex::loss::cross_entropy;
 use candle_apex::models::ResNet;
 use candle_apex::train::Outcome;
 use candle_core::{Device, ModuleT};
 use config::Preset;
-use crop::{Crop, SMALL};
-use dataset::Dataset;
-use loader::Loader;
+use images::Images;
 use network::Network;
-use preprocessing::MAX_SIZE;
 use probe::Probe;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -64,7 +52,7 @@ pub struct Args {
     preset: Option<Preset>,
     /// The side of the square that images are cut to [default: the model's, or the median image's
     /// up to 224]
-    #[arg(long, value_name = "N", value_parser = count(MAX_SIZE as u64))]
+    #[arg(long, value_name = "N", value_parser = count(Preprocessing::MAX_SIZE as u64))]
     image_size: Option<usize>,
     /// Do not mirror training images, as for digits and letters
     #[arg(long)]
@@ -98,16 +86,13 @@ pub fn main(mut args: Args, settings: String) -> Result<ExitCode> {
 }
 
 impl Args {
-    fn network(&self, dataset: &Dataset, world: &World) -> Result<Network> {
+    fn network(&self, folder: &ImageFolder, world: &World) -> Result<Network> {
         if let Some(model) = &self.model {
             return Network::pretrained(model, self.image_size, world);
         }
-        let size = self.image_size.unwrap_or(dataset.default_size);
-        ensure!(
-            size <= MAX_SIZE,
-            "the image size is {size}; give an --image-size from 1 to {MAX_SIZE}"
-        );
-        let is_small = size <= SMALL;
+        let size = self.image_size.unwrap_or(folder.typical_size());
+        // The stem of a model for small images does not shrink them.
+        let is_small = size <= Preprocessing::SMALL_SIZE;
         let default_preset = if is_small {
             Preset::Tiny
         } else {
@@ -117,7 +102,7 @@ impl Args {
     }
 
     /// Checks before training that every output can be written, and would destroy nothing.
-    fn check_outputs(&self, network: &Network, dataset: &Dataset) -> Result<()> {
+    fn check_outputs(&self, network: &Network, folder: &ImageFolder) -> Result<()> {
         let mut written = Vec::new();
         if let Some(out) = &self.out {
             written = network.prepare_export(out, &self.run)?;
@@ -130,15 +115,24 @@ impl Args {
         let mut paths: Vec<&Path> = written.iter().map(|file| file.path.as_path()).collect();
         paths.extend(self.run.metrics.as_deref());
         paths.extend(self.run.plot.as_deref());
+        let existing: Vec<PathBuf> = paths
+            .iter()
+            .filter_map(|path| path.canonicalize().ok())
+            .collect();
         let mut read = network.inputs()?;
-        for path in dataset.files_named_like(&paths) {
-            read.push(FlagFile::new("--data", path));
+        for file in folder.files() {
+            if existing
+                .iter()
+                .any(|path| path.file_name() == file.file_name())
+            {
+                read.push(FlagFile::new("--data", file));
+            }
         }
         outputs::check(&self.run, written, read)
     }
 
     fn batch_size(&self, images: usize, size: usize, world: &World) -> Result<usize> {
-        let default = if size <= SMALL && images >= 10_000 {
+        let default = if size <= Preprocessing::SMALL_SIZE && images >= 10_000 {
             128
         } else {
             images.next_multiple_of(8).min(32)
@@ -173,39 +167,45 @@ fn train(args: &Args, world: &World) -> Result<ExitCode> {
     let device = world.device();
     let is_writer = world.rank() == 0;
     let checkpoint = args.run.checkpoint.as_deref();
-    let dataset = Dataset::open(args.data.as_deref(), checkpoint, |note| {
-        say!(world, "{note}")
-    })?;
-    let network = args.network(&dataset, world)?;
-    let size = network.preprocessing.size;
-    if is_writer {
-        args.check_outputs(&network, &dataset)?;
+    let folder = match &args.data {
+        Some(path) => ImageFolder::open(path, checkpoint).context("--data is not usable")?,
+        None => drawn::shapes()?,
+    };
+    for note in folder.notes() {
+        say!(world, "{note}");
     }
-    let images = dataset.train.len();
-    let classes = dataset.classes.len();
+    let network = args.network(&folder, world)?;
+    let size = network.preprocessing.size();
+    if is_writer {
+        args.check_outputs(&network, &folder)?;
+    }
+    let precision = args.precision(device);
+    let flips = !args.no_flip;
+    let mut data = Images::new(
+        &folder,
+        network.preprocessing,
+        flips,
+        precision.dtype(),
+        device,
+    )?;
+    let images = data.len();
+    let class_names = folder.classes();
+    let classes = class_names.len();
     let is_pretrained = args.model.is_some();
     say!(
         world,
         "{images} images of {classes} classes, and {} to validate on, at {size}×{size}",
-        dataset.validation.len()
+        data.validation.len()
     );
 
     let batch_size = args.batch_size(images, size, world)?;
-    let fingerprint = args
-        .run
-        .fingerprint(|| Ok(fingerprint::of_run(&dataset, &network.preprocessing)))?;
-    let precision = args.precision(device);
-    let crop = Crop {
-        preprocessing: network.preprocessing,
-        flips: !args.no_flip,
-    };
-    let loader = Loader::new(dataset, crop, batch_size, precision.dtype(), device)?;
+    data.batch_size = batch_size;
     let run = Run {
         args: &args.run,
-        fingerprint,
+        fingerprint: Fingerprint::default(),
         world: world.clone(),
         vars: MixedVarMap::new(precision).seed(args.run.seed),
-        data: loader,
+        data,
         model_flag: network.flag.clone(),
         // This number sets the loss at which a run counts as diverged. With only two classes, one
         // batch of a healthy run could exceed that.
@@ -218,7 +218,6 @@ fn train(args: &Args, world: &World) -> Result<ExitCode> {
     };
 
     let model = ResNet::new(network.sizes.classes(classes), run.vars.var_builder(device))?;
-    let class_names = &run.data.dataset().classes;
     network.load(&run.vars, class_names, |note| say!(world, "{note}"))?;
 
     let probe = match &args.probe {
@@ -246,14 +245,14 @@ fn train(args: &Args, world: &World) -> Result<ExitCode> {
 }
 
 /// Trains the model, and validates it after each epoch and at the end.
-fn fit(run: &Run<Loader>, model: &ResNet, validator: &Validator) -> Result<Outcome> {
+fn fit(run: &Run<Images>, model: &ResNet, validator: &Validator) -> Result<Outcome> {
     // With statistics over the whole batch, the run is the same on any number of ranks.
     let parallel = DataParallelConfig::default().sync_batch_norm(true);
     let trainer = run
         .trainer(run.config().parallel(parallel))?
         .evaluate_with(|| validator.validate(run, model).map_err(to_candle));
     let outcome = trainer.fit(&run.data, |batch| {
-        let logits = model.forward_t(&run.data.normalized(&batch[0])?, true)?;
+        let logits = model.forward_t(&run.data.normalizer.forward(&batch[0])?, true)?;
         cross_entropy(&logits, &batch[1])
     })?;
     Ok(outcome)

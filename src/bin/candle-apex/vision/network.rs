@@ -3,7 +3,6 @@
 
 use super::config::{Preset, is_of_transformers, sizes};
 use super::head::Head;
-use super::preprocessing::{Preprocessing, imagenet_processor};
 use crate::common::args::RunArgs;
 use crate::common::export::{self, Contents, Target};
 use crate::common::outputs::FlagFile;
@@ -12,6 +11,7 @@ use crate::common::text::read_json;
 use anyhow::{Context, Result};
 use candle_apex::amp::{MixedVarMap, Precision};
 use candle_apex::checkpoint::{Export, Import};
+use candle_apex::data::Preprocessing;
 use candle_apex::distributed::World;
 use candle_apex::models::ResNetConfig;
 use candle_core::{DType, Device, Tensor};
@@ -64,7 +64,7 @@ impl Network {
         });
         Ok(Self {
             sizes: sizes(&config)?,
-            preprocessing: Preprocessing::of_preset(size),
+            preprocessing: Preprocessing::new(size)?,
             flag: format!("--preset {name}"),
             config,
             processor: None,
@@ -89,11 +89,11 @@ impl Network {
             } else {
                 imagenet_processor()
             };
-            preprocessing = Preprocessing::of_transformers(&settings, given_size)
+            preprocessing = Preprocessing::from_transformers(&settings, given_size)
                 .with_context(|| cannot_follow(&path))?;
             processor = Some(settings);
         } else {
-            preprocessing = Preprocessing::of_timm(&config, given_size)
+            preprocessing = Preprocessing::from_timm(&config, given_size)
                 .with_context(|| cannot_follow(&source.folder.join(CONFIG)))?;
         }
 
@@ -204,7 +204,7 @@ impl Network {
             .file(CONFIG, config);
         if let Some(mut processor) = self.processor.clone() {
             // The run has followed all its other settings.
-            processor["size"] = json!({ "shortest_edge": self.preprocessing.size });
+            processor["size"] = json!({ "shortest_edge": self.preprocessing.size() });
             model = model.file(PREPROCESSOR, format!("{processor:#}\n"));
         }
         model.save_folder(out, vars)?;
@@ -254,4 +254,17 @@ impl Network {
 
 fn is_in_head(name: &str) -> bool {
     name.starts_with("fc.")
+}
+
+/// The processor of transformers' own ResNets, for a model that comes without one.
+fn imagenet_processor() -> Value {
+    const PILLOW_BICUBIC: u8 = 3;
+    json!({
+        "image_processor_type": "ConvNextImageProcessor",
+        "size": { "shortest_edge": 224 },
+        "crop_pct": 0.875,
+        "resample": PILLOW_BICUBIC,
+        "image_mean": [0.485, 0.456, 0.406],
+        "image_std": [0.229, 0.224, 0.225],
+    })
 }

@@ -1,6 +1,6 @@
 //! Records the tensors that `tests/vision_against_pytorch.py` compares.
 
-use super::loader::Loader;
+use super::images::Images;
 use super::network::Network;
 use super::statistics::Statistics;
 use crate::common::data::Data;
@@ -21,7 +21,7 @@ pub struct Probe<'a> {
 impl<'a> Probe<'a> {
     /// Records the first batch, with its logits, loss and gradients before training.
     pub fn start(
-        run: &Run<Loader>,
+        run: &Run<Images>,
         network: &Network,
         model: &ResNet,
         path: &'a Path,
@@ -32,7 +32,7 @@ impl<'a> Probe<'a> {
             .data
             .first_rows(run.args.seed, rows)?
             .to_device(run.world.device())?;
-        let inputs = run.data.normalized(&batch[0])?;
+        let inputs = run.data.normalizer.forward(&batch[0])?;
         let first_logits = model.forward_t(&inputs, false)?.detach();
 
         let statistics = Statistics::copy_of(&run.vars)?;

@@ -1,14 +1,15 @@
 //! Measures the loss and the accuracy on the validation set.
 
-use super::loader::Loader;
+use super::images::Images;
 use crate::common::launch::warn;
 use crate::common::trainer::Run;
-use anyhow::{Error, Result, bail};
+use anyhow::{Result, bail};
 use candle_apex::autograd::no_grad;
+use candle_apex::data::Dataset;
 use candle_apex::loss::cross_entropy;
 use candle_apex::models::ResNet;
 use candle_apex::train::Metrics;
-use candle_core::{ModuleT, Tensor};
+use candle_core::{Error, ModuleT, Tensor};
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 
@@ -23,18 +24,26 @@ pub struct Validator {
 impl Validator {
     /// Returns the loss and the accuracy, which are NaN if no image can be read. Each replica takes
     /// a share of the images.
-    pub fn validate(&self, run: &Run<Loader>, model: &ResNet) -> Result<(f64, Metrics)> {
+    pub fn validate(&self, run: &Run<Images>, model: &ResNet) -> Result<(f64, Metrics)> {
         let world = &run.world;
-        let on_damage = |error| self.note_damage(&error);
-        let batches = run
-            .data
-            .validation_batches(world.replica(), world.replicas(), on_damage);
+        let validation = &run.data.validation;
+        // A batch is no larger than a replica's in training, and the replicas take them in turn.
+        let rows = run.data.batch_size.div_ceil(world.replicas());
+        let starts = (world.replica() * rows..validation.len()).step_by(rows * world.replicas());
         let mut loss_sum = 0.0;
         let mut correct = 0;
         let mut images = 0;
-        for batch in batches {
-            let batch = batch?.to_device(world.device())?;
-            let inputs = run.data.normalized(&batch[0])?;
+        for start in starts {
+            let (batch, failures) =
+                validation.readable(start..validation.len().min(start + rows))?;
+            for failure in &failures {
+                self.note_damage(failure);
+            }
+            if batch.rows() == 0 {
+                continue;
+            }
+            let batch = batch.to_device(world.device())?;
+            let inputs = run.data.normalizer.forward(&batch[0])?;
             let logits = no_grad(|| model.forward_t(&inputs, false))?;
             let mean_loss: f32 = cross_entropy(&logits, &batch[1])?.to_scalar()?;
             loss_sum += mean_loss * batch.rows() as f32;
@@ -54,7 +63,7 @@ impl Validator {
     }
 
     fn note_damage(&self, error: &Error) {
-        let message = format!("{error:#}");
+        let message = error.to_string();
         if self.damaged.borrow_mut().insert(message.clone()) {
             warn(&format!(
                 "warning: {message}; validation goes on without it"

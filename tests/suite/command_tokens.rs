@@ -159,7 +159,7 @@ fn a_file_that_would_be_misread_is_refused() -> Result<()> {
     let mut late = vec![1; 40_000];
     late[20_000] = 500;
     for (bytes, flags, words) in [
-        (flat(&all, 2), "", "add --token-type"),
+        (flat(&all, 2), "", "set --token-type"),
         (flat(&all, 2), "--token-type u32", "check --token-type"),
         (flat(&all, 4), "--token-type u16", "wider than u16"),
         (flat(&all, 8), "--token-type u16", "wider than u16"),
@@ -218,7 +218,7 @@ fn a_resume_on_changed_tokens_is_refused_but_a_bad_token_may_be_corrected() -> R
     assert!(
         error
             .to_string()
-            .contains("file 1 of --tokens differs in 206 of 256"),
+            .contains("token file 1 differs in 206 of 256"),
         "{error}"
     );
     Ok(())

@@ -7,20 +7,6 @@ enum Gelu : u32 { NO_GELU, GELU_TANH, GELU_ERF };
 
 __device__ __forceinline__ float sigmoid(float x) { return __fdividef(1, 1 + fast_exp(-x)); }
 
-// silu(gate) · up, and its gradients.
-struct Swiglu {
-  const float gate;
-  const float up;
-  const float s;  // The sigmoid of the gate.
-
-  __device__ __forceinline__ Swiglu(float gate, float up) : gate(gate), up(up), s(sigmoid(gate)) {}
-  __device__ __forceinline__ float value() const { return gate * s * up; }
-  __device__ __forceinline__ float dgate(float dy) const {
-    return dy * up * s * fmaf(gate, 1 - s, 1);
-  }
-  __device__ __forceinline__ float dup(float dy) const { return dy * (gate * s); }
-};
-
 // GELU is x times this gate. In the tanh form the gate is (1 + tanh u) / 2, the sigmoid of 2u.
 __device__ __forceinline__ float gelu_gate(Gelu kind, float x) {
   if (kind == GELU_ERF) return 0.5f + 0.5f * erff(x * 0.70710678f);
@@ -33,13 +19,36 @@ __device__ __forceinline__ float gelu_clamp(float x) {
   return fabsf(x) > 20 ? copysignf(20, x) : x;
 }
 
-// GELU's derivative.
-__device__ __forceinline__ float gelu_slope(Gelu kind, float x) {
-  x = gelu_clamp(x);
-  const float gate = gelu_gate(kind, x);
+// GELU's derivative at a clamped x, whose gate is known.
+__device__ __forceinline__ float gelu_slope(Gelu kind, float x, float gate) {
   if (kind == GELU_ERF) return fmaf(x * 0.39894228f, fast_exp(-0.5f * x * x), gate);
   return fmaf(x * gate * (1 - gate), fmaf(0.21406444882f, x * x, 1.5957691216f), gate);
 }
+
+__device__ __forceinline__ float gelu_slope(Gelu kind, float x) {
+  x = gelu_clamp(x);
+  return gelu_slope(kind, x, gelu_gate(kind, x));
+}
+
+// activation(gate) · up, and its gradients. The activation is SiLU, or GELU in its tanh form.
+template <bool IS_GELU>
+struct Glu {
+  const float gate;
+  const float up;
+  const float s;  // The activation is the gate times this.
+
+  __device__ __forceinline__ Glu(float gate, float up)
+      : gate(gate), up(up), s(IS_GELU ? gelu_gate(GELU_TANH, gate) : sigmoid(gate)) {}
+  __device__ __forceinline__ float value() const { return gate * s * up; }
+  __device__ __forceinline__ float dgate(float dy) const {
+    if constexpr (IS_GELU) return dy * up * gelu_slope(GELU_TANH, gelu_clamp(gate), s);
+    return dy * up * s * fmaf(gate, 1 - s, 1);
+  }
+  __device__ __forceinline__ float dup(float dy) const { return dy * (gate * s); }
+};
+
+using Swiglu = Glu<false>;
+using Geglu = Glu<true>;
 
 // The codes of `ActivationArgs` in src/kernels/elementwise/pointwise/cuda.rs.
 enum ActivationKind : u32 { IDENTITY, RELU, SILU, SIGMOID, TANH };

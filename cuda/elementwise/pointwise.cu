@@ -6,6 +6,8 @@ constexpr u32 THREADS = 256;
 
 struct PointwiseArgs {
   u64 length;
+  // The size of the last dimension.
+  u64 columns;
   const void* inputs[3];
   void* outputs[2];
   Dropout dropout;
@@ -78,22 +80,41 @@ KERNEL(gelu_tanh_backward, PointwiseArgs, THREADS) { gelu_backward<GELU_TANH>(ar
 KERNEL(gelu_erf, PointwiseArgs, THREADS) { gelu<GELU_ERF>(args); }
 KERNEL(gelu_erf_backward, PointwiseArgs, THREADS) { gelu_backward<GELU_ERF>(args); }
 
-KERNEL(silu_mul, PointwiseArgs, THREADS) {
-  map<2, 1>(args, [](u64, auto& in, auto& out) { out[0] = Swiglu(in[0], in[1]).value(); });
+template <class Gated>
+__device__ __forceinline__ void glu(const PointwiseArgs& args) {
+  map<2, 1>(args, [](u64, auto& in, auto& out) { out[0] = Gated(in[0], in[1]).value(); });
 }
 
-KERNEL(silu_mul_backward, PointwiseArgs, THREADS) {
+template <class Gated>
+__device__ __forceinline__ void glu_backward(const PointwiseArgs& args) {
   map<3, 2>(args, [](u64, auto& in, auto& out) {
-    const Swiglu swiglu(in[0], in[1]);
-    out[0] = swiglu.dgate(in[2]);
-    out[1] = swiglu.dup(in[2]);
+    const Gated gated(in[0], in[1]);
+    out[0] = gated.dgate(in[2]);
+    out[1] = gated.dup(in[2]);
   });
 }
+
+KERNEL(swiglu, PointwiseArgs, THREADS) { glu<Swiglu>(args); }
+KERNEL(swiglu_backward, PointwiseArgs, THREADS) { glu_backward<Swiglu>(args); }
+KERNEL(geglu, PointwiseArgs, THREADS) { glu<Geglu>(args); }
+KERNEL(geglu_backward, PointwiseArgs, THREADS) { glu_backward<Geglu>(args); }
 
 KERNEL(dropout, PointwiseArgs, THREADS) {
   const u64 key = args.dropout.key();
   map<1, 1>(args, [&](u64 index, auto& in, auto& out) {
     out[0] = args.dropout.apply(key, index, in[0]);
+  });
+}
+
+// The dropout of an adapter's input, where the kernels of matmul/thin.cu do not apply.
+KERNEL(dropout_by_squares, PointwiseArgs, THREADS) {
+  const u64 key = args.dropout.key();
+  map<1, 1>(args, [&](u64 index, auto& in, auto& out) {
+    const u64 row = index / args.columns;
+    const u64 column = index % args.columns;
+    const u32 word = square_word(key, square_at(row, column, args.columns));
+    const u32 bits = word * square_factor(row % SQUARE, column % SQUARE);
+    out[0] = bits >= args.dropout.threshold ? in[0] * args.dropout.scale : 0;
   });
 }
 

@@ -34,11 +34,17 @@ struct Dropout {
 
 // Attention's weights are too many for a random word each. So a square of 64 queries by 64 keys has
 // one odd word, and an element's bits are that word times a factor for its place. This costs one
-// multiplication, whether a kernel holds the square by rows or by columns.
+// multiplication, whether a kernel holds the square by rows or by columns. The inputs of adapters
+// are dropped in the same way, with rows for queries and columns for keys.
 constexpr u32 SQUARE = 64;
 
 __device__ __forceinline__ u32 square_word(u64 key, u64 square) {
   return u32(random_word(key, square) >> 32) | 1;
+}
+
+// The number of the square that holds an element of a matrix with so many `columns`.
+__device__ __forceinline__ u64 square_at(u64 row, u64 column, u64 columns) {
+  return row / SQUARE * ((columns + SQUARE - 1) / SQUARE) + column / SQUARE;
 }
 
 // The factor for a place: one constant to the power of the query's index within the square, times

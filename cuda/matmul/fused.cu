@@ -8,6 +8,7 @@
 #include "matmul/fused/args.cuh"
 
 #ifdef HOPPER
+#include "matmul/fused/dropped.cuh"
 #include "matmul/fused/epilogue.cuh"
 
 // Starts the product of the kth 16 elements of a step's depth, for a warpgroup's 64 rows of a
@@ -15,9 +16,6 @@
 template <class T, bool TRANSPOSED>
 __device__ __forceinline__ void multiply(Sums (&sums)[PANELS], u32 left, u32 right, int k,
                                          int add) {
-  // The upper bits of an address name its block in the cluster, and a descriptor has no room for
-  // them.
-  constexpr u32 WITHIN_BLOCK = (1 << 18) - 1;
   const u64 rows = descriptor(left & WITHIN_BLOCK, k * 32);
   const u64 columns = descriptor(right & WITHIN_BLOCK, k * (TRANSPOSED ? 32 : 16 * 128));
 #define ASM(TYPE)                                                                              \
@@ -29,19 +27,21 @@ __device__ __forceinline__ void multiply(Sums (&sums)[PANELS], u32 left, u32 rig
 #undef ASM
 }
 
-// The work of a multiplying warpgroup: for each square, the products and then the epilogue.
-template <class T, bool TRANSPOSED, Epilogue EPILOGUE>
+// The work of a multiplying warpgroup: for each square, the products and then the epilogue. With
+// DROPS, the last term goes through dropout.
+template <class T, bool TRANSPOSED, Epilogue EPILOGUE, bool DROPS>
 __device__ __forceinline__ void consume(Ring& ring, const Squares<EPILOGUE>& squares, u32 group) {
   const GemmArgs& args = squares.args;
   const u32 warp = uniform(threadIdx.x / WARP);
   Writer writer{args, ring.end() + warp * Writer::BYTES};
   // An adapter's term comes last and is seldom a whole step deep, so the last step multiplies only
   // the depth that exists.
+  const int plain_terms = DROPS ? args.terms - 1 : args.terms;
   int whole_steps = -1;
-  for (int term = 0; term < args.terms; ++term) {
+  for (int term = 0; term < plain_terms; ++term) {
     whole_steps += (args.depths[term] + TILE - 1) / TILE;
   }
-  const int last_depth = (args.depths[args.terms - 1] - 1) % TILE + 1;
+  const int last_depth = (args.depths[plain_terms - 1] - 1) % TILE + 1;
 
   Sums sums[PANELS] = {};
   squares.for_each([&](Square square) {
@@ -68,6 +68,7 @@ __device__ __forceinline__ void consume(Ring& ring, const Squares<EPILOGUE>& squ
     if (whole_steps > 0) ring.release(1);
     ring.release(0);
     const int first_row = square.row + blockIdx.x % CLUSTER * BLOCK_ROWS + warp * 16;
+    if constexpr (DROPS) add_dropped_term<T>(sums, ring, args, group, first_row, square.column);
     run_epilogue<T, EPILOGUE>(sums, ring, writer, square, first_row, warp * 16);
   });
   writer.finish();
@@ -77,7 +78,7 @@ __device__ __forceinline__ void sync_cluster() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
-template <class T, bool TRANSPOSED, Epilogue EPILOGUE>
+template <class T, bool TRANSPOSED, Epilogue EPILOGUE, bool DROPS = false>
 __device__ __forceinline__ void gemm(const GemmArgs& args) {
   extern __shared__ uint4 shared[];
   __shared__ RingBarriers barriers;
@@ -98,15 +99,15 @@ __device__ __forceinline__ void gemm(const GemmArgs& args) {
     }
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    consume<T, TRANSPOSED, EPILOGUE>(ring, squares, group);
+    consume<T, TRANSPOSED, EPILOGUE, DROPS>(ring, squares, group);
   }
   // A block must not exit while the other may still arrive at its barriers.
   sync_cluster();
 }
 
-#define GEMM(name, T, TRANSPOSED, EPILOGUE)                         \
+#define GEMM(name, T, ...)                                          \
   CLUSTER_KERNEL(name##_##T, GemmArgs, CLUSTER, 3 * WARPGROUP, 1) { \
-    gemm<T, TRANSPOSED, EPILOGUE>(args);                            \
+    gemm<T, __VA_ARGS__>(args);                                     \
   }
 #define BOTH(name, ...)        \
   GEMM(name, f16, __VA_ARGS__) \
@@ -117,6 +118,11 @@ BOTH(linear_backward, false, PLAIN)
 BOTH(rope, true, ROPE)
 BOTH(swiglu, true, SWIGLU)
 BOTH(swiglu_backward, false, SWIGLU_BACKWARD)
+BOTH(geglu, true, GEGLU)
+BOTH(geglu_backward, false, GEGLU_BACKWARD)
+BOTH(linear_backward_dropped, false, PLAIN, true)
+BOTH(swiglu_backward_dropped, false, SWIGLU_BACKWARD, true)
+BOTH(geglu_backward_dropped, false, GEGLU_BACKWARD, true)
 BOTH(gelu_tanh, true, TANH_GELU)
 BOTH(gelu_erf, true, ERF_GELU)
 BOTH(times, false, TIMES)

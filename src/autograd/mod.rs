@@ -11,6 +11,7 @@ mod engine;
 mod function;
 mod grad_mode;
 mod nested;
+mod offload;
 mod pass;
 mod recompute;
 pub(crate) mod recorder;
@@ -39,6 +40,7 @@ pub use crate::inspect::gradcheck::{Finding, GradientCheck, check_gradients};
 pub use crate::inspect::profile::{Profile, ProfileRow, profile};
 pub use function::{Context, Function};
 pub use grad_mode::{no_grad, no_retain_graph};
+pub use offload::Offload;
 pub use recompute::{is_recomputing, recompute};
 
 /// The gradients of all variables, given the gradient `grad` of `output`.

@@ -7,6 +7,7 @@ use super::nested::check_one_device;
 use super::pass::{Pass, repeated_edges};
 use super::recording::Recording;
 use crate::kernels::Output;
+use crate::kernels::elementwise::pointwise;
 use crate::param::Buffers;
 use crate::state::random::{self, Tape};
 use crate::state::version::{self, serial};
@@ -40,6 +41,38 @@ pub fn recompute(
     if !is_recording() {
         return block(inputs);
     }
+    recompute_from(inputs, inputs, inputs.to_vec(), block)
+}
+
+/// The inputs of a recomputed closure, between its two runs.
+pub(super) trait SavedInputs: Send + Sync + 'static {
+    fn restore(&self) -> Result<Vec<RestoredInput>>;
+}
+
+pub(super) struct RestoredInput {
+    pub tensor: Tensor,
+    /// If the tensor is a new variable, the id of the edge that is to get its gradient.
+    pub stands_for: Option<TensorId>,
+}
+
+impl SavedInputs for Vec<Tensor> {
+    fn restore(&self) -> Result<Vec<RestoredInput>> {
+        let as_it_is = |tensor: &Tensor| RestoredInput {
+            tensor: tensor.clone(),
+            stands_for: None,
+        };
+        Ok(self.iter().map(as_it_is).collect())
+    }
+}
+
+/// [`recompute`] whose second run takes its inputs from `saved`. `kept` are those of the inputs that
+/// `saved` holds as they are, and that must therefore not be overwritten.
+pub(super) fn recompute_from(
+    inputs: &[Tensor],
+    kept: &[Tensor],
+    saved: impl SavedInputs,
+    block: impl Fn(&[Tensor]) -> Result<Vec<Tensor>> + Send + Sync + 'static,
+) -> Result<Vec<Tensor>> {
     let started = version::now();
     let (outputs, tape) = Tape::record(|| block(inputs));
     let outputs = outputs?;
@@ -69,23 +102,41 @@ pub fn recompute(
     let ids: Vec<_> = used.iter().map(Edge::id).collect();
     let call = Call::new(
         used.into_iter().map(Some).collect(),
-        inputs.iter().chain(&variables),
+        kept.iter().chain(&variables),
     );
-    let inputs = inputs.to_vec();
     let backward = move |grads: &[Option<Tensor>], _: &Wanted| {
+        let restored = saved.restore()?;
+        let inputs = Vec::from_iter(restored.iter().map(|input| input.tensor.clone()));
         let run_backward = |outputs: &[Tensor]| {
             let edges = repeated_edges(outputs, grads, "recompute: the closure")?;
             Pass::within(started, &edges, grads)?.run()
         };
-        let found = recording.replay(
+        let mut found = recording.replay(
             &buffers,
             || no_retain_graph(|| block(&inputs)),
             run_backward,
         )?;
         check_known(&found, &ids, started)?;
+        for input in &restored {
+            pass_on_gradient(&mut found, input)?;
+        }
         Ok(ids.iter().map(|&id| found.get_id(id).cloned()).collect())
     };
     call.with_backward(values, backward)
+}
+
+/// Adds the gradient of a restored input to that of the edge which it stands for.
+fn pass_on_gradient(found: &mut GradStore, input: &RestoredInput) -> Result<()> {
+    if let Some(id) = input.stands_for
+        && let Some(mut grad) = found.remove(&input.tensor)
+    {
+        // The closure may hold the original too.
+        if let Some(other) = found.get_id(id) {
+            grad = pointwise::add(&grad, &other.to_dtype(grad.dtype())?)?.into_tensor();
+        }
+        found.insert_id(id, grad);
+    }
+    Ok(())
 }
 
 /// Whether this thread is running a closure of [`recompute`], or a pipeline's stage, for the second time.

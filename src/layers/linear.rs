@@ -1,10 +1,11 @@
 //! The linear layer, and the fused ways to run several of them together.
 
+use crate::kernels::elementwise::pointwise::Glu;
 use crate::ops::linear::{
-    Layer, forward_all, forward_attention, forward_mlp, forward_swiglu, linear as plain_linear,
+    Layer, forward_all, forward_attention, forward_glu, forward_mlp, linear as plain_linear,
 };
 use crate::ops::rope::Rope;
-use crate::ops::{Attention, Fused, Gelu, silu_mul};
+use crate::ops::{self, Attention, Fused, Gelu};
 use crate::param::{Adapted, LayerPart, Marks, Style, suits_fp8};
 use candle_core::{Module, Result, Tensor, bail};
 use candle_nn::VarBuilder;
@@ -91,7 +92,7 @@ impl Linear {
     pub fn forward_gelu(&self, xs: &Tensor, gelu: Gelu) -> Result<Tensor> {
         // With a split by rows, the GELU must wait for the ranks' sum.
         if !self.is_plain() || self.style() == Some(Style::Rows) {
-            return crate::ops::gelu(&self.forward(xs)?, gelu);
+            return ops::gelu(&self.forward(xs)?, gelu);
         }
         let xs = self.input(xs)?;
         self.finish(plain_linear(&xs, self.weight(), self.bias(), Some(gelu))?)
@@ -169,20 +170,39 @@ impl Linear {
 
     /// `down(silu(gate(xs)) · up(xs))`, the MLP of a Llama. It keeps a third less memory for
     /// backward than the separate calls do, and on Hopper the SwiGLU is fused into the products.
-    pub fn forward_swiglu([gate, up, down]: [&Self; 3], xs: &Tensor) -> Result<Tensor> {
+    pub fn forward_swiglu(gate_up_down: [&Self; 3], xs: &Tensor) -> Result<Tensor> {
+        Self::forward_gated("forward_swiglu", Glu::Swiglu, gate_up_down, xs)
+    }
+
+    /// [`forward_swiglu`](Self::forward_swiglu) with GELU in its tanh form for SiLU, as Gemma has it.
+    pub fn forward_geglu(gate_up_down: [&Self; 3], xs: &Tensor) -> Result<Tensor> {
+        Self::forward_gated("forward_geglu", Glu::Geglu, gate_up_down, xs)
+    }
+
+    fn forward_gated(
+        op: &str,
+        kind: Glu,
+        [gate, up, down]: [&Self; 3],
+        xs: &Tensor,
+    ) -> Result<Tensor> {
         let styles = [gate, up, down].map(Self::style);
         let split_styles = [Style::Columns, Style::Columns, Style::Rows].map(Some);
         if styles != [None; 3] && styles != split_styles {
             bail!(
-                "forward_swiglu: gate, up and down are split as {styles:?}; split the first two by \
+                "{op}: gate, up and down are split as {styles:?}; split the first two by \
                  columns, and down by rows"
             );
         }
         let xs = gate.input(xs)?;
         let product = if gate.is_fp8() == up.is_fp8() {
-            forward_swiglu([&gate.layer, &up.layer, &down.layer], &xs)?
+            forward_glu(op, kind, [&gate.layer, &up.layer, &down.layer], &xs)?
         } else {
-            let hidden = silu_mul(&gate.own_product(&xs)?, &up.own_product(&xs)?)?;
+            let gate = gate.own_product(&xs)?;
+            let up = up.own_product(&xs)?;
+            let hidden = match kind {
+                Glu::Swiglu => ops::silu_mul(&gate, &up)?,
+                Glu::Geglu => ops::gelu(&gate, Gelu::Tanh)?.fused_mul(&up)?,
+            };
             down.own_product(&hidden)?
         };
         down.finish(product)

@@ -3,7 +3,7 @@
 use crate::autograd::{Wanted, attach, attach_image, only, span};
 use crate::device::check;
 use crate::device::check::Pair;
-use crate::kernels::elementwise::pointwise::{Op, map};
+use crate::kernels::elementwise::pointwise::{Glu, Op, map};
 use crate::kernels::elementwise::random::Dropout;
 use crate::kernels::layout::channels::{are_last, to_last, view_first};
 use crate::kernels::norm::channel_norm::Upstream;
@@ -47,12 +47,12 @@ pub fn add(a: &Tensor, b: &Tensor) -> Result<Tensor> {
 pub fn silu_mul(gate: &Tensor, up: &Tensor) -> Result<Tensor> {
     let _span = span("silu_mul", gate);
     check_alike("silu_mul", gate, up)?;
-    let y = map(Op::SiluMul, &[gate, up])?;
+    let y = map(Op::Glu(Glu::Swiglu), &[gate, up])?;
     let inputs = [Some(gate), Some(up)];
     let gate = gate.detach();
     let up = up.detach();
     let backward = move |grads: &[Option<Tensor>], _: &Wanted| {
-        let [dgate, dup] = map(Op::SiluMulBackward, &[&gate, &up, only(grads)?])?;
+        let [dgate, dup] = map(Op::GluBackward(Glu::Swiglu), &[&gate, &up, only(grads)?])?;
         Ok(vec![Some(dgate.into_tensor()), Some(dup.into_tensor())])
     };
     let [y] = attach(&inputs, &inputs, y, |_| backward)?;
@@ -73,9 +73,9 @@ pub fn swiglu(xs: &Tensor) -> Result<Tensor> {
     let half = |index: usize| xs.detach().narrow(D::Minus1, index * width / 2, width / 2);
     let gate = half(0)?;
     let up = half(1)?;
-    let y = map(Op::SiluMul, &[&gate, &up])?;
+    let y = map(Op::Glu(Glu::Swiglu), &[&gate, &up])?;
     let backward = move |grads: &[Option<Tensor>], _: &Wanted| {
-        let halves: [Output; 2] = map(Op::SiluMulBackward, &[&gate, &up, only(grads)?])?;
+        let halves: [Output; 2] = map(Op::GluBackward(Glu::Swiglu), &[&gate, &up, only(grads)?])?;
         let dx = Tensor::cat(&halves.map(Output::into_tensor), D::Minus1)?;
         Ok(vec![Some(dx)])
     };

@@ -8,7 +8,7 @@ use candle_apex::amp::{MixedVarMap, Precision};
 use candle_apex::autograd::{backward, no_grad};
 use candle_apex::lora::{Lora, LoraConfig};
 use candle_apex::multi_tensor::GradAccumulator;
-use candle_apex::ops::{self, Fused, Gelu};
+use candle_apex::ops::{Fused, Gelu};
 use candle_apex::{Generator, Linear, linear, linear_b};
 use candle_core::{DType, Device, Module, Tensor, Var};
 use rand::rngs::StdRng;
@@ -31,6 +31,8 @@ struct Case {
     is_mlp: bool,
     /// Makes an MLP one of the second and third layers alone.
     gelu: Option<Gelu>,
+    /// Gives a gated MLP GELU in the place of SiLU.
+    is_geglu: bool,
     rows: usize,
     /// The input's, and each layer's result's.
     widths: [usize; 4],
@@ -67,11 +69,12 @@ impl Case {
             adapted: [rng.random_bool(0.7), true, rng.random_bool(0.7)]
                 .map(|is_on| is_on && has_adapters),
             rank,
-            dropout: if rng.random_bool(0.2) { 0.25 } else { 0.0 },
+            dropout: if rng.random_bool(0.4) { 0.25 } else { 0.0 },
             is_quantized: rng.random_bool(0.2),
             trains_input: rng.random_bool(0.8),
             gelu: [Some(Gelu::Tanh), Some(Gelu::Erf), None, None][rng.random_range(0..4)]
                 .filter(|_| is_mlp),
+            is_geglu: rng.random(),
         }
     }
 
@@ -121,6 +124,7 @@ impl Case {
         let layers = [0, 1, 2].map(|index| &layers[index]);
         match (self.is_mlp, self.gelu) {
             (_, Some(gelu)) => Linear::forward_mlp([layers[1], layers[2]], xs, gelu),
+            (true, _) if self.is_geglu => Linear::forward_geglu(layers, xs),
             (true, _) => Linear::forward_swiglu(layers, xs),
             _ => Tensor::fused_cat(&Linear::forward_all(layers, xs)?, 2),
         }
@@ -136,8 +140,7 @@ impl Case {
             let get = |part: &str| weights.get(&format!("{}.{part}", NAMES[index]));
             let mut y = x.matmul(&get("weight").unwrap().t()?)?;
             if let Some((a, b)) = get("lora_A.weight").zip(get("lora_B.weight")) {
-                let ones = Tensor::ones(x.shape(), DType::F32, &Device::Cpu)?;
-                let kept = wide(&ops::dropout(&ones, self.dropout, &generator)?)?;
+                let kept = wide(&adapter_mask(x.dims2()?, self.dropout, &generator)?)?;
                 y = (y + ((x * kept)?.matmul(&a.t()?)?.matmul(&b.t()?)? * 1.5)?)?;
             }
             get("bias").map_or(Ok(y.clone()), |bias| y.broadcast_add(bias))
@@ -155,6 +158,7 @@ impl Case {
         let first = layer(0, &x)?;
         let second = layer(1, &x)?;
         match self.is_mlp {
+            true if self.is_geglu => layer(2, &(first.gelu()? * second)?),
             true => layer(2, &(first.silu()? * second)?),
             false => Tensor::cat(&[first, second, layer(2, &x)?], 1),
         }?
@@ -233,6 +237,55 @@ impl Case {
     }
 }
 
+/// The factors by which an adapter's dropout multiplies its input, on the CPU. They are the result of
+/// a layer that is only an adapter, whose two matrices are the identity.
+pub fn adapter_mask(
+    shape: (usize, usize),
+    dropout: f32,
+    generator: &Generator,
+) -> candle_core::Result<Tensor> {
+    let ones = Tensor::ones(shape, DType::F32, &Device::Cpu)?;
+    if dropout == 0.0 {
+        return Ok(ones);
+    }
+    let (_, width) = shape;
+    let vars = MixedVarMap::new(Precision::F32);
+    let config = LoraConfig::new(width, ["layer"]).dropout(dropout);
+    let vb = vars.var_builder(&Device::Cpu).pp("layer");
+    let (layer, lora) = Lora::build(config, &vars, || linear_b(width, width, false, vb))?;
+    let identity = Tensor::eye(width, DType::F32, &Device::Cpu)?;
+    vars.set("layer.weight", &identity.zeros_like()?)?;
+    vars.set("layer.lora_A.weight", &identity)?;
+    vars.set("layer.lora_B.weight", &identity)?;
+    lora.train(generator);
+    no_grad(|| layer.forward(&ones))
+}
+
+#[test]
+fn an_adapters_dropout_drops_its_share_everywhere_and_independently() -> Result<()> {
+    let generator = Generator::new(1);
+    let dropped = || {
+        adapter_mask((1000, 200), 0.05, &generator)?
+            .eq(0.0)?
+            .to_dtype(DType::F64)
+    };
+    let first = dropped()?;
+    let mean = |tensor: &Tensor| tensor.mean_all()?.to_scalar::<f64>();
+    // Each bound is about five standard deviations.
+    assert!((mean(&first)? - 0.05).abs() < 0.0025);
+    let by_column = values(&first.mean(0)?);
+    assert!(by_column.iter().all(|share| (share - 0.05).abs() < 0.035));
+    for other in [
+        dropped()?,
+        first.roll(1, 0)?,
+        first.roll(1, 1)?,
+        first.roll(64, 0)?,
+    ] {
+        assert!((mean(&(&first * other)?)? - 0.0025).abs() < 0.0006);
+    }
+    Ok(())
+}
+
 fn random_groups_give_the_plain_sums(device: &Device) -> Result<()> {
     seeds(if device.is_cpu() { 60 } else { 200 })
         .try_for_each(|seed| Case::draw(seed).check(device))
@@ -252,10 +305,10 @@ fn many_squares_give_the_plain_sums(device: &Device) -> Result<()> {
         (false, None, [200, wide - 512, 248, 256]),
         (false, None, [wide, 72, 64, 40]),
     ] {
-        for adapted in [[false; 3], [true; 3]]
-            .into_iter()
-            .take(if gelu.is_some() { 1 } else { 2 })
-        {
+        // A rank of 0 stands for no adapters.
+        let adapters = [(0, 0.0), (16, 0.0), (16, 0.25), (8, 0.25), (40, 0.25)];
+        let count = if gelu.is_some() { 1 } else { adapters.len() };
+        for (index, (rank, dropout)) in adapters.into_iter().enumerate().take(count) {
             let case = Case {
                 precision: Precision::Bf16,
                 is_mlp,
@@ -264,9 +317,10 @@ fn many_squares_give_the_plain_sums(device: &Device) -> Result<()> {
                 widths,
                 biases: [true, gelu.is_some(), true],
                 frozen: [false; 3],
-                adapted,
-                rank: 16,
-                dropout: 0.0,
+                is_geglu: index % 3 == 1 || rank == 8,
+                adapted: [rank != 0; 3],
+                rank,
+                dropout,
                 is_quantized: false,
                 trains_input: true,
             };

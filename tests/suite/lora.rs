@@ -2,6 +2,7 @@
 
 use crate::decoders::{assert_near, assert_results, config_of, fixture, pretrained, results_of};
 use crate::jobs::in_threads;
+use crate::linear_groups::adapter_mask;
 use crate::small_run::undisturbed;
 use crate::support::*;
 use anyhow::Result;
@@ -11,7 +12,7 @@ use candle_apex::distributed::{DataParallel, DataParallelConfig};
 use candle_apex::graph::CapturedStep;
 use candle_apex::lora::{Lora, LoraConfig};
 use candle_apex::models::{Decoder, DecoderConfig, LanguageModel};
-use candle_apex::ops::{self, Gelu};
+use candle_apex::ops::Gelu;
 use candle_apex::optim::{AdamConfig, FusedAdam, FusedSgd, SgdConfig};
 use candle_apex::{Generator, embedding, linear, linear_no_bias, loss::CrossEntropy};
 use candle_core::{DType, Device, Module, Tensor};
@@ -117,7 +118,7 @@ fn a_layer_is_the_sum_of_its_products(device: &Device) -> Result<()> {
             let wide = |tensor: &Tensor| tensor.to_dtype(DType::F32);
             let x = wide(&xs)?.flatten_to(1)?;
             let weight = wide(&vars.master("up_proj.weight")?.to_dtype(dtype)?)?;
-            let kept = ops::dropout(&x.ones_like()?, dropout, &Generator::new(5))?;
+            let kept = adapter_mask(x.dims2()?, dropout, &Generator::new(5))?.to_device(device)?;
             let low_rank = (&x * kept)?
                 .matmul(&wide(&a)?.t()?)?
                 .matmul(&wide(&b)?.t()?)?;

@@ -115,6 +115,7 @@ mod nn_rnn;
 mod no_grad;
 mod no_retain_graph;
 mod norms;
+mod offload;
 mod optim_cases;
 mod optim_drop_in;
 mod optim_family;

@@ -3,6 +3,7 @@
 #pragma once
 #include "runtime/barrier.cuh"
 #include "attention/rope.cuh"
+#include "elementwise/random.cuh"
 
 constexpr int MAX_TERMS = 4;
 constexpr int MAX_PARTS = 3;
@@ -27,6 +28,10 @@ struct GemmArgs {
   u32 written;
   int head_size;
   Angles angles;
+  // In a kernel that drops, each stretch of the last term's depth is an adapter's, whose product
+  // goes through its own dropout. A stretch ends at a multiple of 16.
+  Dropout dropouts[MAX_PARTS];
+  int stretch_ends[MAX_PARTS];
 };
 
 // What the kernel makes of the sums before it writes them.
@@ -35,11 +40,13 @@ enum Epilogue {
   PLAIN,
   // Each part is an output, and the heads of the first two are rotated.
   ROPE,
-  // The two parts are gate and up. The outputs are gate, up and silu(gate) · up.
+  // For these two, the parts are gate and up. The outputs are gate, up and activation(gate) · up.
   SWIGLU,
-  // The one part is the gradient of silu(gate) · up, and the inputs are gate and up. The outputs
-  // are their two gradients, and silu(gate) · up.
+  GEGLU,
+  // For these two, the one part is the gradient of activation(gate) · up, and the inputs are gate
+  // and up. The outputs are their two gradients, and activation(gate) · up.
   SWIGLU_BACKWARD,
+  GEGLU_BACKWARD,
   // For these two, the outputs are the GELU of the one part, and its slope.
   TANH_GELU,
   ERF_GELU,
@@ -47,11 +54,15 @@ enum Epilogue {
   TIMES,
 };
 
+template <Epilogue EPILOGUE>
+constexpr bool IS_GLU = (EPILOGUE == SWIGLU || EPILOGUE == GEGLU);
+
+template <Epilogue EPILOGUE>
+constexpr bool IS_GLU_BACKWARD = (EPILOGUE == SWIGLU_BACKWARD || EPILOGUE == GEGLU_BACKWARD);
+
 // The number of input matrices that an epilogue reads.
 template <Epilogue EPILOGUE>
-constexpr int INPUTS = EPILOGUE == SWIGLU_BACKWARD ? 2
-                       : EPILOGUE == TIMES         ? 1
-                                                   : 0;
+constexpr int INPUTS = IS_GLU_BACKWARD<EPILOGUE> ? 2 : (EPILOGUE == TIMES ? 1 : 0);
 
 // A cluster of two blocks, one above the other, computes a 256×256 square of the result. Each block
 // loads half of the right operand for both.
@@ -69,11 +80,10 @@ struct Square {
 
 template <Epilogue EPILOGUE>
 struct Squares {
-  // The columns that a square takes from a part. For SwiGLU, half of a square is gate and half is
-  // up.
-  static constexpr int WIDTH = EPILOGUE == SWIGLU ? SQUARE_SIDE / 2 : SQUARE_SIDE;
-  static constexpr bool BY_PART = EPILOGUE == PLAIN
-  || EPILOGUE == ROPE;
+  // The columns that a square takes from a part. For a gated unit, half of a square is gate and
+  // half is up.
+  static constexpr int WIDTH = IS_GLU<EPILOGUE> ? SQUARE_SIDE / 2 : SQUARE_SIDE;
+  static constexpr bool BY_PART = (EPILOGUE == PLAIN || EPILOGUE == ROPE);
 
   const GemmArgs& args;
   // The number of squares in each direction.

@@ -136,20 +136,21 @@ __device__ __forceinline__ void run_epilogue(Sums (&sums)[PANELS], Ring& ring, W
     each<PANELS>([&](int n) { add_bias<T>(sums[n], args, square.part, square.column + n * TILE); });
     if (square.part < 2) rotate_heads(sums, args, row);
   }
+  using Gated = Glu<EPILOGUE == GEGLU || EPILOGUE == GEGLU_BACKWARD>;
   [[maybe_unused]] Panel<T> factors[2];
-  each<EPILOGUE == SWIGLU ? PANELS / 2 : PANELS>([&](int n) {
+  each<IS_GLU<EPILOGUE> ? PANELS / 2 : PANELS>([&](int n) {
     const int column = square.column + n * TILE;
     if constexpr (EPILOGUE == PLAIN) {
       writer.write(with_bias<T>(sums[n], args, square.part, column), square.part, row, column);
     } else if constexpr (EPILOGUE == ROPE) {
       writer.write(Panel<T>::round(sums[n].values), square.part, row, column);
-    } else if constexpr (EPILOGUE == SWIGLU) {
-      // SwiGLU is computed from the rounded gate and up, because backward will have only those.
+    } else if constexpr (IS_GLU<EPILOGUE>) {
+      // The value is computed from the rounded gate and up, because backward will have only those.
       const Panel<T> gate = with_bias<T>(sums[n], args, 0, column);
       const Panel<T> up = with_bias<T>(sums[n + 2], args, 1, column);
       writer.write(gate, 0, row, column);
       writer.write(up, 1, row, column);
-      each([&](int i) { sums[n][i] = Swiglu(gate[i], up[i]).value(); });
+      each([&](int i) { sums[n][i] = Gated(gate[i], up[i]).value(); });
       writer.write(Panel<T>::round(sums[n].values), 2, row, column);
     } else if constexpr (EPILOGUE == TANH_GELU || EPILOGUE == ERF_GELU) {
       constexpr Gelu KIND = EPILOGUE == TANH_GELU ? GELU_TANH : GELU_ERF;
@@ -163,14 +164,14 @@ __device__ __forceinline__ void run_epilogue(Sums (&sums)[PANELS], Ring& ring, W
       each([&](int i) { sums[n][i] *= factors[n % 2][i]; });
       writer.write(Panel<T>::round(sums[n].values), 0, row, column);
     } else {
-      // SWIGLU_BACKWARD. The gradients overwrite gate and up, which saves registers.
+      // A gated unit's backward. The gradients overwrite gate and up, which saves registers.
       Panel<T> gate;
       Panel<T> up;
       Panel<T> value;
       take_pieces(gate, up, ring, row_in_block);
       each<16>([&](int word) {
-        const Swiglu a(gate[2 * word], up[2 * word]);
-        const Swiglu b(gate[2 * word + 1], up[2 * word + 1]);
+        const Gated a(gate[2 * word], up[2 * word]);
+        const Gated b(gate[2 * word + 1], up[2 * word + 1]);
         const float* grads = &sums[n][2 * word];
         gate.words[word] = Pack<T, 2>::round({a.dgate(grads[0]), b.dgate(grads[1])}).words[0];
         up.words[word] = Pack<T, 2>::round({a.dup(grads[0]), b.dup(grads[1])}).words[0];

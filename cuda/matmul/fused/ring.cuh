@@ -11,6 +11,9 @@ constexpr u32 HALF_BYTES = 2 * TILE_BYTES;
 constexpr u32 SLOT_BYTES = 3 * HALF_BYTES;
 constexpr u32 READING_WARPS = 2 * WARPGROUP / WARP;
 
+// The upper bits of an address name its block in the cluster, and a descriptor has no room for them.
+constexpr u32 WITHIN_BLOCK = (1 << 18) - 1;
+
 struct RingBarriers {
   Barrier full[SLOTS];
   Barrier empty[SLOTS];
@@ -79,8 +82,8 @@ __device__ __forceinline__ void feed(Ring& ring, const GemmArgs& args, Square sq
   constexpr u32 PIECES = INPUTS<EPILOGUE> * PANELS;
   constexpr u32 SHIFT = INPUTS<EPILOGUE> / 2;
   const int row = square.row + block_in_cluster * BLOCK_ROWS;
-  const int part = EPILOGUE == SWIGLU ? block_in_cluster : square.part;
-  const int column = square.column + (EPILOGUE == SWIGLU ? 0 : block_in_cluster * 2 * TILE);
+  const int part = IS_GLU<EPILOGUE> ? block_in_cluster : square.part;
+  const int column = square.column + (IS_GLU<EPILOGUE> ? 0 : block_in_cluster * 2 * TILE);
   for (int term = 0; term < args.terms; ++term) {
     const int right = term * args.parts + part;
     for (int at = 0; at < args.depths[term]; at += TILE, ++ring.count) {

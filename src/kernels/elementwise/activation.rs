@@ -13,6 +13,14 @@ pub enum Gelu {
     Erf,
 }
 
+/// The activation of a gated unit, which computes `activation(gate) · up`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Glu {
+    Swiglu,
+    /// With GELU in its tanh form.
+    Geglu,
+}
+
 /// The activations that a norm's kernels can apply too.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activation {

@@ -9,3 +9,4 @@ pub mod nf4;
 pub mod operand;
 pub mod product;
 pub mod scale;
+pub mod thin;

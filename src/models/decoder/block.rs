@@ -5,7 +5,7 @@ use super::config::{Activation, DecoderConfig, NormPlacement};
 use super::norm::Norm;
 use crate::Linear;
 use crate::models::init::linear_b;
-use crate::ops::{self, Fused};
+use crate::ops::{self, Fused, Gelu};
 use candle_core::{Module, Result, Tensor};
 use candle_nn::VarBuilder;
 
@@ -72,6 +72,25 @@ impl Block {
         attention_inputs: &AttentionInputs,
         cache: Option<&mut Option<KeysAndValues>>,
     ) -> Result<Vec<Tensor>> {
+        self.forward_with(inputs, attention_inputs, cache, Mlp::forward)
+    }
+
+    /// [`forward`](Self::forward) in which the MLP takes long rows in parts.
+    pub fn forward_in_parts(
+        &self,
+        inputs: &[Tensor],
+        attention_inputs: &AttentionInputs,
+    ) -> Result<Vec<Tensor>> {
+        self.forward_with(inputs, attention_inputs, None, Mlp::forward_in_parts)
+    }
+
+    fn forward_with(
+        &self,
+        inputs: &[Tensor],
+        attention_inputs: &AttentionInputs,
+        cache: Option<&mut Option<KeysAndValues>>,
+        run_mlp: fn(&Mlp, &Tensor) -> Result<Tensor>,
+    ) -> Result<Vec<Tensor>> {
         let (xs, stream) = self.attention_norm.forward_stream(inputs)?;
         let mut branch = self.attention.forward(&xs, attention_inputs, cache)?;
         if let Some(norms) = &self.post_norms {
@@ -79,7 +98,7 @@ impl Block {
         }
 
         let (xs, stream) = self.mlp_norm.forward_stream(&[branch, stream])?;
-        let mut branch = self.mlp.forward(&xs)?;
+        let mut branch = run_mlp(&self.mlp, &xs)?;
         if let Some(norms) = &self.post_norms {
             branch = norms.mlp.forward(&branch)?;
         }
@@ -109,11 +128,31 @@ impl Mlp {
     }
 
     fn forward(&self, xs: &Tensor) -> Result<Tensor> {
+        let layers = [&self.gate, &self.up, &self.down];
         match self.activation {
-            Activation::Silu => Linear::forward_swiglu([&self.gate, &self.up, &self.down], xs),
+            Activation::Silu => Linear::forward_swiglu(layers, xs),
+            Activation::Gelu(Gelu::Tanh) => Linear::forward_geglu(layers, xs),
             Activation::Gelu(form) => self.forward_unfused(xs, |gate| ops::gelu(gate, form)),
             Activation::Relu => self.forward_unfused(xs, ops::relu),
         }
+    }
+
+    /// Backward has three more tensors of the MLP's width, and this keeps each of them small.
+    fn forward_in_parts(&self, xs: &Tensor) -> Result<Tensor> {
+        const MAX_PART_ELEMENTS: usize = 1 << 28;
+        let (batch, time, _) = xs.dims3()?;
+        let elements = batch * time * self.up.weight().dim(0)?;
+        let parts = elements.div_ceil(MAX_PART_ELEMENTS);
+        if parts <= 1 {
+            return self.forward(xs);
+        }
+        let part_time = time.div_ceil(parts);
+        let mut results = Vec::new();
+        for start in (0..time).step_by(part_time) {
+            let part = xs.narrow(1, start, part_time.min(time - start))?;
+            results.push(self.forward(&part)?);
+        }
+        Tensor::fused_cat(&results, 1)
     }
 
     fn forward_unfused(

@@ -19,7 +19,7 @@ pub use sizes::LlamaConfig;
 use super::dropout::DropoutMode;
 use super::{LanguageModel, Packed, check};
 use crate::Generator;
-use crate::autograd::recompute;
+use crate::autograd::{Offload, recompute};
 use crate::distributed;
 use crate::ops::add;
 use crate::ops::rope::Rope;
@@ -60,7 +60,15 @@ pub struct Decoder {
     /// The tensors that cached keys and values are computed from.
     cache_sources: Arc<[Tensor]>,
     dropout: DropoutMode,
-    recomputes: bool,
+    activations: Activations,
+}
+
+/// What a forward pass keeps of each block for backward.
+#[derive(Clone, Copy, PartialEq)]
+enum Activations {
+    All,
+    Input,
+    InputOnHost,
 }
 
 impl Decoder {
@@ -92,7 +100,7 @@ impl Decoder {
             head: Head::new(config, &vb)?,
             cache_sources: cache_sources.into(),
             dropout: DropoutMode::Off,
-            recomputes: false,
+            activations: Activations::All,
         })
     }
 
@@ -110,7 +118,17 @@ impl Decoder {
     #[must_use]
     pub fn with_recomputation(&self) -> Self {
         Self {
-            recomputes: true,
+            activations: Activations::Input,
+            ..self.clone()
+        }
+    }
+
+    /// [`with_recomputation`](Self::with_recomputation) for very long rows. Each block's input
+    /// [waits in host memory](Offload), and the MLP takes a long row in parts.
+    #[must_use]
+    pub fn with_offloading(&self) -> Self {
+        Self {
+            activations: Activations::InputOnHost,
             ..self.clone()
         }
     }
@@ -141,12 +159,15 @@ impl Decoder {
             dropout: self.dropout.clone(),
         };
         let mut xs = vec![self.embedding.forward(tokens)?];
+        let mut offload = Offload::default();
         for block in &self.blocks {
             xs = block.forward(&xs, |block, xs| {
-                if self.recomputes {
-                    forward_recomputed(block.clone(), xs, attention_inputs.clone())
-                } else {
-                    block.forward(xs, &attention_inputs, None)
+                let whole_block =
+                    || to_one_output(block.clone(), attention_inputs.clone(), self.activations);
+                match self.activations {
+                    Activations::All => block.forward(xs, &attention_inputs, None),
+                    Activations::Input => recompute(xs, whole_block()),
+                    Activations::InputOnHost => offload.recompute(xs, whole_block()),
                 }
             })?;
         }
@@ -155,18 +176,21 @@ impl Decoder {
     }
 }
 
-/// Runs a block that saves only its inputs for backward.
-fn forward_recomputed(
+/// A block's forward pass as a closure to recompute. The branch joins the stream in it, so that the
+/// next block saves one tensor and not two.
+fn to_one_output(
     block: Arc<Block>,
-    inputs: &[Tensor],
     attention_inputs: AttentionInputs,
-) -> Result<Vec<Tensor>> {
-    recompute(inputs, move |inputs| {
-        let outputs = block.forward(inputs, &attention_inputs, None)?;
-        // The branch joins the stream here, so that the next block saves one tensor and not two.
-        let stream = add(&outputs[0], &outputs[1])?;
-        Ok(vec![stream])
-    })
+    activations: Activations,
+) -> impl Fn(&[Tensor]) -> Result<Vec<Tensor>> {
+    move |inputs| {
+        let outputs = if activations == Activations::InputOnHost {
+            block.forward_in_parts(inputs, &attention_inputs)?
+        } else {
+            block.forward(inputs, &attention_inputs, None)?
+        };
+        Ok(vec![add(&outputs[0], &outputs[1])?])
+    }
 }
 
 impl LanguageModel for Decoder {

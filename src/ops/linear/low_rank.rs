@@ -2,15 +2,15 @@
 //!
 //! Each adds `hidden · bᵀ` to its layer's result, where `hidden = scale · dropout(x) · aᵀ`.
 
-use crate::kernels::elementwise::pointwise::{self, Op, map};
 use crate::kernels::elementwise::random::Dropout;
-use crate::kernels::matmul::fused::{FusedProduct, Right, Term};
+use crate::kernels::matmul::fused::{FusedProduct, Right, STRETCH_ALIGNMENT, Stretch, Term};
 use crate::kernels::matmul::operand::Operand;
-use crate::kernels::matmul::product::{operand, product, scaled_product_into};
+use crate::kernels::matmul::product::{narrowed, operand, scaled_product_into};
+use crate::kernels::matmul::thin::{self, Job, Part};
 use crate::kernels::runtime::device::empty;
 use crate::ops::pointwise::draw_dropout;
 use crate::param::Adapter;
-use candle_core::{Result, Tensor};
+use candle_core::{DType, Result, Tensor};
 
 pub struct LowRank {
     /// An entry for each layer, which is `None` if the layer has no adapter.
@@ -19,6 +19,8 @@ pub struct LowRank {
     a: Tensor,
     /// Every adapter's hidden values, side by side. This and `a` have the dtype of products.
     hidden: Tensor,
+    /// Whether there are zeros between the adapters, in both of those.
+    has_gaps: bool,
 }
 
 /// One layer's adapter.
@@ -31,44 +33,38 @@ struct Branch {
     start: usize,
 }
 
-/// Which of an adapter's matrices need a gradient.
-pub struct WantedGrads {
-    pub a: bool,
-    pub b: bool,
-}
-
-#[derive(Clone, Default)]
-pub struct AdapterGrads {
-    pub a: Option<Tensor>,
-    pub b: Option<Tensor>,
+/// What one pass over the gradients of the layers' results gives.
+pub struct ResultGrads {
+    /// The gradient of every adapter's `dropout(x) · aᵀ`, side by side.
+    pub hidden: Tensor,
+    /// For each layer, the gradient of its adapter's `b`, if those were asked for.
+    pub b: Vec<Option<Tensor>>,
 }
 
 impl Branch {
+    fn rank(&self) -> usize {
+        self.b.dims()[1]
+    }
+
     /// This adapter's rows of the joint `a`, or of its gradient.
     fn rows_of(&self, joint: &Tensor) -> Result<Tensor> {
-        joint.narrow(0, self.start, self.b.dim(1)?)
+        joint.narrow(0, self.start, self.rank())
     }
 
     /// This adapter's columns of the joint hidden values, or of their gradient.
     fn columns_of(&self, joint: &Tensor) -> Result<Tensor> {
-        joint.narrow(1, self.start, self.b.dim(1)?)
-    }
-
-    fn dropped(&self, xs: &Tensor) -> Result<Tensor> {
-        let Some(dropout) = &self.dropout else {
-            return Ok(xs.clone());
-        };
-        let [ys] = map(Op::Dropout(dropout), &[xs])?;
-        Ok(ys.into_tensor())
+        joint.narrow(1, self.start, self.rank())
     }
 }
 
 impl LowRank {
     /// Computes the hidden values. At least one layer must have an adapter.
     pub fn new(adapters: &[Option<&Adapter>], x: &Tensor) -> Result<Self> {
+        let x = operand(x)?;
         let mut branches = Vec::new();
         let mut all_a = Vec::new();
         let mut total_rank = 0;
+        let mut has_gaps = false;
         for adapter in adapters {
             let Some(Adapter { a, b, rules }) = adapter else {
                 branches.push(None);
@@ -78,20 +74,28 @@ impl LowRank {
                 Some(generator) => draw_dropout(rules.dropout, &generator)?,
                 None => None,
             };
+            let rank = a.var.dim(0)?;
+            all_a.push(operand(&a.var)?);
+            let gap = rank.next_multiple_of(STRETCH_ALIGNMENT) - rank;
+            let start = total_rank;
+            total_rank += rank;
+            if dropout.is_some() && gap != 0 && FusedProduct::has_kernels(&x) {
+                all_a.push(Tensor::zeros((gap, x.dim(1)?), x.dtype(), x.device())?);
+                total_rank += gap;
+                has_gaps = true;
+            }
             branches.push(Some(Branch {
                 b: b.var.as_detached_tensor(),
                 scale: rules.scale,
                 dropout,
-                start: total_rank,
+                start,
             }));
-            all_a.push(operand(&a.var)?);
-            total_rank += a.var.dim(0)?;
         }
-        let x = operand(x)?;
         let low_rank = Self {
             branches,
             a: Tensor::cat(&all_a, 0)?,
-            hidden: empty((x.dim(0)?, total_rank), x.dtype(), x.device())?,
+            hidden: new_joint(&x, total_rank, has_gaps)?,
+            has_gaps,
         };
         low_rank.compute_hidden(&x)?;
         Ok(low_rank)
@@ -103,12 +107,20 @@ impl LowRank {
         if share_a_scale && !self.has_dropout() {
             return scaled_product_into(&self.hidden, x, &self.a.t()?, scales[0]);
         }
+        let mut jobs = Vec::new();
         for branch in self.branches() {
-            let hidden = branch.columns_of(&self.hidden)?;
-            let a = branch.rows_of(&self.a)?;
-            scaled_product_into(&hidden, &branch.dropped(x)?, &a.t()?, branch.scale)?;
+            jobs.push(Job {
+                x: x.clone(),
+                dropout: branch.dropout.as_ref(),
+                by_row: Some(Part {
+                    factor: branch.rows_of(&self.a)?.t()?,
+                    out: branch.columns_of(&self.hidden)?,
+                    scale: branch.scale,
+                }),
+                by_column: None,
+            });
         }
-        Ok(())
+        thin::run(&jobs)
     }
 
     fn branches(&self) -> impl Iterator<Item = &Branch> {
@@ -135,76 +147,110 @@ impl LowRank {
         Ok(Term { left, rights })
     }
 
-    /// Takes the gradient of each layer's result. Returns the gradient of every adapter's
-    /// `dropout(x) · aᵀ`, side by side.
-    pub fn hidden_grad(&self, dys: &[Tensor]) -> Result<Tensor> {
-        let hidden = &self.hidden;
-        let dhidden = empty(hidden.shape(), hidden.dtype(), hidden.device())?;
-        for (branch, dy) in self.branches.iter().zip(dys) {
+    /// Takes the gradient of each layer's result.
+    pub fn result_grads(&self, dys: &[Tensor], wants_b: bool) -> Result<ResultGrads> {
+        let dhidden = new_joint(&self.hidden, self.hidden.dim(1)?, self.has_gaps)?;
+        let mut dbs = vec![None; dys.len()];
+        let mut jobs = Vec::new();
+        for (index, branch) in self.branches.iter().enumerate() {
             let Some(branch) = branch else { continue };
-            let out = branch.columns_of(&dhidden)?;
-            scaled_product_into(&out, &operand(dy)?, &operand(&branch.b)?, branch.scale)?;
+            let b = operand(&branch.b)?;
+            let mut by_column = None;
+            if wants_b {
+                let db = empty(b.shape(), b.dtype(), b.device())?;
+                dbs[index] = Some(db.clone());
+                by_column = Some(Part {
+                    factor: branch.columns_of(&self.hidden)?,
+                    out: db,
+                    scale: 1.0,
+                });
+            }
+            jobs.push(Job {
+                x: operand(&dys[index])?,
+                dropout: None,
+                by_row: Some(Part {
+                    factor: b,
+                    out: branch.columns_of(&dhidden)?,
+                    scale: branch.scale,
+                }),
+                by_column,
+            });
         }
-        Ok(dhidden)
+        thin::run(&jobs)?;
+        for db in dbs.iter_mut().flatten() {
+            *db = narrowed(db.clone(), dys[0].dtype())?;
+        }
+        Ok(ResultGrads {
+            hidden: dhidden,
+            b: dbs,
+        })
     }
 
     /// Adds the adapters' share to `dx`, the product that gives the input's gradient.
     pub fn add_input_grad(&self, dhidden: &Tensor, dx: &mut FusedProduct) -> Result<()> {
-        if !self.has_dropout() {
-            dx.terms.push(Term {
-                left: Operand::unscaled(dhidden.clone()),
-                rights: vec![Some(Right::whole(Operand::unscaled(self.a.t()?)))],
-            });
-            return Ok(());
-        }
-        // Dropout applies after each adapter's product, so those cannot be terms of `dx`.
+        dx.terms.push(Term {
+            left: Operand::unscaled(dhidden.clone()),
+            rights: vec![Some(Right::whole(Operand::unscaled(self.a.t()?)))],
+        });
         for branch in self.branches() {
-            let a = branch.rows_of(&self.a)?;
-            let grad = product(&branch.columns_of(dhidden)?, &a, None, dhidden.dtype())?;
-            let grad = branch.dropped(&grad)?;
-            dx.addend = Some(match dx.addend.take() {
-                Some(sum) => pointwise::add(&sum, &grad)?.into_tensor(),
-                None => grad,
-            });
+            if let Some(dropout) = &branch.dropout {
+                dx.dropped.push(Stretch {
+                    depth: branch.start..branch.start + branch.rank(),
+                    dropout: dropout.clone(),
+                });
+            }
         }
         Ok(())
     }
 
-    /// The gradients that are wanted of each layer's adapter. Only those of `a` need the input.
-    pub fn parameter_grads(
+    /// For each layer, the gradient of its adapter's `a`, in `dtype`.
+    pub fn a_grads(
         &self,
-        x: Option<&Tensor>,
-        dys: &[Tensor],
+        x: &Tensor,
         dhidden: &Tensor,
-        wanted: &[WantedGrads],
-    ) -> Result<Vec<AdapterGrads>> {
-        let x = x.map(operand).transpose()?;
-        let dtype = dys[0].dtype();
-        // Without dropout all adapters saw the same input, so one product serves every `a`.
-        let mut joint_da = None;
-        if let Some(x) = &x
-            && !self.has_dropout()
-        {
-            joint_da = Some(product(&dhidden.t()?, x, None, dtype)?);
+        dtype: DType,
+    ) -> Result<Vec<Option<Tensor>>> {
+        let x = operand(x)?;
+        let joint = new_joint(&self.a, x.dim(1)?, self.has_gaps)?;
+        if self.has_dropout() {
+            let mut jobs = Vec::new();
+            for branch in self.branches() {
+                jobs.push(Job {
+                    x: x.clone(),
+                    dropout: branch.dropout.as_ref(),
+                    by_row: None,
+                    by_column: Some(Part {
+                        factor: branch.columns_of(dhidden)?,
+                        out: branch.rows_of(&joint)?.t()?,
+                        scale: 1.0,
+                    }),
+                });
+            }
+            thin::run(&jobs)?;
+        } else {
+            // All adapters saw the same input, so one product serves every `a`.
+            scaled_product_into(&joint, &dhidden.t()?, &x, 1.0)?;
         }
-        let mut grads = vec![AdapterGrads::default(); dys.len()];
-        for (index, branch) in self.branches.iter().enumerate() {
-            let Some(branch) = branch else { continue };
-            if wanted[index].a {
-                if let Some(joint_da) = &joint_da {
-                    grads[index].a = Some(branch.rows_of(joint_da)?);
-                } else if let Some(x) = &x {
-                    let dhidden = branch.columns_of(dhidden)?;
-                    grads[index].a =
-                        Some(product(&dhidden.t()?, &branch.dropped(x)?, None, dtype)?);
-                }
-            }
-            if wanted[index].b {
-                let dy = operand(&dys[index])?;
-                let hidden = branch.columns_of(&self.hidden)?;
-                grads[index].b = Some(product(&dy.t()?, &hidden, None, dtype)?);
-            }
+        let joint = narrowed(joint, dtype)?;
+        let mut grads = Vec::new();
+        for branch in &self.branches {
+            grads.push(
+                branch
+                    .as_ref()
+                    .map(|branch| branch.rows_of(&joint))
+                    .transpose()?,
+            );
         }
         Ok(grads)
+    }
+}
+
+/// Room for a matrix of all adapters, with the rows, the dtype and the device of `like`.
+fn new_joint(like: &Tensor, columns: usize, has_gaps: bool) -> Result<Tensor> {
+    let shape = (like.dim(0)?, columns);
+    if has_gaps {
+        Tensor::zeros(shape, like.dtype(), like.device())
+    } else {
+        empty(shape, like.dtype(), like.device())
     }
 }

@@ -1,10 +1,11 @@
 //! Linear layers: a plain one, and groups of layers that run as one op.
 //!
 //! `plain` is a single layer. `group` has the forward and backward products of layers that share an
-//! input. `shared_input`, `attention`, `mlp` and `swiglu` are the ops that are made of groups.
+//! input. `shared_input`, `attention`, `mlp` and `glu` are the ops that are made of groups.
 
 mod attention;
 mod check;
+mod glu;
 mod group;
 mod links;
 mod low_rank;
@@ -12,14 +13,13 @@ mod matrices;
 mod mlp;
 mod plain;
 mod shared_input;
-mod swiglu;
 
 pub use attention::forward_attention;
 pub use check::check_linear;
+pub use glu::forward_glu;
 pub use mlp::forward_mlp;
 pub use plain::linear;
 pub use shared_input::forward_all;
-pub use swiglu::forward_swiglu;
 
 use crate::kernels::Output;
 use crate::param::{Adapted, Adapter};

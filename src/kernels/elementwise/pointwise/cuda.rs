@@ -1,7 +1,7 @@
 //! Launches the kernels of `cuda/elementwise/pointwise.cu`, and has the arguments by which other
 //! kernels take an activation or a dropout.
 
-use super::{Activation, Gelu, Op};
+use super::{Activation, Gelu, Glu, Op};
 use crate::kernels::Output;
 use crate::kernels::elementwise::random::Dropout;
 use crate::kernels::runtime::cuda::{Gpu, Launch, Module, dtype_code};
@@ -70,6 +70,7 @@ impl DropoutArgs {
 #[repr(C)]
 struct PointwiseArgs {
     length: usize,
+    columns: usize,
     inputs: [u64; 3],
     outputs: [u64; 2],
     dropout: DropoutArgs,
@@ -88,9 +89,12 @@ pub fn map(gpu: &Gpu, op: Op, inputs: &[Tensor], outputs: &mut [Output]) -> Resu
         Op::Gelu(Gelu::Erf) => ("gelu_erf", 1, 1),
         Op::GeluBackward(Gelu::Tanh) => ("gelu_tanh_backward", 2, 1),
         Op::GeluBackward(Gelu::Erf) => ("gelu_erf_backward", 2, 1),
-        Op::SiluMul => ("silu_mul", 2, 1),
-        Op::SiluMulBackward => ("silu_mul_backward", 3, 2),
+        Op::Glu(Glu::Swiglu) => ("swiglu", 2, 1),
+        Op::Glu(Glu::Geglu) => ("geglu", 2, 1),
+        Op::GluBackward(Glu::Swiglu) => ("swiglu_backward", 3, 2),
+        Op::GluBackward(Glu::Geglu) => ("geglu_backward", 3, 2),
         Op::Dropout(_) => ("dropout", 1, 1),
+        Op::DropoutBySquares(_) => ("dropout_by_squares", 1, 1),
     };
     let length = inputs[0].elem_count();
     let dtype = inputs[0].dtype();
@@ -101,12 +105,13 @@ pub fn map(gpu: &Gpu, op: Op, inputs: &[Tensor], outputs: &mut [Output]) -> Resu
         bail!("the kernel {kernel} cannot take {inputs:?}");
     }
     let dropout = match op {
-        Op::Dropout(dropout) => Some(dropout),
+        Op::Dropout(dropout) | Op::DropoutBySquares(dropout) => Some(dropout),
         _ => None,
     };
     let input = |i: usize| gpu.address_or_null(inputs.get(i));
     let args = PointwiseArgs {
         length,
+        columns: inputs[0].dims().last().copied().unwrap_or(1),
         inputs: [input(0)?, input(1)?, input(2)?],
         outputs: [
             gpu.output_or_null(outputs.first())?,

@@ -4,7 +4,7 @@ pub mod cpu;
 #[cfg(feature = "cuda")]
 pub mod cuda;
 
-pub use super::activation::{Activation, Gelu};
+pub use super::activation::{Activation, Gelu, Glu};
 
 use super::random::Dropout;
 use crate::kernels::runtime::device;
@@ -22,9 +22,12 @@ pub enum Op<'a> {
     ActivateBackward(Activation),
     Gelu(Gelu),
     GeluBackward(Gelu),
-    SiluMul,
-    SiluMulBackward,
+    Glu(Glu),
+    GluBackward(Glu),
     Dropout(&'a Dropout),
+    /// The dropout of an adapter's input, which is a matrix. It takes one random word for a square
+    /// of 64×64 elements, as attention's does.
+    DropoutBySquares(&'a Dropout),
 }
 
 /// Runs `op`, which gives `N` results. The inputs have one shape and dtype, in any layout, and are

@@ -3,7 +3,7 @@
 use super::{Cast, Join, SwigluBackward, SwigluCasts, Usage};
 use crate::kernels::Output;
 use crate::kernels::elementwise::axpby;
-use crate::kernels::elementwise::pointwise::{Op, map};
+use crate::kernels::elementwise::pointwise::{Glu, Op, map};
 use crate::kernels::matmul::fused;
 use crate::kernels::matmul::operand::Operand;
 use crate::kernels::matmul::scale::Format;
@@ -35,14 +35,15 @@ pub fn cast(matrices: &[Tensor], join: Join, format: Format, usage: Usage) -> Re
 }
 
 pub fn swiglu(gate_up: &[Tensor; 2]) -> Result<Cast> {
-    let value = fused::swiglu(gate_up)?;
+    let value = fused::glu(Glu::Swiglu, gate_up)?;
     cast(&[value], Join::SideBySide, Format::E4m3, Usage::ROWWISE)
 }
 
 pub fn swiglu_backward(call: &SwigluBackward) -> Result<SwigluCasts> {
     let [gate, up] = call.gate_up;
-    let grads = map::<2>(Op::SiluMulBackward, &[gate, up, call.grad])?.map(Output::into_tensor);
-    let value = fused::swiglu(call.gate_up)?;
+    let grads =
+        map::<2>(Op::GluBackward(Glu::Swiglu), &[gate, up, call.grad])?.map(Output::into_tensor);
+    let value = fused::glu(Glu::Swiglu, call.gate_up)?;
     Ok(SwigluCasts {
         value: cast(&[value], Join::SideBySide, Format::E4m3, call.value_usage)?,
         grads: cast(&grads, Join::SideBySide, Format::E5m2, call.grad_usage)?,

@@ -1,8 +1,9 @@
 //! Chooses and launches one of Hopper's fused products.
 
-use super::{Epilogue, FusedProduct, Outputs};
+use super::{Epilogue, FusedProduct, Outputs, STRETCH_ALIGNMENT};
 use crate::kernels::attention::rope::cuda::Angles;
-use crate::kernels::elementwise::pointwise::Gelu;
+use crate::kernels::elementwise::pointwise::cuda::DropoutArgs;
+use crate::kernels::elementwise::pointwise::{Gelu, Glu};
 use crate::kernels::matmul::operand::Operand;
 use crate::kernels::runtime::cuda::tensor_map::{TILE, TensorMap};
 use crate::kernels::runtime::cuda::{Gpu, Launch, Module};
@@ -47,6 +48,8 @@ struct GemmArgs {
     written: u32,
     head_size: u32,
     angles: Angles,
+    dropouts: [DropoutArgs; MAX_PARTS],
+    stretch_ends: [u32; MAX_PARTS],
 }
 
 /// Returns `None` if there is no kernel for this product, or separate kernels would be faster.
@@ -77,7 +80,7 @@ pub fn run(gpu: &Gpu, product: &FusedProduct, epilogue: Epilogue) -> Result<Opti
         outputs[index] = Some(output);
     }
     let inputs: &[Tensor] = match epilogue {
-        Epilogue::SwigluBackward { gate_up, .. } => gate_up,
+        Epilogue::GluBackward { gate_up, .. } => gate_up,
         Epilogue::Times(factors) => std::slice::from_ref(factors),
         _ => &[],
     };
@@ -89,7 +92,17 @@ pub fn run(gpu: &Gpu, product: &FusedProduct, epilogue: Epilogue) -> Result<Opti
         args.angles = Angles::new(gpu, rope)?;
     }
 
-    let name = format!("{}_{}", kernel.name, product.dtype.as_str());
+    for (index, stretch) in product.dropped.iter().enumerate() {
+        args.dropouts[index] = DropoutArgs::new(gpu, Some(&stretch.dropout))?;
+        args.stretch_ends[index] = stretch.depth.end.next_multiple_of(STRETCH_ALIGNMENT) as u32;
+    }
+
+    let dropped = if product.dropped.is_empty() {
+        ""
+    } else {
+        "_dropped"
+    };
+    let name = format!("{}{dropped}_{}", kernel.name, product.dtype.as_str());
     let launch = Launch {
         shared_bytes: SHARED_BYTES,
         ..Launch::linear(CLUSTER * squares.min(clusters), THREADS)
@@ -107,8 +120,21 @@ fn fits_the_kernel(product: &FusedProduct) -> bool {
         && terms <= MAX_TERMS
         && parts <= MAX_PARTS
         && terms * parts <= MAX_RIGHTS
-        && product.addend.is_none()
+        && stretches_fit(product)
         && (0..parts).all(|part| product.columns(part).is_multiple_of(ALIGNMENT))
+}
+
+/// Whether the kernel can take each dropped stretch by itself, and the last one ends the depth.
+fn stretches_fit(product: &FusedProduct) -> bool {
+    let mut end = 0;
+    for stretch in &product.dropped {
+        if stretch.depth.start != end || stretch.depth.is_empty() {
+            return false;
+        }
+        end = stretch.depth.end.next_multiple_of(STRETCH_ALIGNMENT);
+    }
+    let depth = product.terms[product.terms.len() - 1].left.values.dims()[1];
+    product.dropped.is_empty() || (product.dropped.len() <= MAX_PARTS && end == depth)
 }
 
 /// In backward the right operands are transposed weights, so their depth is not contiguous.
@@ -136,22 +162,38 @@ impl Kernel {
             squares_across += product.columns(part).div_ceil(SQUARE_SIDE);
             *columns = Some(product.columns(part));
         }
+        let takes_dropout =
+            is_backward && matches!(epilogue, Epilogue::Plain | Epilogue::GluBackward { .. });
+        if !product.dropped.is_empty() && !takes_dropout {
+            return None;
+        }
         let name = match epilogue {
             Epilogue::Plain if is_backward => "linear_backward",
             Epilogue::Plain => "linear",
             Epilogue::Rope(_) if !is_backward => "rope",
-            Epilogue::Swiglu { keeps_gate_up }
-                if !is_backward && parts == 2 && product.columns(1) == width =>
-            {
+            Epilogue::Glu {
+                kind,
+                keeps_gate_up,
+            } if !is_backward && parts == 2 && product.columns(1) == width => {
                 // Half of each square is gate, and half is up.
                 squares_across = width.div_ceil(SQUARE_SIDE / 2);
                 let kept = keeps_gate_up.then_some(width);
                 output_columns = [kept, kept, Some(width)];
-                "swiglu"
+                if kind == Glu::Swiglu {
+                    "swiglu"
+                } else {
+                    "geglu"
+                }
             }
-            Epilogue::SwigluBackward { wants_value, .. } if is_backward && parts == 1 => {
+            Epilogue::GluBackward {
+                kind, wants_value, ..
+            } if is_backward && parts == 1 => {
                 output_columns = [Some(width), Some(width), wants_value.then_some(width)];
-                "swiglu_backward"
+                if kind == Glu::Swiglu {
+                    "swiglu_backward"
+                } else {
+                    "geglu_backward"
+                }
             }
             Epilogue::Gelu { kind, wants_slope } if !is_backward && parts == 1 => {
                 output_columns = [Some(width), wants_slope.then_some(width), None];
@@ -194,8 +236,8 @@ fn is_faster(product: &FusedProduct, epilogue: Epilogue, squares: usize, cluster
     let (epilogue_bytes, epilogue_steps) = match epilogue {
         Epilogue::Plain => (0.0, 1.0),
         Epilogue::Rope(_) => (3.0, 2.0),
-        Epilogue::Swiglu { .. } => (3.0, 3.0),
-        Epilogue::SwigluBackward { .. } => (12.0, 8.0),
+        Epilogue::Glu { .. } => (3.0, 3.0),
+        Epilogue::GluBackward { .. } => (12.0, 8.0),
         Epilogue::Gelu { .. } => (4.0, 5.0),
         Epilogue::Times(_) => (6.0, 3.0),
     };

@@ -9,11 +9,14 @@ pub mod cuda;
 
 use super::operand::Operand;
 use super::product::{narrowed, result_dtype};
+use super::thin::{self, DroppedTerm};
 use crate::kernels::Output;
 use crate::kernels::attention::rope::{Direction, QkRope, Rope};
-use crate::kernels::elementwise::pointwise::{Gelu, Op, map};
+use crate::kernels::elementwise::pointwise::{Gelu, Glu, Op, map};
+use crate::kernels::elementwise::random::Dropout;
 use crate::kernels::runtime::device::empty;
-use candle_core::{DType, Device, Result, Tensor};
+use candle_core::{Context, DType, Device, Result, Tensor};
+use std::ops::Range;
 
 /// The right operand of a term, which may cover only some of the left operand's depth.
 pub struct Right {
@@ -42,11 +45,20 @@ pub struct FusedProduct {
     pub terms: Vec<Term>,
     /// An entry for each part, in the dtype of float operands.
     pub biases: Vec<Option<Tensor>>,
-    /// A matrix to add, in the dtype of float operands. It is overwritten. Only a product with one
-    /// part and no bias may have it.
-    pub addend: Option<Tensor>,
+    /// If there are any, the last term is the sum of these stretches, each after its dropout. Only a
+    /// product with one part and no bias may have them.
+    pub dropped: Vec<Stretch>,
     /// The dtype of the results.
     pub dtype: DType,
+}
+
+/// Hopper's kernel needs each [`Stretch`] to start at a multiple of this depth.
+pub const STRETCH_ALIGNMENT: usize = 16;
+
+/// One adapter's share of a term's depth. Between two stretches, both operands hold zeros.
+pub struct Stretch {
+    pub depth: Range<usize>,
+    pub dropout: Dropout,
 }
 
 /// What Hopper's kernel makes of the sums. `cuda/matmul/fused/args.cuh` lists each one's outputs.
@@ -55,10 +67,12 @@ pub struct FusedProduct {
 pub enum Epilogue<'a> {
     Plain,
     Rope(&'a Rope),
-    Swiglu {
+    Glu {
+        kind: Glu,
         keeps_gate_up: bool,
     },
-    SwigluBackward {
+    GluBackward {
+        kind: Glu,
         gate_up: &'a [Tensor; 2],
         wants_value: bool,
     },
@@ -103,26 +117,31 @@ impl FusedProduct {
         Ok(parts)
     }
 
-    /// Takes the two parts as gate and up. Returns `silu(gate) · up`, and gate and up if they are
+    /// Takes the two parts as gate and up. Returns `activation(gate) · up`, and gate and up if they are
     /// to be kept.
-    pub fn swiglu(&self, keeps_gate_up: bool) -> Result<(Tensor, Option<[Tensor; 2]>)> {
-        if let Some([gate, up, Some(value)]) = self.try_fused(Epilogue::Swiglu { keeps_gate_up })? {
+    pub fn glu(&self, kind: Glu, keeps_gate_up: bool) -> Result<(Tensor, Option<[Tensor; 2]>)> {
+        if let Some([gate, up, Some(value)]) = self.try_fused(Epilogue::Glu {
+            kind,
+            keeps_gate_up,
+        })? {
             let gate_up = gate.zip(up).map(|(gate, up)| [gate, up]);
             return Ok((value, gate_up));
         }
         let gate_up = [self.compose(0)?, self.compose(1)?];
-        let value = swiglu(&gate_up)?;
+        let value = glu(kind, &gate_up)?;
         Ok((value, keeps_gate_up.then_some(gate_up)))
     }
 
-    /// Takes the only part as the gradient of `silu(gate) · up`. Returns the gradients of gate and
-    /// up, and `silu(gate) · up` itself if it is wanted.
-    pub fn swiglu_backward(
+    /// Takes the only part as the gradient of `activation(gate) · up`. Returns the gradients of gate and
+    /// up, and `activation(gate) · up` itself if it is wanted.
+    pub fn glu_backward(
         &self,
+        kind: Glu,
         gate_up: &[Tensor; 2],
         wants_value: bool,
     ) -> Result<([Tensor; 2], Option<Tensor>)> {
-        let epilogue = Epilogue::SwigluBackward {
+        let epilogue = Epilogue::GluBackward {
+            kind,
             gate_up,
             wants_value,
         };
@@ -130,10 +149,10 @@ impl FusedProduct {
             return Ok(([dgate, dup], value));
         }
         let [gate, up] = gate_up;
-        let grads = map(Op::SiluMulBackward, &[gate, up, &self.compose(0)?])?;
+        let grads = map(Op::GluBackward(kind), &[gate, up, &self.compose(0)?])?;
         let mut value = None;
         if wants_value {
-            value = Some(swiglu(gate_up)?);
+            value = Some(glu(kind, gate_up)?);
         }
         Ok((grads.map(Output::into_tensor), value))
     }
@@ -190,19 +209,23 @@ impl FusedProduct {
 
     /// Computes one part from plain products.
     fn compose(&self, part: usize) -> Result<Tensor> {
-        let out = match &self.addend {
-            Some(addend) => addend.clone(),
-            None => {
-                let shape = (self.rows(), self.columns(part));
-                let dtype = result_dtype(self.dtype, self.device());
-                empty(shape, dtype, self.device())?
-            }
+        let mut terms = &self.terms[..];
+        let out = if self.dropped.is_empty() {
+            let shape = (self.rows(), self.columns(part));
+            empty(
+                shape,
+                result_dtype(self.dtype, self.device()),
+                self.device(),
+            )?
+        } else {
+            terms = &terms[..terms.len() - 1];
+            self.dropped_term()?
         };
         let mut bias = self.biases[part].as_ref();
-        let mut accumulate = self.addend.is_some();
+        let mut accumulate = !self.dropped.is_empty();
         // An adapter's small term is the last, and runs first. The large product then adds to its
         // result, and has enough arithmetic to hide the time of reading it.
-        for term in self.terms.iter().rev() {
+        for term in terms.iter().rev() {
             let Some(right) = &term.rights[part] else {
                 continue;
             };
@@ -213,10 +236,26 @@ impl FusedProduct {
         }
         narrowed(out, self.dtype)
     }
+
+    fn dropped_term(&self) -> Result<Tensor> {
+        let term = &self.terms[self.terms.len() - 1];
+        let right = term.rights[0]
+            .as_ref()
+            .context("a dropped term has no right operand")?;
+        let mut parts = Vec::new();
+        for Stretch { depth, dropout } in &self.dropped {
+            parts.push(DroppedTerm {
+                left: term.left.values.narrow(1, depth.start, depth.len())?,
+                right: right.operand.values.narrow(1, depth.start, depth.len())?,
+                dropout,
+            });
+        }
+        thin::expand(&parts)
+    }
 }
 
-/// `silu(gate) · up`, as a kernel of its own.
-pub fn swiglu([gate, up]: &[Tensor; 2]) -> Result<Tensor> {
-    let [value] = map(Op::SiluMul, &[gate, up])?;
+/// `activation(gate) · up`, as a kernel of its own.
+pub fn glu(kind: Glu, [gate, up]: &[Tensor; 2]) -> Result<Tensor> {
+    let [value] = map(Op::Glu(kind), &[gate, up])?;
     Ok(value.into_tensor())
 }

@@ -7,6 +7,7 @@
 pub mod cuda;
 #[cfg(feature = "cuda")]
 pub mod link;
+pub mod offload;
 #[cfg(feature = "cuda")]
 mod pinned;
 

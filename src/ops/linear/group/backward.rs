@@ -8,7 +8,7 @@ use crate::kernels::matmul::fused::{FusedProduct, Right, Term};
 use crate::kernels::matmul::operand::Operand;
 use crate::kernels::matmul::scale::Format;
 use crate::kernels::reduce::columns::bias_grad;
-use crate::ops::linear::low_rank::{AdapterGrads, WantedGrads};
+use crate::ops::linear::low_rank::ResultGrads;
 use crate::ops::linear::matrices::Matrices;
 use crate::ops::linear::plain::weight_grad;
 use candle_core::{Result, Tensor};
@@ -23,8 +23,8 @@ pub struct Request {
 /// The gradients that arrive at a group from its results.
 pub struct Upstream {
     dy: Matrices,
-    /// The gradient of the adapters' hidden values, if there are adapters.
-    dhidden: Option<Tensor>,
+    /// What the adapters make of those gradients, if there are adapters.
+    of_adapters: Option<ResultGrads>,
 }
 
 impl Group {
@@ -94,11 +94,12 @@ impl Group {
 
     /// Adds the gradient of the adapters' hidden values, which both of the steps below take.
     pub fn upstream(&self, dy: Matrices) -> Result<Upstream> {
-        let dhidden = match &self.low_rank {
-            Some(low_rank) => Some(low_rank.hidden_grad(&dy.plain)?),
+        let trains_b = self.members.iter().any(|member| member.trains.adapter_b);
+        let of_adapters = match &self.low_rank {
+            Some(low_rank) => Some(low_rank.result_grads(&dy.plain, trains_b)?),
             None => None,
         };
-        Ok(Upstream { dy, dhidden })
+        Ok(Upstream { dy, of_adapters })
     }
 
     /// Returns the product that gives the input's gradient, for the caller to run.
@@ -112,11 +113,11 @@ impl Group {
         let mut product = FusedProduct {
             terms,
             biases: vec![None],
-            addend: None,
+            dropped: Vec::new(),
             dtype: self.dtype,
         };
-        if let (Some(low_rank), Some(dhidden)) = (&self.low_rank, &upstream.dhidden) {
-            low_rank.add_input_grad(dhidden, &mut product)?;
+        if let (Some(low_rank), Some(grads)) = (&self.low_rank, &upstream.of_adapters) {
+            low_rank.add_input_grad(&grads.hidden, &mut product)?;
         }
         Ok(product)
     }
@@ -129,13 +130,13 @@ impl Group {
         requests: Vec<Request>,
     ) -> Result<Vec<Option<Tensor>>> {
         let dy = &upstream.dy;
-        let adapter_grads = self.adapter_grads(x, upstream, &requests)?;
+        let a_grads = self.adapter_a_grads(x, upstream)?;
         let mut x_columnwise = None;
         if self.trains_weights() {
             x_columnwise = Some(x.columnwise(0)?);
         }
         let mut grads = Vec::new();
-        for (index, (request, adapter)) in requests.into_iter().zip(adapter_grads).enumerate() {
+        for (index, (request, da)) in requests.into_iter().zip(a_grads).enumerate() {
             let mut dweight = None;
             if request.wants.weight
                 && let Some(x) = &x_columnwise
@@ -147,30 +148,27 @@ impl Group {
                 let (_, column_sums) = bias_grad(&dy.plain[index], None)?;
                 dbias = Some(column_sums);
             }
-            grads.extend([dweight, dbias, adapter.a, adapter.b]);
+            let da = da.filter(|_| request.wants.adapter_a);
+            let mut db = None;
+            if request.wants.adapter_b
+                && let Some(of_adapters) = &upstream.of_adapters
+            {
+                db = of_adapters.b[index].clone();
+            }
+            grads.extend([dweight, dbias, da, db]);
         }
         Ok(grads)
     }
 
-    fn adapter_grads(
-        &self,
-        x: &Matrices,
-        upstream: &Upstream,
-        requests: &[Request],
-    ) -> Result<Vec<AdapterGrads>> {
-        let (Some(low_rank), Some(dhidden)) = (&self.low_rank, &upstream.dhidden) else {
-            return Ok(vec![AdapterGrads::default(); requests.len()]);
-        };
-        let wanted = Vec::from_iter(requests.iter().map(|request| WantedGrads {
-            a: request.wants.adapter_a,
-            b: request.wants.adapter_b,
-        }));
-        let x = if self.trains_adapter_a() {
-            x.plain.first()
-        } else {
-            None
-        };
-        low_rank.parameter_grads(x, &upstream.dy.plain, dhidden, &wanted)
+    /// For each layer, the gradient of its adapter's `a`, if any of those is trained.
+    fn adapter_a_grads(&self, x: &Matrices, upstream: &Upstream) -> Result<Vec<Option<Tensor>>> {
+        if self.trains_adapter_a()
+            && let Some(low_rank) = &self.low_rank
+            && let Some(grads) = &upstream.of_adapters
+        {
+            return low_rank.a_grads(&x.plain[0], &grads.hidden, self.dtype);
+        }
+        Ok(vec![None; self.members.len()])
     }
 
     /// The transposed weights: one for each layer, or in FP8 one for all.

@@ -136,7 +136,7 @@ impl Group {
         Ok(FusedProduct {
             terms,
             biases,
-            addend: None,
+            dropped: Vec::new(),
             dtype: self.dtype,
         })
     }

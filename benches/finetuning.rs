@@ -1,18 +1,22 @@
 //! Steps with adapters of rank 16 on all seven projections, and loading a model.
-//! `benches/pytorch_lora.py` is the peer.
+//! The peers are `benches/unsloth_lora.py`, `benches/pytorch_llama.py` and `benches/pytorch_lora.py`.
 
 mod support;
 
 use anyhow::Result;
 use candle_apex::Generator;
-use candle_apex::amp::{MixedVarMap, Precision};
+use candle_apex::amp::{LossScaler, MixedVarMap, Precision};
+use candle_apex::autograd::no_retain_graph;
 use candle_apex::checkpoint::Export;
 use candle_apex::lora::{Lora, LoraConfig};
 use candle_apex::models::{Decoder, DecoderConfig, LanguageModel, LlamaConfig, Packed};
+use candle_apex::optim::{AdamConfig, FusedAdam};
 use candle_core::{DType, Tensor};
 use std::io::Read;
+use std::time::Instant;
 use support::steps::{
     Loss, Workload, llama_1b, llama_8b, quick_builder, start_table, time_steps, token_batches,
+    tokens,
 };
 use support::{Bench, gib_in_use, peak_gib};
 
@@ -21,10 +25,34 @@ use support::{Bench, gib_in_use, peak_gib};
 enum Form {
     Plain,
     Dropout,
+    /// The adapters have another rank than 16, and dropout if the flag is set.
+    Rank(usize, bool),
     /// Each row holds four documents.
     Packed,
     Nf4,
     Nf4Recomputed,
+}
+
+fn qwen3_small() -> Result<DecoderConfig> {
+    let config = r#"{
+        "model_type": "qwen3", "hidden_size": 1024, "intermediate_size": 3072,
+        "num_hidden_layers": 28, "num_attention_heads": 16, "num_key_value_heads": 8,
+        "head_dim": 128, "vocab_size": 151936, "tie_word_embeddings": true
+    }"#;
+    Ok(DecoderConfig::from_json(config)?.context(2048))
+}
+
+fn gemma3_small() -> Result<DecoderConfig> {
+    let config = r#"{
+        "model_type": "gemma3_text", "hidden_size": 1152, "intermediate_size": 6912,
+        "num_hidden_layers": 26, "num_attention_heads": 4, "num_key_value_heads": 1,
+        "head_dim": 256, "vocab_size": 262144, "sliding_window": 512
+    }"#;
+    Ok(DecoderConfig::from_json(config)?.context(2048))
+}
+
+fn adapters(rank: usize) -> LoraConfig {
+    LoraConfig::new(rank, DecoderConfig::PROJECTIONS).alpha(32.0)
 }
 
 /// A map that stores the projections' weights in NF4 if `is_quantized`.
@@ -42,11 +70,12 @@ fn frozen_var_map(is_quantized: bool) -> MixedVarMap {
 fn steps(
     bench: &Bench,
     name: &str,
-    config: LlamaConfig,
+    config: impl Into<DecoderConfig>,
     shape: (usize, usize),
     form: Form,
 ) -> Result<()> {
     let device = &bench.device;
+    let config = config.into();
     let (rows, time) = shape;
     let name = format!("{name}, {rows}×{time}, {form:?}");
     let precision = if device.is_cpu() {
@@ -57,13 +86,15 @@ fn steps(
     let is_quantized = matches!(form, Form::Nf4 | Form::Nf4Recomputed);
     let vars = var_map(precision, is_quantized);
     time_steps(bench, &name, &vars, |vb| {
-        let dropout = if form == Form::Dropout { 0.1 } else { 0.0 };
-        let adapters = LoraConfig::new(16, DecoderConfig::PROJECTIONS)
-            .alpha(32.0)
-            .dropout(dropout);
-        let (mut model, lora) = Lora::build(adapters, &vars, || Decoder::new(&config.into(), vb))?;
+        let adapters = match form {
+            Form::Dropout => adapters(16).dropout(0.05),
+            Form::Rank(rank, true) => adapters(rank).dropout(0.05),
+            Form::Rank(rank, false) => adapters(rank),
+            _ => adapters(16),
+        };
+        let (mut model, lora) = Lora::build(adapters, &vars, || Decoder::new(&config, vb))?;
         let generator = Generator::new(0);
-        let batches = token_batches(shape, config.vocabulary as u32, &generator, device)?;
+        let batches = token_batches(shape, config.sizes().vocabulary as u32, &generator, device)?;
         lora.train(&generator);
         if form == Form::Nf4Recomputed {
             model = model.with_recomputation();
@@ -88,6 +119,43 @@ fn steps(
         };
         Ok(Workload { loss, batches })
     })
+}
+
+/// QLoRA on one very long row. A step takes many seconds, so only the second is timed.
+fn long_row(bench: &Bench, time: usize) -> Result<()> {
+    let name = format!("Llama 8B, 1×{time}, Nf4Offloaded");
+    if !bench.wants(&name) {
+        return Ok(());
+    }
+    let device = &bench.device;
+    let baseline_gib = gib_in_use(device)?;
+    let config = DecoderConfig::from(llama_8b().context(time));
+    let vars = var_map(Precision::Bf16, true);
+    let build = || Decoder::new(&config, quick_builder(&vars, device));
+    let model = Lora::build(adapters(16), &vars, build)?.0.with_offloading();
+    let mut optimizer = FusedAdam::for_vars(&vars, AdamConfig::new(1e-4).clip_norm(1.0))?;
+    let mut scaler = LossScaler::for_vars(&vars)?;
+    let vocabulary = config.sizes().vocabulary as u32;
+    let row = tokens((1, time), vocabulary, &Generator::new(0), device)?;
+
+    candle_apex::device::reset_peak_memory(device)?;
+    let mut seconds = Vec::new();
+    for _ in 0..2 {
+        let start = Instant::now();
+        let grads = scaler.backward(&no_retain_graph(|| model.loss(&row, &row))?)?;
+        scaler.step(&mut optimizer, &grads)?;
+        anyhow::ensure!(
+            scaler.status()?.skipped_steps == 0,
+            "{name}: a step was skipped"
+        );
+        seconds.push(start.elapsed().as_secs_f64());
+    }
+    let peak = peak_gib(device)? - baseline_gib;
+    println!(
+        "{name}: {:.1} s after a first step of {:.1} s, with a peak of {peak:.2} GiB",
+        seconds[1], seconds[0]
+    );
+    Ok(())
 }
 
 /// Times building a frozen model from a file in the page cache, beside a plain read of that file.
@@ -130,7 +198,7 @@ fn loading(bench: &Bench, name: &str, config: LlamaConfig) -> Result<()> {
 }
 
 fn main() -> Result<()> {
-    use Form::{Dropout, Nf4, Nf4Recomputed, Packed, Plain};
+    use Form::{Dropout, Nf4, Nf4Recomputed, Packed, Plain, Rank};
 
     let bench = Bench::from_args()?;
     start_table();
@@ -141,10 +209,26 @@ fn main() -> Result<()> {
         }
         return loading(&bench, "Llama 1B", llama_1b());
     }
-    for form in [Plain, Dropout, Packed, Nf4] {
+    let ranks = [
+        Rank(8, true),
+        Rank(32, false),
+        Rank(64, false),
+        Rank(64, true),
+    ];
+    for form in [Plain, Dropout, Packed, Nf4].into_iter().chain(ranks) {
         steps(&bench, "Llama 1B", llama_1b(), (4, 2048), form)?;
+    }
+    for (shape, form) in [
+        ((4, 2048), Plain),
+        ((4, 2048), Dropout),
+        ((2, 512), Plain),
+        ((2, 512), Dropout),
+    ] {
+        steps(&bench, "Qwen3 0.6B", qwen3_small()?, shape, form)?;
+        steps(&bench, "Gemma 3 1B", gemma3_small()?, shape, form)?;
     }
     steps(&bench, "Llama 8B", llama_8b(), (2, 4096), Plain)?;
     steps(&bench, "Llama 8B", llama_8b(), (1, 2048), Nf4Recomputed)?;
+    long_row(&bench, 80_000)?;
     loading(&bench, "Llama 8B", llama_8b())
 }

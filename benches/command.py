@@ -15,7 +15,9 @@ WARM_UP_STEPS = 20
 def main() -> None:
     arrivals: list[float] = []
     with tempfile.NamedTemporaryFile(suffix=".jsonl") as metrics:
-        command = subprocess.Popen([*sys.argv[1:], "--metrics", metrics.name], stdout=subprocess.PIPE, text=True)
+        command = subprocess.Popen(
+            [*sys.argv[1:], "--metrics", metrics.name], stdout=subprocess.PIPE, text=True
+        )
         while command.poll() is None:
             steps = metrics.read().count(b'"grad_norm"')
             arrivals += [time.perf_counter()] * steps

@@ -41,12 +41,16 @@ TEMPLATE = (
 
 def write_model(shape: str, folder: Path) -> None:
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    bytewise = tokenizers.Tokenizer(tokenizers.models.BPE({sign: index for index, sign in enumerate(alphabet)}, []))
+    bytewise = tokenizers.Tokenizer(
+        tokenizers.models.BPE({sign: index for index, sign in enumerate(alphabet)}, [])
+    )
     bytewise.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     bytewise.decoder = tokenizers.decoders.ByteLevel()
     bytewise.add_special_tokens(["<s>", "</s>", "<pad>"])
     special = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=bytewise, chat_template=TEMPLATE, **special)
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=bytewise, chat_template=TEMPLATE, **special
+    )
     tokenizer.save_pretrained(folder)
 
     model_type, sizes, further = SHAPES[shape]

@@ -44,7 +44,9 @@ def compiled_step(classes: int) -> Callable[[Tensor, Tensor], None]:
 
 
 def measure(folder: Path, step: Callable[[Tensor, Tensor], None]) -> None:
-    crop = v2.Compose([v2.RandomResizedCrop(224, scale=(0.35, 1.0), ratio=(1.0, 1.0)), v2.RandomHorizontalFlip()])
+    crop = v2.Compose(
+        [v2.RandomResizedCrop(224, scale=(0.35, 1.0), ratio=(1.0, 1.0)), v2.RandomHorizontalFlip()]
+    )
     images = torchvision.datasets.ImageFolder(folder / "train", crop, loader=torchvision.io.decode_image)
     workers = len(os.sched_getaffinity(0))
     loader = torch.utils.data.DataLoader(images, BATCH, shuffle=True, num_workers=workers, pin_memory=True)
@@ -56,7 +58,9 @@ def measure(folder: Path, step: Callable[[Tensor, Tensor], None]) -> None:
     for _ in range(TIMED_STEPS):
         step(*next(batches))
     torch.cuda.synchronize()
-    print(f"{TIMED_STEPS * BATCH / (time.perf_counter() - start):.0f} images a second, with {workers} workers")
+    print(
+        f"{TIMED_STEPS * BATCH / (time.perf_counter() - start):.0f} images a second, with {workers} workers"
+    )
 
 
 def main() -> None:

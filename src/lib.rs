@@ -55,6 +55,8 @@ pub mod data;
 #[cfg(feature = "hub")]
 pub mod hub;
 
+#[cfg(feature = "hub")]
+pub mod gguf;
 pub mod train;
 
 /// A whole training step as one CUDA graph, for models so small that launching kernels takes

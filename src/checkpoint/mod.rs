@@ -35,8 +35,12 @@ mod tensor_file;
 mod workers;
 mod writer;
 
+#[cfg(feature = "hub")]
+pub(crate) use disk::{AtomicFile, refuse_link};
 pub(crate) use error::BadFileMessage;
 pub(crate) use export::AdapterExtras;
+#[cfg(feature = "hub")]
+pub(crate) use export::Weights;
 pub(crate) use import::{read_json, tensor_names};
 
 pub use crate::param::parts::{StateDict, Stateful};

@@ -9,6 +9,7 @@ mod fingerprint;
 mod images;
 pub(crate) mod loader;
 mod order;
+mod packed;
 mod request;
 mod tensors;
 mod tokens;
@@ -17,6 +18,7 @@ pub use batch::Batch;
 pub use fingerprint::Fingerprint;
 #[cfg(feature = "images")]
 pub use images::{ImageFolder, Normalizer, Preprocessing, TrainingImages, ValidationImages};
+pub use packed::PackedRows;
 pub use request::Request;
 pub use tensors::TensorDataset;
 pub use tokens::{TokenConfig, TokenDataset, TokenType};

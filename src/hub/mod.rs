@@ -1,4 +1,4 @@
-//! Files from the Hugging Face hub, tokenizers and chats. It needs the feature `hub`.
+//! Files from the Hugging Face hub, tokenizers, chats and data sets. It needs the feature `hub`.
 //!
 //! ```no_run
 //! use candle_apex::hub::{Repository, Tokenizer};
@@ -10,10 +10,24 @@
 //! ```
 
 mod chat;
+mod document;
+mod examples;
+mod files;
+mod model_files;
 mod repository;
-mod text;
 mod tokenizer;
 
-pub use chat::{ChatTemplate, Chats};
+pub use chat::ChatTemplate;
+pub use document::Omission;
+pub use examples::{BadRows, ExampleReader, Examples, LongRows, RowList};
+pub use model_files::ModelFiles;
 pub use repository::Repository;
 pub use tokenizer::Tokenizer;
+
+/// An error's message without the backtrace that candle may have added.
+fn message_of(error: candle_core::Error) -> String {
+    match error {
+        candle_core::Error::WithBacktrace { inner, .. } => message_of(*inner),
+        other => other.to_string(),
+    }
+}

@@ -1,7 +1,8 @@
 //! The embedding layer.
 
+use crate::ops::Fused;
 use crate::ops::embedding::{embedding as look_up, split_embedding};
-use crate::param::{LayerPart, Marks};
+use crate::param::{Adapted, LayerPart, Marks};
 use candle_core::{Module, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 use std::sync::Arc;
@@ -14,6 +15,8 @@ pub struct Embedding {
     padding_idx: Option<usize>,
     /// This rank's part of the vocabulary, under tensor parallelism.
     part: Option<Arc<LayerPart>>,
+    /// Set if a [`Lora`](crate::lora::Lora) trains some of the table's rows.
+    adapted: Option<Arc<Adapted>>,
 }
 
 impl Embedding {
@@ -21,6 +24,7 @@ impl Embedding {
     pub fn new(embeddings: Tensor, hidden_size: usize) -> Self {
         let part = Marks::of(&embeddings).part;
         Self {
+            adapted: Adapted::claim_table(&embeddings),
             stock: candle_nn::Embedding::new(embeddings, hidden_size),
             padding_idx: None,
             part,
@@ -61,6 +65,11 @@ impl Module for Embedding {
             && padding >= entries
         {
             bail!("embedding: padding_idx is {padding}; it must be below the {entries} entries");
+        }
+        if let Some((adapter, rows)) = self.adapted.as_deref().and_then(Adapted::token_rows) {
+            let selected = look_up(&adapter.b.hand_out(), indexes, None)?;
+            let changes = selected.fused_matmul(&adapter.a.hand_out())?;
+            return look_up(&rows.table, indexes, None)?.fused_add(&changes);
         }
         match &self.part {
             Some(part) => split_embedding(self.embeddings(), part, indexes, self.padding_idx),

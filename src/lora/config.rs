@@ -2,6 +2,7 @@
 
 use crate::device::check;
 use candle_core::{Result, bail};
+use std::collections::{BTreeMap, BTreeSet};
 
 const MAX_RANK: usize = 1 << 12;
 
@@ -16,6 +17,8 @@ pub struct LoraConfig {
     pub targets: Vec<String>,
     /// The modules that are trained in full beside the adapters, named as the targets are.
     pub modules_to_save: Vec<String>,
+    /// The tables of which a few rows are trained, named as the targets are, each with its tokens.
+    pub token_rows: BTreeMap<String, Vec<u32>>,
     /// An adapter's product is multiplied by `alpha / rank`.
     pub alpha: f64,
     /// Divides `alpha` by the square root of the rank instead, as rsLoRA does.
@@ -26,7 +29,8 @@ pub struct LoraConfig {
     pub prefix: String,
     /// The base model's name or folder, from which PEFT loads it.
     pub base_model: Option<String>,
-    /// PEFT's name for the model's task, such as `CAUSAL_LM`.
+    /// PEFT's name for the model's task, such as `CAUSAL_LM`. Without it, that one is written for a
+    /// model that has the weights of one of this crate's language models.
     pub task_type: Option<String>,
 }
 
@@ -37,6 +41,7 @@ impl LoraConfig {
             rank,
             targets: targets.into_iter().map(Into::into).collect(),
             modules_to_save: Vec::new(),
+            token_rows: BTreeMap::new(),
             alpha: rank as f64,
             rank_stabilized: false,
             dropout: 0.0,
@@ -60,6 +65,18 @@ impl LoraConfig {
     #[must_use]
     pub fn modules_to_save(mut self, modules: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.modules_to_save = modules.into_iter().map(Into::into).collect();
+        self
+    }
+
+    /// Also trains the rows of these tokens in the table of `layer`: the embeddings, or an output
+    /// layer that is not tied to them. A model needs that for tokens that are new to it. PEFT calls
+    /// them `trainable_token_indices`.
+    #[must_use]
+    pub fn token_rows(mut self, layer: &str, tokens: &[u32]) -> Self {
+        let rows = self.token_rows.entry(layer.into()).or_default();
+        let known = BTreeSet::from_iter(rows.iter().copied());
+        rows.extend(&BTreeSet::from_iter(tokens.iter().copied()) - &known);
+        self.token_rows.retain(|_, rows| !rows.is_empty());
         self
     }
 
@@ -105,6 +122,13 @@ impl LoraConfig {
             Some(start) => start.is_empty() || start.ends_with('.'),
             None => false,
         }
+    }
+
+    /// The tokens whose rows are trained in the table of `layer`, if any are.
+    pub(super) fn tokens_of(&self, layer: &str) -> Option<Vec<u32>> {
+        let mut tables = self.token_rows.iter();
+        let (_, tokens) = tables.find(|(name, _)| self.names_layer(name, layer))?;
+        Some(tokens.clone())
     }
 
     /// Whether `module` names a module that contains the parameter `name`.

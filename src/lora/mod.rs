@@ -20,12 +20,13 @@ mod peft;
 mod peft_config;
 mod saved;
 mod saved_modules;
+mod token_rows;
 
 pub use config::LoraConfig;
 
 use crate::device::check;
 use crate::error::list;
-use crate::param::{AdapterRules, MixedVarMap, Mode, Parameter};
+use crate::param::{AdapterRules, MixedVarMap, Mode, Parameter, TOKEN_ROWS_SUFFIX};
 use crate::state::random::Generator;
 use candle_core::{Result, bail};
 use std::collections::BTreeSet;
@@ -86,6 +87,14 @@ impl Lora {
         Ok((model, lora))
     }
 
+    /// The weights that training changes: the adapters, the token rows and the modules to save.
+    pub fn trained(&self) -> MixedVarMap {
+        self.vars.subset(|name| {
+            let parameter = self.vars.parameter(name);
+            parameter.is_ok_and(|parameter| !parameter.is_untrained())
+        })
+    }
+
     /// Turns the config's dropout on, with draws from `generator`. If the config has a dropout,
     /// call this or [`eval`](Self::eval) before the first forward pass.
     pub fn train(&self, generator: &Generator) {
@@ -124,7 +133,9 @@ impl Lora {
         for weight in &weights {
             if let Some(adapter) = weight.adapter() {
                 weight.set_value(&weight.merged_value()?)?;
-                adapter.b.set(&adapter.b.var.zeros_like()?)?;
+                let is_of_rows = adapter.token_rows.is_some();
+                let factor = if is_of_rows { &adapter.a } else { &adapter.b };
+                factor.set(&factor.var.zeros_like()?)?;
             }
         }
         Ok(())
@@ -153,7 +164,9 @@ impl Lora {
         let config = self.config.clone();
         self.vars.unfreeze(move |name| {
             let mut modules = config.modules_to_save.iter();
-            is_adapter_matrix(name) || modules.any(|module| config.names_module_of(module, name))
+            is_adapter_matrix(name)
+                || name.ends_with(TOKEN_ROWS_SUFFIX)
+                || modules.any(|module| config.names_module_of(module, name))
         });
     }
 
@@ -161,7 +174,12 @@ impl Lora {
     fn check_targets(&self) -> Result<()> {
         let weights = self.adapted_weights();
         let mut unmatched = Vec::new();
-        for target in &self.config.targets {
+        for target in self
+            .config
+            .targets
+            .iter()
+            .chain(self.config.token_rows.keys())
+        {
             let mut layers = weights.iter().filter_map(|weight| layer_of(weight));
             if !layers.any(|layer| self.config.names_layer(target, layer)) {
                 unmatched.push(target);
@@ -229,12 +247,15 @@ fn adapter_rules(config: &LoraConfig) -> AdapterRules {
         let mut targets = names.targets.iter();
         targets.any(|target| names.names_layer(target, layer))
     };
-    AdapterRules::new(
+    let mut rules = AdapterRules::new(
         Arc::new(is_target),
         config.rank,
         config.scale(),
         config.dropout,
-    )
+    );
+    let names = config.clone();
+    rules.token_rows = Some(Arc::new(move |layer| names.tokens_of(layer)));
+    rules
 }
 
 /// The name of the layer whose `weight` the parameter is.

@@ -1,6 +1,6 @@
 //! Saves and loads adapters in PEFT's folders.
 
-use super::peft_config::{CONFIG_FILE, TENSOR_PREFIX, WEIGHTS_FILE, weights_in};
+use super::peft_config::{CONFIG_FILE, TENSOR_PREFIX, TOKEN_ROWS_TENSOR, WEIGHTS_FILE, weights_in};
 use super::saved_modules::{can_be_replaced, modules_holding};
 use super::{Lora, LoraConfig, is_adapter_matrix};
 use crate::checkpoint::{AdapterExtras, Export, Import};
@@ -76,17 +76,22 @@ impl Lora {
         let prefix = self.name_in_peft("");
         let rename = |stored_name: &str| {
             let name = stored_name.strip_prefix(&prefix).unwrap_or(stored_name);
-            if name.ends_with(BATCH_COUNTER) && !in_full.contains(name) {
+            let is_counter = name.ends_with(BATCH_COUNTER) && !in_full.contains(name);
+            if is_counter || name.ends_with(TOKEN_ROWS_TENSOR) {
                 return None;
             }
             Some(name.into())
         };
+        let token_rows = self.read_token_rows(folder, &saved)?;
         let import = Import::new().rename(rename);
         import.load(weights_in(folder), &self.vars.subset(is_loaded))?;
+        for (changes, value) in token_rows {
+            changes.set_value(&value)?;
+        }
         Ok(())
     }
 
-    fn name_in_peft(&self, name: &str) -> String {
+    pub(super) fn name_in_peft(&self, name: &str) -> String {
         format!("{TENSOR_PREFIX}{}", self.config.full_name(name))
     }
 
@@ -97,7 +102,7 @@ impl Lora {
         let modules = modules_holding(&in_full, &self.config);
 
         // PEFT refuses a saved module that lacks any tensor of its `state_dict`.
-        let mut constants = Vec::new();
+        let mut constants = self.token_rows_for_peft()?;
         for name in &in_full {
             if let Some(module) = name.strip_suffix(".running_mean") {
                 let counter = format!("{module}.{BATCH_COUNTER}");
@@ -107,9 +112,24 @@ impl Lora {
                 }
             }
         }
+        // PEFT's `AutoPeftModel` classes refuse an adapter without a task.
+        let mut config = self.config.clone();
+        if config.task_type.is_none() && self.is_on_a_language_model() {
+            config.task_type = Some("CAUSAL_LM".into());
+        }
         Ok(AdapterExtras {
-            config: self.config.to_peft_json(&modules)?,
+            config: config.to_peft_json(&modules)?,
             constants,
         })
+    }
+
+    /// Whether the map has the embeddings of a decoder or a GPT-2, and no head of another task.
+    fn is_on_a_language_model(&self) -> bool {
+        let names = self.vars.names();
+        let has = |start: &str| names.iter().any(|name| name.starts_with(start));
+        let has_other_head = ["score.", "classifier.", "qa_outputs."]
+            .into_iter()
+            .any(has);
+        (has("model.embed_tokens.") || has("wte.")) && !has_other_head
     }
 }

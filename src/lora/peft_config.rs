@@ -5,13 +5,16 @@ use super::{LoraConfig, is_adapter_matrix};
 use crate::checkpoint::{read_json, tensor_names};
 use candle_core::{Error, Result, bail};
 use serde_json::{Map, Value, json};
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 pub const CONFIG_FILE: &str = "adapter_config.json";
 pub const WEIGHTS_FILE: &str = "adapter_model.safetensors";
 /// PEFT puts this before the name that transformers has for a tensor.
 pub const TENSOR_PREFIX: &str = "base_model.model.";
+/// PEFT's name for the trained rows of a table, after the name of its layer.
+pub const TOKEN_ROWS_TENSOR: &str = ".token_adapter.trainable_tokens_delta";
+const TOKEN_ROWS_KEY: &str = "trainable_token_indices";
 
 /// The settings that are read, that the tensors' names make needless, or that mean nothing without
 /// another. Any other setting that is on may change the result.
@@ -34,6 +37,7 @@ const UNDERSTOOD: &[&str] = &[
     "revision",
     "target_modules",
     "task_type",
+    TOKEN_ROWS_KEY,
     "use_rslora",
 ];
 
@@ -70,6 +74,7 @@ impl LoraConfig {
 
         let config = Self {
             modules_to_save: settings.saved_modules(&names)?,
+            token_rows: settings.token_rows(&names)?,
             alpha: settings.number("lora_alpha", 8.0)?,
             rank_stabilized: settings.flag("use_rslora")?,
             dropout: settings.number("lora_dropout", 0.0)? as f32,
@@ -107,6 +112,9 @@ impl LoraConfig {
         });
         if !saved_modules.is_empty() {
             json["modules_to_save"] = json!(saved_modules);
+        }
+        if !self.token_rows.is_empty() {
+            json[TOKEN_ROWS_KEY] = json!(self.token_rows);
         }
         Ok(format!("{json:#}\n"))
     }
@@ -157,6 +165,32 @@ impl Settings {
 
     fn text(&self, key: &str) -> Option<String> {
         Some(self.values.get(key)?.as_str()?.into())
+    }
+
+    /// The tokens of each table that has trained rows among the tensors `names`. The setting is one
+    /// list for the embeddings, or a list for each layer.
+    fn token_rows(&self, names: &[&str]) -> Result<BTreeMap<String, Vec<u32>>> {
+        let setting = self.values.get(TOKEN_ROWS_KEY).unwrap_or(&Value::Null);
+        let mut rows = BTreeMap::new();
+        for layer in names
+            .iter()
+            .filter_map(|name| name.strip_suffix(TOKEN_ROWS_TENSOR))
+        {
+            let mut by_layer = setting.as_object().into_iter().flatten();
+            let own = by_layer.find(|(ending, _)| layer.ends_with(*ending));
+            let tokens = own.map_or(setting, |(_, tokens)| tokens);
+            let fix = format!("it must list the tokens whose rows of {layer} the adapter has");
+            let tokens = serde_json::from_value(tokens.clone());
+            rows.insert(
+                layer.into(),
+                tokens.map_err(|_| self.refusal(TOKEN_ROWS_KEY, &fix))?,
+            );
+        }
+        if rows.is_empty() && !is_off(setting) {
+            let fix = "the adapter's weights include no such rows, so save it again with PEFT";
+            return Err(self.refusal(TOKEN_ROWS_KEY, fix));
+        }
+        Ok(rows)
     }
 
     /// The full names of the modules to save that have tensors among `names`. PEFT also lists

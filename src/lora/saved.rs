@@ -35,14 +35,6 @@ impl CheckpointState {
 }
 
 impl Lora {
-    /// The parameters that training may have changed.
-    fn trained(&self) -> MixedVarMap {
-        self.vars.subset(|name| {
-            let parameter = self.vars.parameter(name);
-            parameter.is_ok_and(|parameter| !parameter.is_untrained())
-        })
-    }
-
     /// The key and the CRC-32 in hex of each weight that was never trainable. The checksum of a
     /// split weight is that of the full one.
     fn base_checksums(&self) -> Result<Vec<(String, String)>> {

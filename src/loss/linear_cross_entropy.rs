@@ -12,9 +12,10 @@ use crate::kernels::index::indices::{Checked, with_checked};
 use crate::kernels::loss::cross_entropy::{Grads, Rows, Share, mean, rows, shared_rows, summarize};
 use crate::kernels::matmul::product::{Product, operand};
 use crate::kernels::runtime::device::empty;
-use crate::ops::linear::check_linear;
+use crate::ops::Fused;
+use crate::ops::linear::{check_linear, linear};
 use crate::param::{Adapted, LayerPart, Marks};
-use candle_core::{DType, Result, Tensor};
+use candle_core::{D, DType, Result, Tensor};
 
 impl CrossEntropy {
     /// The loss of the logits `xs · weightᵀ + bias`. At most 144 million logits exist at a time, or
@@ -30,6 +31,14 @@ impl CrossEntropy {
         bias: Option<&Tensor>,
         targets: &Tensor,
     ) -> Result<Tensor> {
+        let adapted = Adapted::claim_table(weight);
+        if let Some((adapter, rows)) = adapted.as_deref().and_then(Adapted::token_rows) {
+            // The changes to the logits of the trained rows become a few more inputs of the layer.
+            let changes = linear(xs, &adapter.a.hand_out(), None, None)?;
+            let wider_xs = Tensor::fused_cat(&[xs, &changes], D::Minus1)?;
+            let wider_weight = Tensor::fused_cat(&[&rows.table, &adapter.b.hand_out()], 1)?;
+            return self.forward_linear(&wider_xs, &wider_weight, bias, targets);
+        }
         let _span = span("linear and cross_entropy", xs);
         Adapted::refuse("cross_entropy", weight)?;
         // Under tensor parallelism, this rank's weight has only some of the classes.

@@ -121,5 +121,7 @@ pub fn logits(hidden: &Tensor, head: &Tensor) -> Result<Tensor> {
 
 /// The mean cross-entropy of those [`logits`], which never all exist at once.
 pub fn loss(hidden: &Tensor, head: &Tensor, targets: &Tensor) -> Result<Tensor> {
-    CrossEntropy::new().forward_linear(hidden, head, None, targets)
+    CrossEntropy::new()
+        .ignore_index(super::Packed::IGNORED)
+        .forward_linear(hidden, head, None, targets)
 }

@@ -20,7 +20,7 @@
 mod bert;
 mod chain;
 mod check;
-mod decoder;
+pub(crate) mod decoder;
 mod dropout;
 mod gpt2;
 mod init;
@@ -46,7 +46,8 @@ pub trait LanguageModel {
     /// The f32 logits `[batch, time, vocabulary]` of tokens `[batch, time]`.
     fn logits(&self, tokens: &Tensor) -> Result<Tensor>;
 
-    /// The mean cross-entropy of `targets`, which are shaped like `tokens`.
+    /// The mean cross-entropy of `targets`, which are shaped like `tokens`. This crate's models leave
+    /// out a target of [`Packed::IGNORED`].
     fn loss(&self, tokens: &Tensor, targets: &Tensor) -> Result<Tensor>;
 }
 

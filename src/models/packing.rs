@@ -98,7 +98,15 @@ impl Documents {
         longest
     }
 
-    fn get(&self, index: usize) -> Result<&[u32]> {
+    /// The tokens of one document, and for each whether it is learned.
+    pub fn get(&self, index: usize) -> Result<(Vec<u32>, Vec<bool>)> {
+        let stored = self.stored(index)?.iter();
+        Ok(stored
+            .map(|token| (token & !LEARNED_BIT, token & LEARNED_BIT != 0))
+            .unzip())
+    }
+
+    fn stored(&self, index: usize) -> Result<&[u32]> {
         let Some(&end) = self.ends.get(index) else {
             bail!(
                 "Documents: the index is {index}; it must be below the {} documents",
@@ -122,7 +130,7 @@ impl Documents {
         let mut rows: Vec<Vec<usize>> = Vec::new();
         let mut open_rows = BTreeSet::new();
         for index in indices {
-            let len = self.get(index)?.len();
+            let len = self.stored(index)?.len();
             if len > length {
                 bail!(
                     "Documents::pack: document {index} has {len} tokens, and a row {length}; use \
@@ -176,7 +184,7 @@ impl Documents {
         for (row, indices) in rows.iter().enumerate() {
             let mut start = 0;
             for &index in indices {
-                let document = self.get(index)?;
+                let document = self.stored(index)?;
                 if start + document.len() > length {
                     bail!(
                         "Documents::batch: row {row} has more than {length} tokens; give the \

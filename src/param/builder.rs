@@ -2,7 +2,9 @@
 
 use super::placement::sharded::add_to_block;
 use super::rules::Rules;
-use super::storage::adapted::{Adapted, Adapter, Quantized, quantize};
+use super::storage::adapted::{
+    Adapted, Adapter, AdapterRules, Quantized, TOKEN_ROWS_SUFFIX, TokenRows, quantize,
+};
 use super::{Maker, Marks, MixedVarMap, Parameter, Replicas, Role, Sharded, Style, init};
 use crate::device;
 use crate::device::check;
@@ -134,7 +136,12 @@ impl Backend {
             parameter = self.make_quantized(rules, request)?;
         } else {
             parameter = self.make_plain(rules, request, rules.sharding_replicas())?;
-            if let Some(adapter) = self.make_adapter(rules, request)? {
+            let token_rows = self.make_token_rows(rules, request, &parameter)?;
+            let adapter = self.make_adapter(rules, request)?;
+            if adapter.is_some() && token_rows.is_some() {
+                bail!("{name:?} is both a target and has token rows; choose one");
+            }
+            if let Some(adapter) = adapter.or(token_rows) {
                 let handed = parameter.like().detach();
                 parameter.adapted = Some(Adapted::new(name, handed, None, Some(adapter)));
             }
@@ -257,6 +264,7 @@ impl Backend {
         let quantized = Quantized {
             weight,
             absmax: absmax.register(Maker::MixedVarMap),
+            original: Default::default(),
         };
         let adapter = self.make_adapter(rules, request)?;
 
@@ -309,6 +317,69 @@ impl Backend {
             a: make_factor("lora_A", (rank, inputs), uniform)?,
             b: make_factor("lora_B", (outputs, rank), Init::Const(0.0))?,
             rules: adapter_rules.clone(),
+            token_rows: None,
+        }))
+    }
+
+    /// Makes the adapter that trains a few rows of a table, if the rules give it one.
+    fn make_token_rows(
+        &self,
+        rules: &Rules,
+        weight: Request,
+        table: &Parameter,
+    ) -> Result<Option<Adapter>> {
+        let choice = rules
+            .adapters
+            .as_ref()
+            .and_then(|rules| rules.token_rows.as_ref());
+        let layer = weight
+            .name
+            .strip_suffix(".weight")
+            .filter(|_| weight.is_matrix());
+        let Some((layer, choice)) = layer.zip(choice) else {
+            return Ok(None);
+        };
+        let Some(tokens) = choice(layer) else {
+            return Ok(None);
+        };
+        if table.is_split() {
+            bail!(
+                "{layer:?} is split over ranks, so its `token_rows` cannot be trained; turn those \
+                 off, or tensor parallelism"
+            );
+        }
+        let (entries, width) = weight.shape.dims2()?;
+        // Tensor cores need a multiple of 8. The further rows select nothing, and stay zero.
+        let rank = tokens.len().next_multiple_of(8);
+        let mut ones = vec![0f32; entries * rank];
+        for (column, &token) in tokens.iter().enumerate() {
+            if token as usize >= entries {
+                bail!("`token_rows` has the token {token}, and {layer:?} has only {entries} rows");
+            }
+            ones[token as usize * rank + column] = 1.0;
+        }
+
+        let make_zeros = |suffix: &str, shape: (usize, usize)| -> Result<_> {
+            let request = Request {
+                name: &format!("{layer}{suffix}"),
+                shape: &shape.into(),
+                init: Init::Const(0.0),
+                ..weight
+            };
+            Ok(self
+                .make_plain(rules, request, None)?
+                .register(Maker::MixedVarMap))
+        };
+        let selector = make_zeros(".token_rows.selector", (entries, rank))?;
+        selector.set(&Tensor::from_vec(ones, (entries, rank), weight.device)?)?;
+        Ok(Some(Adapter {
+            a: make_zeros(TOKEN_ROWS_SUFFIX, (rank, width))?,
+            b: selector,
+            rules: Arc::new(AdapterRules::new(Arc::new(|_| false), rank, 1.0, 0.0)),
+            token_rows: Some(TokenRows {
+                tokens,
+                table: table.var.as_detached_tensor(),
+            }),
         }))
     }
 

@@ -27,7 +27,7 @@ pub use placement::peers::Peers;
 pub use placement::sharded::{Replicas, Sharded, build_block};
 pub use precision::Precision;
 pub use registry::Maker;
-pub use storage::adapted::{Adapted, Adapter, AdapterRules, Mode, merge};
+pub use storage::adapted::{Adapted, Adapter, AdapterRules, Mode, TOKEN_ROWS_SUFFIX, merge};
 pub use storage::marks::{Marks, suits_fp8};
 pub use var_map::MixedVarMap;
 

@@ -34,7 +34,7 @@ pub struct TrainConfig {
     pub(super) default_lr: f64,
     pub(super) decay: Decay,
     pub(super) warm_up: Option<usize>,
-    pub(super) weight_decay: f64,
+    pub(super) weight_decay: Option<f64>,
     pub(super) clip_norm: Option<f64>,
     pub(super) eval_every: Option<usize>,
     pub(super) checkpoint: Option<PathBuf>,
@@ -91,7 +91,7 @@ impl TrainConfig {
             default_lr: 1e-3,
             decay: Decay::Cosine,
             warm_up: None,
-            weight_decay: 0.01,
+            weight_decay: None,
             clip_norm: Some(1.0),
             eval_every: None,
             checkpoint: None,
@@ -122,8 +122,6 @@ impl TrainConfig {
         default_lr: f64,
         /// How the learning rate falls; [`Decay::Cosine`] by default.
         decay: Decay,
-        /// The default optimizer's weight decay, which spares norms and biases; 0.01 by default.
-        weight_decay: f64,
         /// Whether the weights with the lowest evaluation loss so far are kept, as `best.safetensors`
         /// in the checkpoint's folder; true by default.
         keep_best: bool,
@@ -150,6 +148,9 @@ impl TrainConfig {
         lr: f64,
         /// The steps over which the rate rises to its peak; a twentieth of the run by default.
         warm_up: usize,
+        /// The default optimizer's weight decay, which spares norms and biases; by default 0.01, and
+        /// none for [adapters](super::Trainer::lora).
+        weight_decay: f64,
         /// The norm to which the default optimizer clips the gradients; 1 by default.
         clip_norm: f64,
         /// Evaluates every so many steps, and not after each epoch. The last step is always evaluated.

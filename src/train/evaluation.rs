@@ -8,13 +8,17 @@ use crate::data::{Batch, Dataset, Request};
 use crate::distributed::World;
 use candle_core::{Context, Result};
 
+/// The mean of `loss` and of its metrics over all of `dataset`, under `no_grad`, as a
+/// [`Trainer`](super::Trainer) with this config takes it. It serves before and after a run.
+///
 /// All ranks call it. The replicas take the batches in turn, and every target counts alike.
-pub fn evaluate(
+pub fn evaluate<L: Into<Loss>>(
     world: &World,
     config: &TrainConfig,
     dataset: &dyn Dataset,
-    loss_of: &mut dyn FnMut(&Batch) -> Result<Loss>,
+    mut loss: impl FnMut(&Batch) -> Result<L>,
 ) -> Result<(f64, Metrics)> {
+    config.check(world.replicas())?;
     let items = dataset.len();
     // An evaluation takes no more rows at a time than training, so it needs no more memory.
     let rows = config
@@ -48,7 +52,7 @@ pub fn evaluate(
             } else {
                 0
             };
-            let numbers = no_grad(|| loss_of(&batch)?.numbers())?;
+            let numbers = no_grad(|| loss(&batch)?.into().numbers())?;
             total = Some(numbers.times(weight as f64)?.add_to(total.take())?);
             targets += weight;
         }

@@ -17,6 +17,7 @@ mod trainer;
 mod update;
 
 pub use config::{Decay, TrainConfig};
+pub use evaluation::evaluate;
 pub use loss::{Loss, Metrics};
 pub use plan::Plan;
 pub use report::{Evaluation, Event, Step};

@@ -75,9 +75,11 @@ impl Plan {
         &self,
         config: &TrainConfig,
         vars: &MixedVarMap,
+        has_adapters: bool,
     ) -> Result<Box<dyn FusedOptimizer>> {
+        let default_decay = if has_adapters { 0.0 } else { 0.01 };
         let adam = AdamConfig::new(self.lr)
-            .weight_decay(config.weight_decay)
+            .weight_decay(config.weight_decay.unwrap_or(default_decay))
             .group(ParamGroup::norms_and_biases().weight_decay(0.0))
             .clip_norm(config.clip_norm)
             .schedule(self.schedule.clone())

@@ -128,7 +128,7 @@ impl<'a> Trainer<'a> {
     ) -> Self {
         let world = self.world;
         self.evaluate = Some(Box::new(move |config| {
-            evaluate(world, config, dataset, &mut |batch| Ok(loss(batch)?.into()))
+            evaluate(world, config, dataset, &mut loss)
         }));
         self
     }
@@ -261,7 +261,7 @@ impl<'a> Trainer<'a> {
         let plan = Plan::new(config, items, saved.as_ref().map(|saved| saved.plan));
         let optimizers = match self.build_optimizers {
             Some(build) => build(&plan)?,
-            None => vec![plan.default_optimizer(config, &self.vars)?],
+            None => vec![plan.default_optimizer(config, &self.vars, self.lora.is_some())?],
         };
         if optimizers.is_empty() {
             bail!("the list of optimizers is empty; give at least one");

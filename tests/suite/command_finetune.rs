@@ -14,13 +14,14 @@ use serde_json::{Value, json};
 use std::path::Path;
 use std::time::Duration;
 
-const FLAGS: &str = "--chat chats.jsonl --batch-size 4 --context 64 --steps 6 --lr 0.01";
+pub const FLAGS: &str = "--chat chats.jsonl --batch-size 4 --context 64 --steps 6 --lr 0.01";
 
 /// A folder with a tiny model, its SentencePiece tokenizer, and a file of chats.
-fn model_folder() -> Result<(tempfile::TempDir, DecoderConfig)> {
+pub fn model_folder() -> Result<(tempfile::TempDir, DecoderConfig)> {
     let folder = crate::tokenizers::recorded()?["brackets"].folder()?;
     let mut json: Value = serde_json::from_slice(&std::fs::read(fixture("gemma3/config.json"))?)?;
     json["vocab_size"] = 400.into();
+    json["eos_token_id"] = 2.into();
     // Two tensor-parallel ranks need a key head each.
     json["num_key_value_heads"] = 2.into();
     std::fs::write(folder.path().join("config.json"), json.to_string())?;
@@ -34,7 +35,12 @@ fn model_folder() -> Result<(tempfile::TempDir, DecoderConfig)> {
     };
     std::fs::write(
         folder.path().join("chats.jsonl"),
-        String::from_iter([1, 30, 99, 2, 9, 17, 3, 40, 5, 1, 22].map(chat)),
+        String::from_iter(
+            [1, 30, 99, 2, 9, 17, 3, 40, 5, 1, 22]
+                .into_iter()
+                .chain(1..10)
+                .map(chat),
+        ),
     )?;
     Ok((folder, config))
 }
@@ -55,7 +61,7 @@ fn a_run_on_chats_is_the_same_however_it_is_spread_and_resumed() -> Result<()> {
     let (expected, said) = go(1, "")?;
     for words in [
         "1 left out as too long",
-        "line 3",
+        "row 3 of chats.jsonl",
         "loss of the pretrained model",
         "sample:\n<s>",
     ] {

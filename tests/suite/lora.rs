@@ -226,8 +226,12 @@ fn an_export_has_the_adapters_merged(device: &Device) -> Result<()> {
         let (model, lora) = adapted(&vars, 0.0, device)?;
         let losses = train(&model, &mut adam(&vars)?, device)?;
         assert!(losses[2] < losses[0] - 0.1, "{losses:?}");
-        let logits = model.logits(&batch["inputs"])?;
         Export::new(DType::F32).save(&file, &vars)?;
+        // An export is the adapters on the source's weights, whether or not those were quantized.
+        lora.save_peft(folder.path().join("adapter"))?;
+        let (unquantized, copy) = adapted(&map(Precision::F32, false), 0.0, device)?;
+        copy.load_peft(folder.path().join("adapter"))?;
+        let logits = unquantized.logits(&batch["inputs"])?;
         let plain = MixedVarMap::new(Precision::F32);
         let (merged, _) = config.import().build(&file, &plain, || {
             Decoder::new(&config, plain.var_builder(device))
@@ -247,13 +251,13 @@ fn an_export_has_the_adapters_merged(device: &Device) -> Result<()> {
             assert_error(checkpoint::save(&file, &[("model", &lora)]), &["merged"]);
             let name = "model.layers.1.mlp.up_proj.weight";
             assert_eq!(values(&vars.master(name)?), values(&plain.master(name)?));
+            assert_near(
+                &model.logits(&batch["inputs"])?,
+                &logits,
+                1e-5,
+                "after the merge",
+            );
         }
-        assert_near(
-            &model.logits(&batch["inputs"])?,
-            &logits,
-            1e-5,
-            "after the merge",
-        );
     }
     Ok(())
 }

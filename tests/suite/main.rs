@@ -55,6 +55,7 @@ mod buffers;
 mod captured;
 mod changed_weights;
 mod channel_norms;
+mod chats;
 mod checkpoint_exports;
 mod checkpoint_faults;
 mod checkpoint_imports;
@@ -77,6 +78,8 @@ mod command_endings;
 #[cfg(not(feature = "cuda"))]
 mod command_finetune;
 #[cfg(not(feature = "cuda"))]
+mod command_recipes;
+#[cfg(not(feature = "cuda"))]
 mod command_settings;
 #[cfg(not(feature = "cuda"))]
 mod command_tokens;
@@ -86,6 +89,7 @@ mod command_vision;
 mod command_vision_tuning;
 mod conv_nets;
 mod convolutions;
+mod datasets;
 mod decoders;
 mod distributed;
 mod distributed_faults;
@@ -142,6 +146,7 @@ mod stale_copies;
 mod stock_rules;
 mod sync_batch_norm;
 mod threads;
+mod token_rows;
 mod tokenizers;
 mod trainer;
 #[cfg(feature = "cuda")]

@@ -129,7 +129,7 @@ pub fn assert_exact(actual: &[f64], expected: &[f64]) {
 
 /// The result must be an error whose message has all of `words`.
 #[track_caller]
-pub fn assert_error<T>(result: candle_core::Result<T>, words: &[&str]) {
+pub fn assert_error<T>(result: Result<T, impl std::fmt::Display>, words: &[&str]) {
     let Err(error) = result else {
         panic!("expected an error with {words:?}")
     };

@@ -49,7 +49,7 @@ impl Case {
 }
 
 /// The text as it is, then with a byte-order mark and Windows' line ends in UTF-8 and in UTF-16.
-fn as_editors_save(text: &str) -> [Vec<u8>; 3] {
+pub fn as_editors_save(text: &str) -> [Vec<u8>; 3] {
     let marked = format!("\u{feff}{}", text.replace('\n', "\r\n"));
     [
         text.into(),
@@ -99,7 +99,10 @@ fn the_assistants_tokens_are_learned_up_to_its_end_token() -> Result<()> {
         (
             "turns",
             &cases["turns"].chats[1].line,
-            &[r#"{"z": "\u00e9\ud83d\ude00", "a": 1}<end>"#, "3<end>"],
+            &[
+                r#"{"z": "\u00e9\ud83d\ude00", "a": 15.008767101905619}<end>"#,
+                "3<end>",
+            ],
         ),
         (
             "brackets",
@@ -109,12 +112,12 @@ fn the_assistants_tokens_are_learned_up_to_its_end_token() -> Result<()> {
         (
             "thoughts",
             &cases["thoughts"].chats[0].line,
-            &["yes<end>", "()no <end>"],
+            &["(hm)b<end>"],
         ),
         (
             "thoughts",
-            &cases["thoughts"].chats[2].line,
-            &["yes<end>", "no <end>"],
+            &cases["thoughts"].chats[1].line,
+            &["b<end>", "d<end>"],
         ),
     ] {
         let folder = cases[name].folder()?;
@@ -152,13 +155,17 @@ fn a_file_of_chats_is_read_as_it_is_saved_and_a_bad_line_is_named() -> Result<()
         )
     };
     let short = chat("assistant", "\"b\"");
-    for bytes in as_editors_save(&format!("{short}\n\n{}\n{short}", long.line)) {
+    for bytes in as_editors_save(&format!(
+        "{short}\n\n{}{}",
+        long.line,
+        format!("\n{short}").repeat(18)
+    )) {
         std::fs::write(&file, bytes)?;
         let chats = template.read(&file, long.tokens.len() - 1)?;
-        assert_eq!(chats.documents.len(), 2);
-        assert_eq!(chats.too_long, [3]);
+        assert_eq!(chats.documents.len(), 19);
+        assert_eq!(Vec::from_iter(chats.too_long.numbers()), [3]);
         assert_eq!(chats.documents.longest(), template.encode(&short)?.0.len());
-        assert_eq!(template.read(&file, long.tokens.len())?.documents.len(), 3);
+        assert_eq!(template.read(&file, long.tokens.len())?.documents.len(), 20);
     }
     assert_eq!(
         template.encode(&chat("assistant", r#"[{"type": "text", "text": "b"}]"#))?,
@@ -180,8 +187,8 @@ fn a_file_of_chats_is_read_as_it_is_saved_and_a_bad_line_is_named() -> Result<()
         (short[..30].into(), "EOF"),
         (format!("[{short}]"), "no JSON object"),
         (
-            r#"{"conversations": []}"#.into(),
-            "missing field `messages`",
+            r#"{"question": "a"}"#.into(),
+            "the columns `question`, and a row needs `messages`",
         ),
         (r#"{"messages": [3]}"#.into(), "message 1 has the role"),
         (chat("gpt", "\"b\""), "message 2 has the role 'gpt'"),
@@ -192,22 +199,23 @@ fn a_file_of_chats_is_read_as_it_is_saved_and_a_bad_line_is_named() -> Result<()
             "template leaves out",
         ),
         (
-            chat("system", "\"b\""),
+            short.replace("é\"}, ", r#"é"}, {"role": "system", "content": "s"}, "#),
             "message 2 has the role system, which",
         ),
         (chat("assistant", "\"<mark>\""), "\"<mark>\" is token 400"),
         (chat("user", "\"b\""), "nothing to learn"),
-        (chat("tool", "\"b\""), "no tools here"),
-        ("x".repeat(17 << 20), "over 16 MiB"),
+        (short.replace("user", "tool"), "no tools here"),
     ] {
         std::fs::write(&file, format!("{short}\n\n{line}\n{short}\n"))?;
         assert_error(
             template.read(&file, 99),
-            &["line 3 of", "chats.jsonl", words],
+            &["row 3 of", "chats.jsonl", words],
         );
     }
     std::fs::write(&file, b"{\"messages\": \"\xe9\"}")?;
-    assert_error(template.read(&file, 99), &["line 1", "UTF-8"]);
+    assert_error(template.read(&file, 99), &["row 1", "UTF-8"]);
+    std::fs::write(&file, format!("{short}\n{}", "x".repeat(17 << 20)))?;
+    assert_error(template.read(&file, 99), &["line 2 has over 16 MiB"]);
     Ok(())
 }
 
@@ -257,6 +265,31 @@ fn a_tokenizer_is_read_as_editors_save_it_and_never_truncates() -> Result<()> {
         let tokenizer = Tokenizer::from_folder(&folder)?;
         assert_eq!(tokenizer.encode("b é b")?, [1, 0, 1]);
         assert_eq!(tokenizer.decode(&[0, 1])?, "é b");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_long_text_gets_the_tokens_that_it_has_as_a_whole() -> Result<()> {
+    let essay = include_str!("../../src/bin/candle-apex/common/text.txt");
+    // The middle has no space at which to cut.
+    let text = format!(
+        "{}{}{}",
+        essay.repeat(20),
+        "é😀123the".repeat(9000),
+        essay.repeat(9)
+    );
+    for file in ["bytes.json", "pieces.json"] {
+        let folder = tempfile::tempdir()?;
+        std::fs::copy(fixture(file), folder.path().join("tokenizer.json"))?;
+        let whole = tokenizers::Tokenizer::from_file(fixture(file)).map_err(anyhow::Error::msg)?;
+        let expected = whole
+            .encode_fast(text.as_str(), false)
+            .map_err(anyhow::Error::msg)?;
+        assert!(
+            Tokenizer::from_folder(&folder)?.encode(&text)? == expected.get_ids(),
+            "{file}"
+        );
     }
     Ok(())
 }

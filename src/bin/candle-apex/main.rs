@@ -18,7 +18,7 @@ use std::process::ExitCode;
 enum Subcommand {
     Train(train::Args),
     Pipeline(pipeline::Args),
-    Finetune(finetune::Args),
+    Finetune(Box<finetune::Args>),
     Vision(vision::Args),
     /// Prints what this machine has, runs kernels on each device, and says what to do about any
     /// problem.
@@ -33,7 +33,7 @@ fn main() -> Result<ExitCode> {
     match Subcommand::from_arg_matches(&matches)? {
         Subcommand::Train(args) => train::main(args, settings),
         Subcommand::Pipeline(args) => pipeline::main(args, settings),
-        Subcommand::Finetune(args) => finetune::main(args, settings),
+        Subcommand::Finetune(args) => finetune::main(*args, settings),
         Subcommand::Vision(args) => vision::main(args, settings),
         Subcommand::Doctor => Ok(doctor()),
     }

@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 const MAX_BYTES: u64 = 1 << 20;
 
 /// These flags are about one call of the command, and so are not among a run's settings.
-const NOT_SETTINGS: [&str; 3] = ["config", "help", "stop-after"];
+const NOT_SETTINGS: [&str; 4] = ["config", "help", "preview", "stop-after"];
 
 /// The command line's words, followed by those of the flags that only its `--config` file gives.
 pub fn with_config_file(command: &Command, mut words: Vec<OsString>) -> Result<Vec<OsString>> {

@@ -6,8 +6,6 @@ use super::disk::{self, AtomicFile, AtomicFolder};
 use super::tensor_file::{Infos, Metadata};
 use super::writer::{Writer, arrange, size_in_bytes};
 use super::{NameTest, Rename, Tie};
-use crate::device::check;
-use crate::kernels::runtime::bytes;
 use crate::param::MixedVarMap;
 use crate::state::Layout;
 use candle_core::{DType, Result, Tensor, bail};
@@ -15,7 +13,7 @@ use serde_json::json;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::Path;
-use weights::Weights;
+pub(crate) use weights::Weights;
 
 const SINGLE_FILE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
@@ -23,8 +21,8 @@ const INDEX: &str = "model.safetensors.index.json";
 /// Writes a model's weights as plain safetensors, which `candle_nn::VarBuilder`, Python's
 /// safetensors and transformers load.
 ///
-/// Values come from the f32 masters, and are rounded once. A quantized weight is expanded, and an
-/// adapter is merged into its weight.
+/// Values come from the f32 masters, and are rounded once. An adapter is merged into its weight.
+/// A quantized weight gets the values of the file that it was imported from, or else is expanded.
 ///
 /// In a job, all ranks call it, and rank 0 fetches one weight at a time. If every rank has the
 /// whole model and its masters, one rank may call it alone.
@@ -326,18 +324,8 @@ impl<'a> Export<'a> {
 
     /// The weight `name` as the file is to have it.
     fn converted(&self, name: &str, weights: &Weights) -> Result<Tensor> {
-        let value = weights.value(name)?;
-        let mut tensor = value.tensor;
+        let mut tensor = weights.value_for(name, self.dtype)?;
         if !tensor.dtype().is_int() {
-            // f8e4m3 has no infinity.
-            let allow_infinity = value.may_be_infinite && self.dtype != DType::F8E4M3;
-            check_finite(name, &tensor, allow_infinity)?;
-            if check::too_large(&tensor, self.dtype)?.is_some() {
-                bail!(
-                    "Export: {name:?} has values too large for {}; use a wider dtype",
-                    self.dtype.as_str()
-                );
-            }
             tensor = tensor.to_dtype(self.dtype)?;
         }
         if self.is_transposed(name) {
@@ -345,23 +333,6 @@ impl<'a> Export<'a> {
         }
         Ok(tensor)
     }
-}
-
-/// Refuses the f32 `weight` of a run that has diverged, which must not replace a good export.
-fn check_finite(name: &str, weight: &Tensor, allow_infinity: bool) -> Result<()> {
-    bytes::read(weight, &mut |piece| {
-        let (elements, _) = piece.as_chunks();
-        for &element in elements {
-            let value = f32::from_le_bytes(element);
-            if value.is_nan() || (value.is_infinite() && !allow_infinity) {
-                bail!(
-                    "Export: {name:?} has the value {value}, so nothing was written; if the run \
-                     has diverged, load an earlier checkpoint and export that"
-                );
-            }
-        }
-        Ok(())
-    })
 }
 
 fn infos_of(entries: &[Entry]) -> Result<Infos> {

@@ -1,5 +1,7 @@
 //! Gives an export a model's full weights one at a time, from whichever ranks hold their shards.
 
+use crate::device::check;
+use crate::kernels::runtime::bytes;
 use crate::param::{Coordinator, MixedVarMap, OneProcess, Parameter, Role, merge};
 use crate::state::{Deferred, Layout, Saver};
 use candle_core::{DType, Device, Error, Result, Tensor, bail};
@@ -29,13 +31,6 @@ struct AdapterNames {
     b: String,
     /// The bits of an f64, which a trip through JSON could otherwise round.
     scale_bits: u64,
-}
-
-/// The value of one weight on the host, with its adapter merged.
-pub struct Value {
-    /// In f32, or for integers in their own dtype.
-    pub tensor: Tensor,
-    pub may_be_infinite: bool,
 }
 
 impl Weights {
@@ -83,7 +78,9 @@ impl Weights {
         Ok(weight.layout.clone())
     }
 
-    pub fn value(&self, name: &str) -> Result<Value> {
+    /// A weight on the host with its adapter merged: in f32, or for integers in their own dtype. It
+    /// is refused unless `dtype` can hold it.
+    pub fn value_for(&self, name: &str, dtype: DType) -> Result<Tensor> {
         let tensor = self.fetch(name)?;
         let mut may_be_infinite = false;
         if let Some(json) = self.gathered.values.get(name) {
@@ -95,15 +92,39 @@ impl Weights {
                 merge(&tensor, &a, &b, f64::from_bits(adapter.scale_bits))?;
             }
         }
-        Ok(Value {
-            tensor,
-            may_be_infinite,
-        })
+        if !tensor.dtype().is_int() {
+            // f8e4m3 has no infinity.
+            check_finite(name, &tensor, may_be_infinite && dtype != DType::F8E4M3)?;
+            if check::too_large(&tensor, dtype)?.is_some() {
+                bail!(
+                    "Export: {name:?} has values too large for {}; use a wider dtype",
+                    dtype.as_str()
+                );
+            }
+        }
+        Ok(tensor)
     }
 
     fn fetch(&self, name: &str) -> Result<Tensor> {
         self.gathered.fetch(name)?.to_device(&Device::Cpu)
     }
+}
+
+/// Refuses the f32 `weight` of a run that has diverged, which must not replace a good export.
+fn check_finite(name: &str, weight: &Tensor, allow_infinity: bool) -> Result<()> {
+    bytes::read(weight, &mut |piece| {
+        let (elements, _) = piece.as_chunks();
+        for &element in elements {
+            let value = f32::from_le_bytes(element);
+            if value.is_nan() || (value.is_infinite() && !allow_infinity) {
+                bail!(
+                    "Export: {name:?} has the value {value}, so nothing was written; if the run \
+                     has diverged, load an earlier checkpoint and export that"
+                );
+            }
+        }
+        Ok(())
+    })
 }
 
 /// The job, if this rank needs others for a weight or a master. Otherwise it exports alone.
@@ -143,7 +164,7 @@ fn offer(saver: &mut Saver, parameter: &Arc<Parameter>) {
     let owner = parameter.clone();
     let deferred = Deferred {
         layout: Layout { dtype, shape },
-        fetch: Box::new(move || owner.exact_part()),
+        fetch: Box::new(move || owner.exported_part()),
     };
     saver.deferred.insert(parameter.name.clone(), deferred);
     if !shard.is_whole() {

@@ -45,12 +45,13 @@ impl Catalog {
                     catalog.dropped.insert(name.clone());
                     continue;
                 };
+                let canonical = catalog.canonical_name(&renamed).to_owned();
                 let source = Source {
+                    min_rows: import.grown.get(&canonical).copied().unwrap_or(0),
                     file: file.clone(),
                     name: name.clone(),
                     transposed: import.transpose.as_ref().is_some_and(|test| test(&renamed)),
                 };
-                let canonical = catalog.canonical_name(&renamed).to_owned();
                 catalog.sources.entry(canonical).or_default().push(source);
             }
         }

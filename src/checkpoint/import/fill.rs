@@ -16,7 +16,7 @@ use crate::state::{Shard, version};
 use candle_core::{DType, Error, Result, Tensor, bail};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::mpsc;
+use std::sync::{Arc, PoisonError, mpsc};
 use std::thread::{self, JoinHandle};
 
 /// Each thread waits in turn for the file and for the GPU, so it takes this many to keep both busy.
@@ -114,8 +114,14 @@ impl Filler {
             let Some(source) = catalog.source_of(&parameter.name) else {
                 continue;
             };
-            if parameter.quantized().is_some() {
+            if let Some(quantized) = parameter.quantized() {
                 parameter.set_value(&self.read_to_quantize(source, parameter)?)?;
+                let source = source.clone();
+                let mut original = quantized
+                    .original
+                    .lock()
+                    .unwrap_or_else(PoisonError::into_inner);
+                *original = Some(Arc::new(move || source.read_for_parameter()));
             } else if source.raw_layout() == Some(parameter.full_layout()) {
                 parameter.version.mark_written(version::now());
                 read_in_place.push(parameter);
@@ -238,6 +244,7 @@ mod tests {
                 file: WeightFile::open(file.path())?.into(),
                 name: "w".into(),
                 transposed: false,
+                min_rows: 0,
             },
             shard: Shard::new(&[4, 5], Some(columns)).narrow(&(3..12)),
             target: Tensor::zeros((3, 3), DType::F32, &Device::Cpu)?,

@@ -20,6 +20,7 @@ use candle_core::{DType, Result, bail};
 use catalog::Catalog;
 use fill::Filler;
 use safetensors::Dtype;
+use std::collections::BTreeMap;
 use std::path::Path;
 
 /// Loads pretrained weights into a model, from a safetensors file, PyTorch's `.bin`, or a Hugging
@@ -47,6 +48,8 @@ pub struct Import<'a> {
     rename: Option<Rename<'a>>,
     transpose: Option<NameTest<'a>>,
     ties: Vec<Tie>,
+    /// The tables that may grow, each with the number of rows that it is to have.
+    grown: BTreeMap<String, usize>,
     partial: bool,
 }
 
@@ -78,6 +81,14 @@ impl<'a> Import<'a> {
             alias: alias.into(),
             name: name.into(),
         });
+        self
+    }
+
+    /// Lets the model's table `name` have `rows` where the file's has fewer, as after new tokens
+    /// were added. Each new row starts as the mean of the file's, so its token starts out unlikely.
+    #[must_use]
+    pub fn grow_rows(mut self, name: &str, rows: usize) -> Self {
+        self.grown.insert(name.into(), rows);
         self
     }
 

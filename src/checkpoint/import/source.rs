@@ -16,11 +16,21 @@ pub struct Source {
     pub name: String,
     /// Whether the model has the transpose of the file's matrix.
     pub transposed: bool,
+    /// A matrix that has fewer rows gets more.
+    pub min_rows: usize,
 }
 
 impl Source {
     fn info(&self) -> &TensorInfo {
         &self.file.tensors()[&self.name]
+    }
+
+    /// The number of rows that the model's matrix has more than the file's.
+    fn added_rows(&self) -> usize {
+        match self.info().shape[..] {
+            [rows, _] if rows > 0 && !self.transposed => self.min_rows.saturating_sub(rows),
+            _ => 0,
+        }
     }
 
     pub fn is_8_bit_float(&self) -> bool {
@@ -29,7 +39,7 @@ impl Source {
 
     /// The layout of a tensor that can take the file's bytes as they are, if there is one.
     pub fn raw_layout(&self) -> Option<Layout> {
-        if self.transposed || !self.file.is_contiguous(&self.name) {
+        if self.transposed || self.added_rows() > 0 || !self.file.is_contiguous(&self.name) {
             return None;
         }
         let dtype = self.stored_dtype()?;
@@ -119,6 +129,9 @@ impl Source {
             }
             shape.reverse();
         }
+        if self.added_rows() > 0 {
+            shape[0] = self.min_rows;
+        }
         if shape != wanted_shape {
             return Some(format!(
                 "{name:?} has shape {shape:?} there but {wanted_shape:?} here"
@@ -140,6 +153,13 @@ impl Source {
         };
         if self.transposed {
             return values.t()?.contiguous();
+        }
+        if self.added_rows() > 0 {
+            let mean = values.to_dtype(DType::F32)?.mean_keepdim(0)?;
+            let new_rows = mean
+                .to_dtype(values.dtype())?
+                .repeat((self.added_rows(), 1))?;
+            return Tensor::cat(&[values, new_rows], 0);
         }
         Ok(values)
     }

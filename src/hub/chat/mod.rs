@@ -1,26 +1,28 @@
 //! Turns chats into tokens, with a model's own chat template.
 
-mod answers;
-mod conversation;
-mod file;
+pub(super) mod conversation;
+mod endings;
 mod jinja;
+mod renderer;
+mod spelling;
 mod tojson;
+mod transcript;
+mod turn;
+pub(super) mod values;
 
-pub use file::Chats;
-
-use super::text::read_text;
-use super::tokenizer::{Settings, SpannedToken, Tokenizer};
+use super::document::{Document, Encoded, Limit};
+use super::files::Files;
+use super::tokenizer::{SpannedToken, Tokenizer};
 use candle_core::{Error, Result, bail};
 use conversation::Conversation;
-use minijinja::{Environment, Value};
+use endings::Endings;
+use renderer::Renderer;
+use spelling::ReasoningPlace;
+use std::collections::BTreeSet;
 use std::path::Path;
 
-/// The names under which transformers keeps a model's templates.
-const DEFAULT_TEMPLATE: &str = "default";
-const TOOL_TEMPLATE: &str = "tool_use";
-
-/// A model's chat template and tokenizer, which give the tokens of transformers'
-/// `apply_chat_template`.
+/// A model's chat template and tokenizer, which give each answer the tokens that it has in
+/// generation.
 ///
 /// A chat is the text of a JSON object with `messages`, and optionally `tools` and
 /// `chat_template_kwargs`.
@@ -36,191 +38,170 @@ const TOOL_TEMPLATE: &str = "tool_use";
 /// ```
 pub struct ChatTemplate {
     tokenizer: Tokenizer,
-    environment: Environment<'static>,
-    /// The model's number of tokens, if the folder has its config.
-    vocabulary: Option<u64>,
-}
-
-struct EncodedChat {
-    tokens: Vec<u32>,
-    /// For each token, whether the loss covers it.
-    learned: Vec<bool>,
+    renderer: Renderer,
+    endings: Endings,
+    reasoning_place: ReasoningPlace,
 }
 
 impl ChatTemplate {
     /// Reads the folder's `chat_template.jinja`, or else the template in `tokenizer_config.json`.
     pub fn from_folder(folder: impl AsRef<Path>) -> Result<Self> {
         let folder = folder.as_ref();
-        let tokenizer = Tokenizer::from_folder(folder)?;
-        let unusable = |cause| {
-            Error::Msg(format!(
-                "the chat template in {} is not usable: {cause}",
-                folder.display()
-            ))
+        let files =
+            Files::read(folder, Tokenizer::FILES).map_err(|cause| unusable(folder, cause))?;
+        let tokenizer = Tokenizer::from_files(&files)?;
+        let fix = "there is none; use the model's instruction-tuned version, or add a \
+                   chat_template.jinja";
+        Self::from_files(&files, &tokenizer)?.ok_or_else(|| unusable(folder, fix.into()))
+    }
+
+    /// Returns `None` if the model has no template.
+    pub(super) fn from_files(files: &Files, tokenizer: &Tokenizer) -> Result<Option<Self>> {
+        let renderer = Renderer::read(files).map_err(|cause| unusable(&files.folder, cause))?;
+        let Some(renderer) = renderer else {
+            return Ok(None);
         };
-        let settings = Settings::read(folder).map_err(unusable)?;
-        let environment = load_environment(folder, &settings).map_err(unusable)?;
-        Ok(Self {
-            tokenizer,
-            environment,
-            vocabulary: settings.vocabulary,
-        })
+        Ok(Some(Self {
+            tokenizer: tokenizer.clone(),
+            endings: Endings::of(&renderer, tokenizer)?,
+            reasoning_place: ReasoningPlace::of(&renderer)?,
+            renderer,
+        }))
     }
 
     /// The tokens of a chat, and for each token whether it is to be learned.
     ///
     /// The assistant's answers are learned, each with the token that ends it, unless the message
-    /// has a `weight` of 0. It is an error if the chat has nothing to learn, or if the template
-    /// leaves a message out.
+    /// has a `weight` of 0. It is an error if the chat has nothing to learn, if the template leaves
+    /// any of it out, or if it needs [several documents](Self::encode_all).
     pub fn encode(&self, chat: &str) -> Result<(Vec<u32>, Vec<bool>)> {
-        let encoded = self.encode_up_to(chat, usize::MAX)?;
-        let encoded = encoded.expect("no chat is longer than the largest usize");
-        Ok((encoded.tokens, encoded.learned))
+        let mut documents = self.encode_all(chat)?;
+        if documents.len() != 1 {
+            bail!(
+                "the template writes the chat's earlier answers differently once others follow, so \
+                 it makes {} documents; call `encode_all`",
+                documents.len()
+            );
+        }
+        Ok(documents.remove(0))
     }
 
-    /// Returns `None` for a chat of more than `max_tokens`, before the slow search for its answers.
-    fn encode_up_to(&self, chat: &str, max_tokens: usize) -> Result<Option<EncodedChat>> {
-        let chat = Conversation::parse(chat)?;
-        let text = self.render(&chat, &chat.messages)?;
-        let tokens = self.tokenizer.encode_with_spans(&text)?;
-        if tokens.len() > max_tokens {
-            return Ok(None);
+    /// [`encode`](Self::encode) for any chat. Where the template rewrites history, as by dropping
+    /// earlier reasoning, a turn starts a new document. Each answer is learned in exactly one.
+    pub fn encode_all(&self, chat: &str) -> Result<Vec<(Vec<u32>, Vec<bool>)>> {
+        let encoded = self.encode_chat(&Conversation::parse(chat)?, Limit::NONE)?;
+        if let Some(omission) = encoded.omissions.first() {
+            bail!(
+                "the model's chat template leaves out {omission}; remove it, or use another model"
+            );
         }
-        self.check_vocabulary(&tokens, &text)?;
-        self.check_nothing_is_dropped(&chat, &text)?;
-
-        let mut answers = Vec::new();
-        for index in chat.learned_messages() {
-            answers.push(self.span_of_answer(&chat, index, &text)?);
-        }
-        let mut learned = Vec::new();
-        for SpannedToken { span, .. } in &tokens {
-            let is_in_an_answer = answers
-                .iter()
-                .any(|answer| span.start < answer.end && answer.start < span.end);
-            learned.push(is_in_an_answer);
-        }
-        // The first token is never a target, since no token comes before it.
-        if !learned.iter().skip(1).any(|&is_learned| is_learned) {
-            bail!("the chat has nothing to learn; it needs a message with the role \"assistant\"");
-        }
-        let tokens = tokens.iter().map(|token| token.id).collect();
-        Ok(Some(EncodedChat { tokens, learned }))
-    }
-
-    fn check_vocabulary(&self, tokens: &[SpannedToken], text: &str) -> Result<()> {
-        let Some(vocabulary) = self.vocabulary else {
-            return Ok(());
-        };
-        for SpannedToken { id, span } in tokens {
-            if u64::from(*id) >= vocabulary {
-                bail!(
-                    "{:?} is token {id}, past the model's vocabulary of {vocabulary}; leave it \
-                     out, or use the model's own tokenizer",
-                    text.get(span.clone()).unwrap_or_default()
-                );
-            }
-        }
-        Ok(())
+        let documents = encoded.documents.into_iter();
+        Ok(documents
+            .map(|document| (document.tokens, document.learned))
+            .collect())
     }
 
     /// The tokens of a chat, followed by those that open the assistant's next message.
     pub fn prompt(&self, chat: &str) -> Result<Vec<u32>> {
         let chat = Conversation::parse(chat)?;
-        let text = self.render_prompt(&chat, &chat.messages)?;
+        let (chat, _) = spelling::spell(&self.renderer, self.reasoning_place, &chat)?;
+        let text = self.renderer.render_prompt(&chat, &chat.messages)?;
         self.tokenizer.encode(&text)
     }
 
-    /// The text of `messages`, with the tools and the template variables of `chat`.
-    fn render(&self, chat: &Conversation, messages: &[Value]) -> Result<String> {
-        self.apply(chat, messages, false)
+    /// The tokens that end an answer. Generation must stop at each of them.
+    pub fn turn_ends(&self) -> Vec<u32> {
+        let texts = self.endings.last.iter().chain(&self.endings.inner);
+        let mut tokens = Vec::from_iter(texts.filter_map(|text| self.tokenizer.token_of(text)));
+        tokens.dedup();
+        tokens
     }
 
-    /// Like `render`, followed by the text that opens the assistant's next message.
-    fn render_prompt(&self, chat: &Conversation, messages: &[Value]) -> Result<String> {
-        self.apply(chat, messages, true)
-    }
-
-    fn apply(
-        &self,
-        chat: &Conversation,
-        messages: &[Value],
-        add_generation_prompt: bool,
-    ) -> Result<String> {
-        let mut variables = Vec::new();
-        for (name, value) in chat.chat_template_kwargs.iter().flatten() {
-            variables.push((name.as_str(), value.clone()));
+    /// The special tokens that the template writes, in rising order. A base model has not been
+    /// trained on most of them.
+    pub fn special_tokens(&self) -> Vec<u32> {
+        let mut tokens = BTreeSet::from_iter(self.turn_ends());
+        for (token, text) in self.tokenizer.markers() {
+            if self.renderer.mentions(text) && self.tokenizer.check_vocabulary(&[token]).is_ok() {
+                tokens.insert(token);
+            }
         }
-        // These come last, so that the chat's own variables cannot replace them.
-        variables.extend([
-            ("messages", Value::from(messages.to_vec())),
-            ("tools", chat.tools.clone().into()),
-            ("documents", ().into()),
-            ("add_generation_prompt", add_generation_prompt.into()),
-        ]);
+        tokens.into_iter().collect()
+    }
 
-        let refused = |cause| Error::Msg(format!("the model's chat template refuses it: {cause}"));
-        let template = match self.environment.get_template(TOOL_TEMPLATE) {
-            Ok(template) if chat.tools.is_some() => Ok(template),
-            _ => self.environment.get_template(DEFAULT_TEMPLATE),
-        };
-        let template = template.map_err(refused)?;
-        template
-            .render(Value::from_pairs(variables))
-            .map_err(refused)
+    pub(super) fn tokenizer(&self) -> &Tokenizer {
+        &self.tokenizer
     }
-}
 
-fn load_environment(
-    folder: &Path,
-    settings: &Settings,
-) -> tokenizers::Result<Environment<'static>> {
-    let mut templates = templates_in_files(folder)?;
-    if templates.is_empty() {
-        templates = templates_in_config(&settings.config["chat_template"]);
+    /// The name and the source of each template.
+    pub(crate) fn sources(&self) -> &[(String, String)] {
+        &self.renderer.sources
     }
-    if !templates.iter().any(|(name, _)| name == DEFAULT_TEMPLATE) {
-        return Err(
-            "there is none; use the model's instruction-tuned version, or add a \
-             chat_template.jinja"
-                .into(),
-        );
-    }
-    let mut environment = jinja::environment(templates)?;
-    for (name, token) in settings.named_tokens() {
-        environment.add_global(name.to_owned(), token.content);
-    }
-    Ok(environment)
-}
 
-/// The name and the source of each template that has a file of its own.
-fn templates_in_files(folder: &Path) -> tokenizers::Result<Vec<(String, String)>> {
-    let mut templates = Vec::new();
-    for (name, file) in [
-        (DEFAULT_TEMPLATE, "chat_template.jinja"),
-        (TOOL_TEMPLATE, "additional_chat_templates/tool_use.jinja"),
-    ] {
-        if let Some(source) = read_text(folder, file)? {
-            templates.push((name.into(), source));
+    pub(super) fn encode_chat(&self, chat: &Conversation, limit: Limit) -> Result<Encoded> {
+        if chat.learned.is_empty() {
+            bail!("the chat has nothing to learn; it needs a message with the role \"assistant\"");
         }
-    }
-    Ok(templates)
-}
-
-/// The config's `chat_template` is either one source, or a list of named sources.
-fn templates_in_config(chat_template: &serde_json::Value) -> Vec<(String, String)> {
-    if let Some(source) = chat_template.as_str() {
-        return vec![(DEFAULT_TEMPLATE.into(), source.into())];
-    }
-    let mut templates = Vec::new();
-    for entry in chat_template.as_array().into_iter().flatten() {
-        if let Some(name) = entry["name"].as_str()
-            && let Some(source) = entry["template"].as_str()
+        let (chat, whole_text) = spelling::spell(&self.renderer, self.reasoning_place, chat)?;
+        // A chat that is far too long is left out before the search for its answers.
+        const LONG_TOKEN_BYTES: usize = 16;
+        let max_tokens = limit.max_tokens;
+        if !limit.cuts
+            && whole_text.len() / LONG_TOKEN_BYTES > max_tokens
+            && self.tokenizer.encode_start(&whole_text, max_tokens)?.len() > max_tokens
         {
-            templates.push((name.into(), source.into()));
+            return Ok(Encoded::too_long());
         }
+        spelling::check_roles(&self.renderer, &chat)?;
+
+        let mut encoded = Encoded::default();
+        let mut previous_text = String::new();
+        let mut tokens = Vec::new();
+        self.transcripts(&chat, &whole_text, |transcript| {
+            let shared = turn::common_prefix_len(&previous_text, &transcript.text);
+            self.retokenize(&mut tokens, &transcript.text, shared, max_tokens)?;
+            let document = Document::from_spans(&tokens, &transcript.learned);
+            previous_text = transcript.text;
+            encoded.omissions.extend(transcript.omissions);
+            Ok(encoded.push(document, limit))
+        })?;
+        Ok(encoded)
     }
-    templates
+
+    /// Turns the `tokens` of one text into those of another `text`, whose first `shared` bytes are
+    /// the same. No token reaches across a marker, so those before the last shared marker stay.
+    fn retokenize(
+        &self,
+        tokens: &mut Vec<SpannedToken>,
+        text: &str,
+        shared: usize,
+        enough: usize,
+    ) -> Result<()> {
+        let is_shared_marker =
+            |token: &SpannedToken| token.span.end < shared && self.tokenizer.is_marker(token.id);
+        let kept = tokens.iter().rposition(is_shared_marker).unwrap_or(0);
+        let offset = if kept == 0 {
+            0
+        } else {
+            tokens[kept].span.start
+        };
+        tokens.truncate(kept);
+        for token in self
+            .tokenizer
+            .encode_start(&text[offset..], enough.saturating_sub(kept))?
+        {
+            let span = token.span.start + offset..token.span.end + offset;
+            tokens.push(SpannedToken { span, ..token });
+        }
+        Ok(())
+    }
+}
+
+fn unusable(folder: &Path, cause: tokenizers::Error) -> Error {
+    Error::Msg(format!(
+        "the chat template in {} is not usable: {cause}",
+        folder.display()
+    ))
 }
 
 impl std::fmt::Debug for ChatTemplate {

@@ -15,6 +15,11 @@ pub fn to_json(value: &Value, options: Kwargs) -> Result<String, Error> {
     Style::from_options(&options)?.write(value, 0)
 }
 
+/// The text that `json.dumps` gives with its default separators.
+pub fn dumps(value: &Value) -> Result<String, Error> {
+    to_json(value, std::iter::empty::<(String, Value)>().collect())
+}
+
 struct Style {
     indent: Option<usize>,
     item_separator: String,

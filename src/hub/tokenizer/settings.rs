@@ -1,9 +1,8 @@
 //! A tokenizer's settings beside its vocabulary: its class, and the tokens that are never split.
 
-use crate::hub::text::read_object;
+use crate::hub::files::{CONFIG, Files, TOKENIZER, TOKENIZER_CONFIG};
 use serde_json::{Map, Value};
 use std::collections::BTreeMap;
-use std::path::Path;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::pre_tokenizers::metaspace::PrependScheme;
 use tokenizers::{AddedToken, Result, Tokenizer};
@@ -31,12 +30,11 @@ impl Class {
     }
 
     /// Guesses the class of a folder whose configs name none.
-    fn from_files(folder: &Path) -> Self {
-        let has = |file: &str| folder.join(file).exists();
-        if has("tokenizer.json") {
+    fn from_files(files: &Files) -> Self {
+        if files.has(TOKENIZER) {
             return Self::Other(String::new());
         }
-        if has("vocab.json") {
+        if files.has("vocab.json") {
             Self::Gpt2
         } else {
             Self::Llama
@@ -69,8 +67,6 @@ pub struct Settings {
     /// `tokenizer_config.json`, merged with `special_tokens_map.json` and the class's defaults.
     pub config: Value,
     pub class: Class,
-    /// Whether transformers 5 splits a text as the class does, and not as `tokenizer.json` says.
-    pub follows_class: bool,
     /// The model's number of tokens, if the folder has its config.
     pub vocabulary: Option<u64>,
     /// The tokens that the files add to the vocabulary, by their ids.
@@ -78,26 +74,24 @@ pub struct Settings {
 }
 
 impl Settings {
-    pub fn read(folder: &Path) -> Result<Self> {
-        let mut config = read_object(folder, "tokenizer_config.json")?;
-        let model_config = read_object(folder, "config.json")?;
+    pub fn read(files: &Files) -> Result<Self> {
+        let mut config = files.object(TOKENIZER_CONFIG)?;
+        let model_config = files.object(CONFIG)?;
 
         let model_type = model_config["model_type"].as_str();
         let class_name = config["tokenizer_class"]
             .as_str()
             .or(model_config["tokenizer_class"].as_str());
-        let follows_class =
-            class_name.is_some() && matches!(model_type, None | Some("llama" | "gpt2"));
         let class = match class_name.or(model_type) {
             Some(name) => Class::from_name(name),
-            None => Class::from_files(folder),
+            None => Class::from_files(files),
         };
 
         // transformers reads `special_tokens_map.json` and `added_tokens.json` only if the config
         // does not list the added tokens itself.
         let listed_tokens = config["added_tokens_decoder"].as_object().cloned();
         if listed_tokens.is_none() {
-            let special_tokens = read_object(folder, "special_tokens_map.json")?;
+            let special_tokens = files.object("special_tokens_map.json")?;
             for (key, token) in entries(&special_tokens) {
                 config[key] = token.clone();
             }
@@ -111,18 +105,17 @@ impl Settings {
         let mut settings = Self {
             config,
             class,
-            follows_class,
             vocabulary: model_config["vocab_size"].as_u64(),
             added_tokens: BTreeMap::new(),
         };
         settings.added_tokens = match listed_tokens {
             Some(listed_tokens) => parse_added_tokens(&listed_tokens)?,
-            None => read_added_tokens(folder, &settings.special_tokens())?,
+            None => read_added_tokens(files, &settings.special_tokens())?,
         };
         Ok(settings)
     }
 
-    fn flag(&self, key: &str) -> Option<bool> {
+    pub fn flag(&self, key: &str) -> Option<bool> {
         self.config[key].as_bool()
     }
 
@@ -167,6 +160,11 @@ impl Settings {
             position.unwrap_or(ORDER.len())
         });
         tokens
+    }
+
+    /// The text of the token that has a `key` such as `eos_token`.
+    pub fn named_token(&self, key: &str) -> Option<String> {
+        Some(parse_token(&self.config[key], true)?.content)
     }
 
     /// The named tokens, followed by the special tokens that have no key.
@@ -246,10 +244,10 @@ fn parse_added_tokens(listed: &Map<String, Value>) -> Result<BTreeMap<u32, Added
 
 /// Reads the older `added_tokens.json`, which maps texts to ids.
 fn read_added_tokens(
-    folder: &Path,
+    files: &Files,
     special_tokens: &[AddedToken],
 ) -> Result<BTreeMap<u32, AddedToken>> {
-    let object = read_object(folder, "added_tokens.json")?;
+    let object = files.object("added_tokens.json")?;
     let ids: BTreeMap<String, u32> =
         serde_json::from_value(object).map_err(|cause| format!("added_tokens.json: {cause}"))?;
     let mut tokens = BTreeMap::new();

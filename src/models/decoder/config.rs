@@ -14,27 +14,27 @@ pub const EMBEDDINGS_WEIGHT: &str = "model.embed_tokens.weight";
 /// from a [`LlamaConfig`].
 #[derive(Clone, Debug, PartialEq)]
 pub struct DecoderConfig {
-    pub(super) sizes: LlamaConfig,
+    pub(crate) sizes: LlamaConfig,
     /// The token whose embedding gets no gradient from a lookup.
-    pub(super) pad_token: Option<usize>,
+    pub(crate) pad_token: Option<usize>,
     /// Whether the embeddings are multiplied by the square root of the width.
-    pub(super) scales_embeddings: bool,
-    pub(super) norm_weight: NormWeight,
-    pub(super) norm_placement: NormPlacement,
+    pub(crate) scales_embeddings: bool,
+    pub(crate) norm_weight: NormWeight,
+    pub(crate) norm_placement: NormPlacement,
     /// Whether each head of the queries and the keys is normalized before rope.
-    pub(super) has_qk_norms: bool,
-    pub(super) frequencies: PerLayerType<Frequencies>,
+    pub(crate) has_qk_norms: bool,
+    pub(crate) frequencies: PerLayerType<Frequencies>,
     /// Each layer's sliding window. A layer past the end of the list has none.
-    pub(super) windows: Vec<Option<usize>>,
+    pub(crate) windows: Vec<Option<usize>>,
     /// The factor of the attention scores, if it is not `1/√head_size`.
-    pub(super) attention_scale: Option<f64>,
+    pub(crate) attention_scale: Option<f64>,
     /// The soft cap on the attention scores.
-    pub(super) attention_cap: Option<f64>,
-    pub(super) attention_dropout: f32,
-    pub(super) activation: Activation,
-    pub(super) biases: Biases,
+    pub(crate) attention_cap: Option<f64>,
+    pub(crate) attention_dropout: f32,
+    pub(crate) activation: Activation,
+    pub(crate) biases: Biases,
     /// The soft cap on the logits.
-    pub(super) logit_cap: Option<f64>,
+    pub(crate) logit_cap: Option<f64>,
 }
 
 /// What an RMSNorm multiplies by.
@@ -136,7 +136,7 @@ impl DecoderConfig {
     }
 
     /// The sliding window of the block with this index, if it has one.
-    pub(super) fn window(&self, layer: usize) -> Option<usize> {
+    pub(crate) fn window(&self, layer: usize) -> Option<usize> {
         self.windows.get(layer).copied().flatten()
     }
 

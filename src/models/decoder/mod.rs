@@ -2,14 +2,14 @@
 
 mod attention;
 mod block;
-mod config;
+pub(crate) mod config;
 mod embedding;
 mod generate;
 mod head;
 mod json;
 mod norm;
 mod parts;
-mod rope;
+pub(crate) mod rope;
 mod sizes;
 
 pub use config::DecoderConfig;

@@ -66,7 +66,7 @@ impl Frequencies {
     }
 
     /// The frequency of the pair `index` of a head's `pairs`, in radians a token.
-    fn frequency(&self, index: f64, pairs: f64) -> f64 {
+    pub fn frequency(&self, index: f64, pairs: f64) -> f64 {
         let plain = self.theta.powf(-index / pairs);
         let share = match self.scaling {
             Scaling::Linear => 1.0,

@@ -66,7 +66,7 @@ impl LowRank {
         let mut total_rank = 0;
         let mut has_gaps = false;
         for adapter in adapters {
-            let Some(Adapter { a, b, rules }) = adapter else {
+            let Some(Adapter { a, b, rules, .. }) = adapter else {
                 branches.push(None);
                 continue;
             };

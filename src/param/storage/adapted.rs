@@ -14,10 +14,20 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError, Weak};
 
+pub type TokenChoice = Arc<dyn Fn(&str) -> Option<Vec<u32>> + Send + Sync>;
+
+/// Reads a weight from its pretrained model's file again.
+pub type Reread = Arc<dyn Fn() -> Result<Tensor> + Send + Sync>;
+
+/// The name of the trained changes to a table's rows, after the name of its layer.
+pub const TOKEN_ROWS_SUFFIX: &str = ".token_rows.change";
+
 /// The settings that the adapters of one map share.
 pub struct AdapterRules {
     /// Chooses the layers to adapt. A layer's name is its weight's without `.weight`.
     pub targets: NameTest,
+    /// Gives the tokens whose rows are trained in a layer's table, if any are.
+    pub token_rows: Option<TokenChoice>,
     pub rank: usize,
     pub scale: f64,
     pub dropout: f32,
@@ -37,6 +47,7 @@ impl AdapterRules {
     pub fn new(targets: NameTest, rank: usize, scale: f64, dropout: f32) -> Self {
         Self {
             targets,
+            token_rows: None,
             rank,
             scale,
             dropout,
@@ -75,6 +86,15 @@ pub struct Adapter {
     /// Of shape `[out, rank]`.
     pub b: Arc<Parameter>,
     pub rules: Arc<AdapterRules>,
+    pub token_rows: Option<TokenRows>,
+}
+
+/// Makes an adapter train a few rows of a table. Row `i` of its `a` is the change to the row of
+/// `tokens[i]`, and its `b` is frozen, with a 1 where it selects such a row.
+pub struct TokenRows {
+    pub tokens: Vec<u32>,
+    /// The frozen table, as a tensor that ops read without looking for an adapter.
+    pub table: Tensor,
 }
 
 pub struct Quantized {
@@ -82,6 +102,30 @@ pub struct Quantized {
     pub weight: Nf4,
     /// The parameter that owns the scales.
     pub absmax: Arc<Parameter>,
+    /// The values that were quantized, if they came from a file.
+    pub original: Mutex<Option<Reread>>,
+}
+
+impl Quantized {
+    /// The file's values in f32, if the weight is still what they quantize to.
+    pub fn original_value(&self) -> Result<Option<Tensor>> {
+        let reread = self
+            .original
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .clone();
+        let Some(reread) = reread else {
+            return Ok(None);
+        };
+        let values = reread()?;
+        let again = nf4::quantize(&values.to_device(self.weight.codes.device())?)?;
+        let codes = |weight: &Nf4| weight.codes.flatten_all()?.to_vec1::<u8>();
+        let scales = |weight: &Nf4| weight.absmax.flatten_all()?.to_vec1::<f32>();
+        if codes(&again)? != codes(&self.weight)? || scales(&again)? != scales(&self.weight)? {
+            return Ok(None);
+        }
+        Ok(Some(values.to_dtype(DType::F32)?))
+    }
 }
 
 pub struct Adapted {
@@ -127,6 +171,18 @@ impl Adapted {
         let adapted = Self::find(weight)?;
         adapted.is_in_a_layer.store(true, Relaxed);
         Some(adapted)
+    }
+
+    /// The adapter and its rows, if the weight is a table of which some rows are trained.
+    pub fn token_rows(&self) -> Option<(&Adapter, &TokenRows)> {
+        let adapter = self.adapter.as_ref()?;
+        Some((adapter, adapter.token_rows.as_ref()?))
+    }
+
+    /// [`claim`](Self::claim) for a table of which some rows are trained.
+    pub fn claim_table(weight: &Tensor) -> Option<Arc<Self>> {
+        Self::find(weight)?.token_rows()?;
+        Self::claim(weight)
     }
 
     pub fn is_in_a_layer(&self) -> bool {

@@ -84,6 +84,17 @@ impl Parameter {
         }
     }
 
+    /// [`exact_part`](Self::exact_part) for an export. An adapter is used with the pretrained
+    /// weight, so a quantized one is exported with the values of its file.
+    pub fn exported_part(&self) -> Result<Tensor> {
+        if let Some(quantized) = self.quantized()
+            && let Some(original) = quantized.original_value()?
+        {
+            return Ok(original);
+        }
+        self.exact_part()
+    }
+
     pub fn quantized(&self) -> Option<&Quantized> {
         self.adapted.as_ref()?.quantized.as_ref()
     }
@@ -109,7 +120,7 @@ impl Parameter {
     /// An f32 copy of the whole weight on the host, with any adapter added.
     pub fn merged_value(&self) -> Result<Tensor> {
         let value = self.value()?.to_device(&Device::Cpu)?;
-        if let Some(Adapter { a, b, rules }) = self.adapter() {
+        if let Some(Adapter { a, b, rules, .. }) = self.adapter() {
             adapted::merge(&value, &a.exact_value()?, &b.exact_value()?, rules.scale)?;
         }
         Ok(value)

@@ -22,7 +22,7 @@ pub struct TextArgs {
     #[arg(long, value_name = "FILE")]
     pub text: Option<PathBuf>,
     /// Tokens in a sequence [default: suits the model]
-    #[arg(long, value_name = "N", value_parser = count(1 << 14))]
+    #[arg(long, value_name = "N", value_parser = count(1 << 20))]
     pub context: Option<usize>,
     /// Multiply in FP8 in the blocks' linear layers, which pays from a width of about 1,024
     #[arg(long)]
@@ -69,7 +69,8 @@ pub struct RunArgs {
     /// The steps over which the rate rises to its peak [default: a twentieth of the run]
     #[arg(long, value_name = "N")]
     pub warm_up: Option<usize>,
-    /// The weight decay, which spares norms and biases [default: suits the optimizer]
+    /// The weight decay, which spares norms and biases [default: suits the optimizer, and none for
+    /// adapters]
     #[arg(long)]
     pub weight_decay: Option<f64>,
     /// The norm to which gradients are clipped, or 0 not to clip them

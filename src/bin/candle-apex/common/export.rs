@@ -5,7 +5,6 @@ use super::launch::warn;
 use super::outputs::FlagFile;
 use super::own_exports;
 use super::source::{CONFIG, PREPROCESSOR, SAFETENSORS, Source};
-use super::text::read_text;
 use crate::say;
 use anyhow::{Context, Result, ensure};
 use candle_apex::checkpoint::Manager;
@@ -23,7 +22,7 @@ pub enum Contents {
 }
 
 impl Contents {
-    pub fn files(self) -> [&'static str; 2] {
+    pub const fn files(self) -> [&'static str; 2] {
         match self {
             Self::Model => [CONFIG, SAFETENSORS.single_file],
             Self::Adapters => ["adapter_config.json", "adapter_model.safetensors"],
@@ -105,17 +104,23 @@ impl Target<'_> {
 
     /// A model's export replaces all shards of an earlier one, and their index.
     fn replaces_shard(&self, name: &str) -> bool {
-        let is_shard = name.starts_with("model-") || name == SAFETENSORS.index;
+        let is_shard = (name.starts_with("model-") && name.ends_with(".safetensors"))
+            || name == SAFETENSORS.index;
         is_shard && matches!(self.contents, Contents::Model)
     }
 }
 
-/// Tells the user of a finished export, and notes it so that the run may replace it later.
+/// Tells the user of a finished export, and records it.
 pub fn announce(out: &Path, args: &RunArgs, world: &World) {
     say!(world, "exported to {}", out.display());
     if world.rank() == 0 {
         args.write_settings(out);
     }
+    record(out, args, world);
+}
+
+/// Notes the weights in `out`, so that the run may replace them later.
+pub fn record(out: &Path, args: &RunArgs, world: &World) {
     if world.rank() == 0
         && let Some(checkpoint) = &args.checkpoint
         && let Err(error) = own_exports::record(checkpoint, out)
@@ -137,26 +142,6 @@ pub fn advice_after_stop(out: &Path, args: &RunArgs) -> Result<String> {
         advice += &format!(". To export it as it is, run it with --steps {step} as its length");
     }
     Ok(advice)
-}
-
-/// The name and the contents of each file of the source that goes into an export.
-pub fn companions(source: &Source) -> Result<Vec<(&'static str, Vec<u8>)>> {
-    let mut files = Vec::new();
-    for &file in &source.companions {
-        let path = source.folder.join(file);
-        if !path.exists() {
-            continue;
-        }
-        let is_binary = file.starts_with("tokenizer.model");
-        let bytes = if is_binary {
-            fs::read(&path)?
-        } else {
-            // Python reads these files only as UTF-8 without a byte-order mark.
-            read_text(&path)?.into_bytes()
-        };
-        files.push((file, bytes));
-    }
-    Ok(files)
 }
 
 /// The text of config.json with the `dtype` of the exported weights. transformers would otherwise

@@ -52,10 +52,13 @@ pub fn as_rank(
 }
 
 /// The library's messages name its settings, as in `token_type`. These have a flag of that name.
-const SETTINGS_WITH_FLAGS: [&str; 5] = [
+const SETTINGS_WITH_FLAGS: [&str; 8] = [
+    "chat_template",
     "checkpoint",
     "context",
     "image_size",
+    "long_rows",
+    "skip_bad_rows",
     "token_type",
     "vocabulary",
 ];
@@ -89,7 +92,7 @@ fn with_memory_advice(error: anyhow::Error, world: &World) -> anyhow::Error {
     }
     error.context(
         "the run does not fit the GPU. Lower --batch-size, or pass --adam-state stochastic. For a \
-         language model, pass --recompute, raise --micro-batches, lower --context, or fine-tune \
+         language model, pass --recompute or --offload, raise --micro-batches, lower --context, or fine-tune \
          with --lora and --quantize nf4",
     )
 }

@@ -32,10 +32,13 @@ pub fn build(
     plan: &Plan,
     vars: &MixedVarMap,
     shard_state: bool,
+    has_adapters: bool,
 ) -> Result<Vec<Box<dyn FusedOptimizer>>> {
-    let weight_decay = args
-        .weight_decay
-        .unwrap_or(args.optimizer.default_weight_decay());
+    let weight_decay = match args.weight_decay {
+        Some(decay) => decay,
+        None if has_adapters => 0.0,
+        None => args.optimizer.default_weight_decay(),
+    };
     let clip_norm = (args.clip_norm != 0.0).then_some(args.clip_norm);
     // The configs have these methods in common, but no trait, so this is a macro.
     macro_rules! with_shared_settings {

@@ -51,7 +51,10 @@ pub fn is_weights(name: &str) -> bool {
     let has_stem = ["model", "adapter_model", "pytorch_model"]
         .iter()
         .any(|stem| name.starts_with(stem));
-    has_stem && (name.ends_with(".safetensors") || name.ends_with(".bin"))
+    has_stem
+        && [".safetensors", ".bin", ".gguf"]
+            .iter()
+            .any(|ending| name.ends_with(ending))
 }
 
 /// A line for each file of weights in `folder`, with its name and a checksum.

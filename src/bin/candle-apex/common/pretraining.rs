@@ -82,6 +82,12 @@ impl PretrainingArgs {
     }
 
     fn corpus(&self, sizes: Sizes, device: &Device) -> Result<Corpus> {
+        const MAX_CONTEXT: usize = 1 << 14;
+        ensure!(
+            sizes.context <= MAX_CONTEXT,
+            "--context is {}; a preset takes at most {MAX_CONTEXT}",
+            sizes.context
+        );
         let batch_size = self.run.batch_size.unwrap_or(self.preset.batch_size());
         if self.tokens.is_empty() {
             ensure!(

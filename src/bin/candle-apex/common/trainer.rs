@@ -6,16 +6,15 @@ use super::data::{Data, to_candle};
 use super::launch::{STOP_REQUEST, flag_of};
 use super::optimizers;
 use crate::say;
-use anyhow::{Context, Result};
+use anyhow::{Result, ensure};
 use candle_apex::amp::MixedVarMap;
 use candle_apex::autograd::no_grad;
-use candle_apex::data::{Batch, Fingerprint};
+use candle_apex::data::Fingerprint;
 use candle_apex::device;
 use candle_apex::distributed::World;
 use candle_apex::lora::Lora;
 use candle_apex::models::LanguageModel;
 use candle_apex::train::{Decay, Metrics, Outcome, StopRequest, TrainConfig, Trainer};
-use candle_core::Tensor;
 use clap::ValueEnum;
 use std::collections::BTreeSet;
 use std::process::ExitCode;
@@ -101,7 +100,15 @@ impl<D: Data> Run<'_, D> {
         let shard_state = self.shard_optimizer && self.world.size() > 1;
         let mut trainer = Trainer::new(&self.world, &self.vars, config)
             .fingerprint(self.whole_fingerprint())
-            .optimizers(move |plan| optimizers::build(self.args, plan, &self.vars, shard_state));
+            .optimizers(move |plan| {
+                optimizers::build(
+                    self.args,
+                    plan,
+                    &self.vars,
+                    shard_state,
+                    self.lora.is_some(),
+                )
+            });
         if let Some(lora) = &self.lora {
             trainer = trainer.lora(lora);
         }
@@ -135,49 +142,11 @@ impl<D: Data> Run<'_, D> {
         fingerprint
     }
 
-    /// A trainer for a language model, which calls `validation_loss` as `--eval-every` asks.
-    pub fn text_trainer<'a>(
-        &'a self,
-        micro_batches: usize,
-        validation_loss: impl Fn() -> Result<f64> + 'a,
-    ) -> Result<Trainer<'a>> {
-        let trainer = self.trainer(self.config().micro_batches(micro_batches))?;
-        if self.args.eval_every.is_none() {
-            return Ok(trainer);
-        }
-        let evaluate = move || Ok((validation_loss().map_err(to_candle)?, Metrics::new()));
-        Ok(trainer.evaluate_with(evaluate))
-    }
-
     /// The weights that training changes.
     pub fn trained_vars(&self) -> MixedVarMap {
-        self.vars
-            .subset(|name| self.lora.is_none() || name.contains(".lora_"))
-    }
-
-    /// The mean loss over the held-out targets, or `None` if there are none. `batches` takes a
-    /// limit on the number of whole batches, and the number of rows to give at a time.
-    pub fn held_out_loss(
-        &self,
-        batches: impl FnOnce(usize, usize) -> Result<Vec<Batch>>,
-        micro_batches: usize,
-        mean_loss: impl Fn(&Batch) -> candle_core::Result<Tensor>,
-    ) -> Result<Option<f64>> {
-        // Validation takes no more rows at a time than training, so it needs no more memory.
-        let pieces = self.world.replicas() * micro_batches;
-        let rows = self.data.batch_size().div_ceil(pieces);
-        let mut total = 0.0;
-        let mut targets = 0;
-        for batch in batches(MAX_VALIDATION_BATCHES, rows)? {
-            let batch = batch.to_device(self.world.device())?;
-            let loss: f32 = no_grad(|| mean_loss(&batch))?.to_scalar()?;
-            total += batch.targets() as f64 * f64::from(loss);
-            targets += batch.targets();
-        }
-        if targets == 0 {
-            return Ok(None);
-        }
-        Ok(Some(total / targets as f64))
+        self.lora
+            .as_ref()
+            .map_or_else(|| self.vars.clone(), Lora::trained)
     }
 
     /// Prints what is trained, and where.
@@ -210,11 +179,35 @@ impl<D: Data> Run<'_, D> {
 }
 
 impl Run<'_> {
+    /// A trainer for a language model, which calls `validation_loss` as `--eval-every` asks.
+    pub fn text_trainer<'a>(
+        &'a self,
+        micro_batches: usize,
+        validation_loss: impl Fn() -> Result<f64> + 'a,
+    ) -> Result<Trainer<'a>> {
+        let trainer = self.trainer(self.config().micro_batches(micro_batches))?;
+        if self.args.eval_every.is_none() {
+            return Ok(trainer);
+        }
+        let evaluate = move || Ok((validation_loss().map_err(to_candle)?, Metrics::new()));
+        Ok(trainer.evaluate_with(evaluate))
+    }
+
+    /// The mean loss over the first of the held-out windows.
     pub fn validation_loss(&self, model: &dyn LanguageModel, micro_batches: usize) -> Result<f64> {
-        let batches = |limit, rows| self.data.validation_batches(limit, rows);
-        let mean_loss = |batch: &Batch| model.loss(&batch[0], &batch[1]);
-        let loss = self.held_out_loss(batches, micro_batches, mean_loss)?;
-        loss.context("no text is held out")
+        // Validation takes no more rows at a time than training, so it needs no more memory.
+        let pieces = self.world.replicas() * micro_batches;
+        let rows = self.data.batch_size().div_ceil(pieces);
+        let mut total = 0.0;
+        let mut targets = 0;
+        for batch in self.data.validation_batches(MAX_VALIDATION_BATCHES, rows)? {
+            let batch = batch.to_device(self.world.device())?;
+            let loss: f32 = no_grad(|| model.loss(&batch[0], &batch[1]))?.to_scalar()?;
+            total += batch.targets() as f64 * f64::from(loss);
+            targets += batch.targets();
+        }
+        ensure!(targets > 0, "no text is held out");
+        Ok(total / targets as f64)
     }
 }
 

@@ -1,172 +1,284 @@
-//! The data that a model is tuned on: a text, or chats.
+//! Reads the data, holds some out, and says what has become of it.
 
-use super::Args;
-use super::chats::{BatchShape, ChatRows};
-use super::family::{Family, Model};
-use crate::common::corpus::Corpus;
-use crate::common::data::Data;
-use crate::common::sample;
+use super::args::{Args, LongRowAction};
+use super::family::Family;
+use crate::common::data::{Data, seeded};
 use crate::common::text::decode;
-use anyhow::{Context, Result, bail, ensure};
-use candle_apex::data::{self, Batch, Request};
-use candle_apex::hub::{ChatTemplate, Tokenizer};
-use candle_apex::models::{Decoder, DecoderCache};
-use candle_core::{Device, Tensor};
-use std::path::Path;
+use anyhow::{Result, ensure};
+use candle_apex::data::{self, Batch, PackedRows, Request};
+use candle_apex::hub::{ExampleReader, Examples, LongRows, ModelFiles};
+use candle_apex::models::Documents;
+use candle_core::Device;
+use rand::seq::SliceRandom;
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::sync::Arc;
 
-pub enum Dataset {
-    Text(Corpus),
-    Chats(ChatRows),
+/// The most tokens that a row may have, if `--context` is not given.
+const DEFAULT_MAX_TOKENS: usize = 2048;
+
+const DEFAULT_EVAL_FRACTION: f64 = 0.02;
+const MAX_DEFAULT_HELD_OUT: usize = 256;
+
+/// A run has at least so many epochs and steps, unless a flag gives its length.
+const DEFAULT_EPOCHS: usize = 3;
+const DEFAULT_MIN_STEPS: usize = 40;
+
+/// The examples of the files, before they are split and packed.
+pub struct Material {
+    pub training: Examples,
+    evaluation: Option<Examples>,
+    /// The length of a row.
+    context: usize,
 }
 
-impl Dataset {
-    pub fn read(
-        args: &Args,
-        family: &Family,
-        folder: &Path,
-        tokenizer: &Tokenizer,
-        device: &Device,
-    ) -> Result<Self> {
+pub struct Dataset {
+    training: PackedRows,
+    pub held_out: Option<PackedRows>,
+    batch_size: usize,
+    pub context: usize,
+    /// What a resumed run must share.
+    pub description: String,
+    /// A line that tells how much is trained on and held out.
+    pub summary: String,
+    /// The tokens of a held-out example, or else of the first, and whether each is learned.
+    pub sample: (Vec<u32>, Vec<bool>),
+    pub has_chats: bool,
+}
+
+impl Material {
+    pub fn read(args: &Args, files: &ModelFiles, family: &Family, device: &Device) -> Result<Self> {
         let max_context = family.max_context();
-        let context = args.text.context;
-        if let Some(context) = context {
+        let given = args.text.context;
+        if let Some(context) = given {
             ensure!(
                 context <= max_context,
                 "--context is {context}; this model takes at most {max_context}"
             );
         }
-        let default_rows = if device.is_cpu() { 2 } else { 8 };
-        let default_context = if device.is_cpu() { 64 } else { 256 };
-        let batch_size = args.run.batch_size.unwrap_or(default_rows);
+        let limit = given.unwrap_or(DEFAULT_MAX_TOKENS.min(max_context));
+        let shortest = given
+            .unwrap_or(if device.is_cpu() { 64 } else { 256 })
+            .min(limit);
+        let long_rows = match args.data.long_rows {
+            None => LongRows::SkipFew,
+            Some(LongRowAction::Cut) => LongRows::Cut,
+            Some(LongRowAction::Skip) => LongRows::Skip,
+        };
+        let reader = ExampleReader::new(files.tokenizer(), files.chat_template(), limit)
+            .prose_context(shortest)
+            .long_rows(long_rows)
+            .skip_bad_rows(args.data.skip_bad_rows);
 
-        if let Some(path) = &args.chat {
-            ensure!(
-                matches!(family, Family::Decoder(_)),
-                "--chat packs its rows, which a GPT-2 cannot take; use --text"
-            );
-            let shape = BatchShape {
-                batch_size,
-                context,
-                default_context,
-                max_context,
-            };
-            let template = ChatTemplate::from_folder(folder)?;
-            let chats = ChatRows::read(path, &template, &shape)?;
-            return Ok(Self::Chats(chats));
-        }
-
-        let text = decode(&args.text.read()?).context("cannot read --text")?;
-        let tokens = tokenizer.encode(&text)?;
-        let vocabulary = family.vocabulary();
+        let paths = [
+            &args.data.data,
+            args.data.chat.as_slice(),
+            args.text.text.as_slice(),
+        ]
+        .concat();
+        let training = if paths.is_empty() {
+            reader.read_text(&decode(&args.text.read()?)?)?
+        } else {
+            reader.read(&paths)?
+        };
         ensure!(
-            tokens.iter().all(|&token| (token as usize) < vocabulary),
-            "the tokenizer gives tokens past the model's vocabulary of {vocabulary}; use the \
-             model's own tokenizer.json"
+            args.data.chat.is_none() || training.prose == 0,
+            "--chat is a plain text, and no JSON lines; give it as --text to learn all of it"
         );
-        // A short text gets a short context, so that it still fills several windows.
-        let fitting_context = default_context
-            .min(max_context)
-            .min(tokens.len() / 4)
-            .max(1);
-        let context = context.unwrap_or(fitting_context);
-        Ok(Self::Text(Corpus::new(
-            tokens, batch_size, context, device,
-        )?))
+        let mut evaluation = None;
+        let mut longest = training.documents.longest();
+        if !args.data.eval_data.is_empty() {
+            let examples = evaluation.insert(reader.read(&args.data.eval_data)?);
+            longest = longest.max(examples.documents.longest());
+        }
+        Ok(Self {
+            training,
+            evaluation,
+            context: longest.next_multiple_of(64).clamp(shortest, limit),
+        })
     }
 
-    pub fn validation_batches(&self, limit: usize, rows: usize) -> Result<Vec<Batch>> {
-        match self {
-            Self::Text(corpus) => corpus.validation_batches(limit, rows),
-            Self::Chats(chats) => chats.validation_batches(limit, rows),
+    /// A line for each way in which rows have lost something.
+    pub fn losses(&self) -> Vec<String> {
+        let mut lines = Vec::new();
+        for examples in std::iter::once(&self.training).chain(&self.evaluation) {
+            for (rows, what) in [(&examples.too_long, "left out"), (&examples.cut, "cut")] {
+                if !rows.is_empty() {
+                    lines.push(format!(
+                        "{} {what} as too long for the --context: {rows:.10}",
+                        rows.len()
+                    ));
+                }
+            }
+            for (omission, rows) in &examples.omissions {
+                lines.push(format!(
+                    "the chat template leaves out {omission} in {} of the chats, so that is not \
+                     learned: {rows:.10}",
+                    rows.len()
+                ));
+            }
+            if !examples.bad.is_empty() {
+                lines.push(format!(
+                    "{} skipped as bad:{}",
+                    examples.bad.len(),
+                    examples.bad
+                ));
+            }
         }
+        lines
     }
 
-    /// The model's continuation of the text's start, or its answer to the first chat.
-    pub fn sample(
-        &self,
-        model: &Model,
-        family: &Family,
-        seed: u64,
-        device: &Device,
-    ) -> Result<Vec<u32>> {
-        const CONTINUED_TOKENS: usize = 32;
-        match self {
-            Self::Text(corpus) => {
-                let model = model.as_language_model();
-                sample::generate(model, corpus, CONTINUED_TOKENS, family.vocabulary(), seed)
-            }
-            Self::Chats(chats) => {
-                let Model::Decoder(decoder) = model else {
-                    bail!("a GPT-2 takes no chats");
-                };
-                answer_greedily(decoder, chats, family.max_context(), device)
-            }
+    /// The tokens at which the tuned model must stop, with the template's own first.
+    pub fn end_tokens(&self, files: &ModelFiles) -> Vec<u32> {
+        let examples = &self.training;
+        let mut tokens = Vec::new();
+        if examples.chats > 0 {
+            tokens.extend(
+                files
+                    .chat_template()
+                    .iter()
+                    .flat_map(|template| template.turn_ends()),
+            );
+            tokens.extend(&examples.turn_ends);
         }
+        if examples.chats < examples.examples.len() {
+            tokens.extend(files.tokenizer().end_token());
+        }
+        tokens
+    }
+
+    /// Holds out a seeded sample, unless there is data of its own to evaluate on.
+    pub fn into_dataset(self, args: &Args, family: &Family, device: &Device) -> Result<Dataset> {
+        let context = self.context;
+        let pack = |documents: &Arc<Documents>, examples: &[Range<usize>]| -> Result<PackedRows> {
+            let rows = PackedRows::new(
+                documents.clone(),
+                examples.iter().cloned().flatten(),
+                context,
+            )?;
+            Ok(if family.takes_packed_rows() {
+                rows
+            } else {
+                rows.unpacked()
+            })
+        };
+        let documents = Arc::new(self.training.documents);
+        let mut trained = self.training.examples;
+        let mut held_out_documents = documents.clone();
+        let held_out = match self.evaluation {
+            Some(evaluation) => {
+                held_out_documents = Arc::new(evaluation.documents);
+                evaluation.examples
+            }
+            None => take_sample(&mut trained, args.data.eval_fraction, args.run.seed),
+        };
+
+        let training = pack(&documents, &trained)?;
+        let batch_size = args
+            .run
+            .batch_size
+            .unwrap_or(if device.is_cpu() { 2 } else { 8 });
+        let description = format!(
+            "--batch-size {batch_size} --context {context} and {} examples from data with the CRC {:08x}",
+            trained.len(),
+            self.training.checksum
+        );
+        let summary = format!(
+            "{} examples in {}, and {} held out",
+            trained.len(),
+            data::Dataset::describe(&training),
+            held_out.len()
+        );
+        let mut held_out_rows = None;
+        let mut sample = documents.get(trained[0].start)?;
+        if let Some(first) = held_out.first() {
+            held_out_rows = Some(pack(&held_out_documents, &held_out)?);
+            sample = held_out_documents.get(first.start)?;
+        }
+        Ok(Dataset {
+            training,
+            held_out: held_out_rows,
+            batch_size,
+            context,
+            description,
+            summary,
+            sample,
+            has_chats: self.training.chats > 0,
+        })
     }
 }
 
-/// The first chat's prompt, followed by the likeliest token at each step until the answer ends.
-fn answer_greedily(
-    decoder: &Decoder,
-    chats: &ChatRows,
-    max_context: usize,
-    device: &Device,
-) -> Result<Vec<u32>> {
-    const MAX_ANSWER_TOKENS: usize = 128;
-    let (mut tokens, end_token) = chats.first_prompt()?;
-    let max_len = max_context.min(tokens.len() + MAX_ANSWER_TOKENS);
-    let mut cache = DecoderCache::default();
-    let mut cached_tokens = 0;
-    while tokens.len() < max_len {
-        let new_tokens = Tensor::new(&tokens[cached_tokens..], device)?.unsqueeze(0)?;
-        let logits = decoder.next_logits(&new_tokens, &mut cache)?;
-        cached_tokens = tokens.len();
-        let next = logits.get(0)?.argmax(0)?.to_scalar()?;
-        tokens.push(next);
-        if next == end_token {
-            break;
-        }
+/// Moves a seeded sample out of the `examples`, and leaves at least one.
+fn take_sample(
+    examples: &mut Vec<Range<usize>>,
+    fraction: Option<f64>,
+    seed: u64,
+) -> Vec<Range<usize>> {
+    // The small margin keeps 0.07 of 100 from being rounded up to 8.
+    let count_for = |fraction: f64| (fraction * examples.len() as f64 - 1e-9).ceil() as usize;
+    let count = match fraction {
+        Some(fraction) => count_for(fraction),
+        None => count_for(DEFAULT_EVAL_FRACTION).min(MAX_DEFAULT_HELD_OUT),
+    };
+    let mut order = Vec::from_iter(examples.iter().map(|example| example.start));
+    order.shuffle(&mut seeded(&[seed]));
+    let chosen = BTreeSet::from_iter(order.into_iter().take(count.min(examples.len() - 1)));
+    examples
+        .extract_if(.., |example| chosen.contains(&example.start))
+        .collect()
+}
+
+impl Dataset {
+    /// The steps of a whole number of epochs. A small data set gets more, since it has few steps in
+    /// each.
+    pub fn default_steps(&self) -> usize {
+        let rows = data::Dataset::len(self);
+        let epochs = (DEFAULT_MIN_STEPS * self.batch_size)
+            .div_ceil(rows)
+            .max(DEFAULT_EPOCHS);
+        (epochs * rows).div_ceil(self.batch_size)
     }
-    Ok(tokens)
+
+    /// A run's length in steps and in epochs.
+    pub fn describe_length(&self, steps: usize) -> String {
+        let rows = data::Dataset::len(self);
+        let whole = steps * self.batch_size / rows;
+        // The last batch is filled up from the next epoch.
+        let epochs = if (whole * rows).div_ceil(self.batch_size) == steps {
+            whole.to_string()
+        } else {
+            format!("{:.2}", (steps * self.batch_size) as f64 / rows as f64)
+        };
+        let noun = if epochs == "1" { "epoch" } else { "epochs" };
+        format!(
+            "{epochs} {noun} in {steps} steps of {} rows",
+            self.batch_size
+        )
+    }
 }
 
 impl Data for Dataset {
     const UNIT: &str = "tokens";
 
     fn batch_size(&self) -> usize {
-        match self {
-            Self::Text(corpus) => corpus.batch_size(),
-            Self::Chats(chats) => chats.batch_size(),
-        }
+        self.batch_size
     }
 
     fn units_in_a_row(&self) -> usize {
-        match self {
-            Self::Text(corpus) => corpus.units_in_a_row(),
-            Self::Chats(chats) => chats.units_in_a_row(),
-        }
-    }
-}
-
-impl Dataset {
-    fn rows(&self) -> &dyn data::Dataset {
-        match self {
-            Self::Text(corpus) => corpus,
-            Self::Chats(chats) => chats,
-        }
+        self.context
     }
 }
 
 impl data::Dataset for Dataset {
     fn len(&self) -> usize {
-        self.rows().len()
+        self.training.len()
     }
 
     fn describe(&self) -> String {
-        self.rows().describe()
+        self.description.clone()
     }
 
     fn batch(&self, request: &Request) -> candle_core::Result<Batch> {
-        self.rows().batch(request)
+        self.training.batch(request)
     }
 }

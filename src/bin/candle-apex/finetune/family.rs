@@ -1,21 +1,20 @@
 //! The two families of models that can be fine-tuned, behind one interface.
 
 use super::gpt2;
-use anyhow::Result;
+use anyhow::{Result, bail};
 use candle_apex::Generator;
 use candle_apex::checkpoint::{Export, Import};
-use candle_apex::data::Batch;
+use candle_apex::data::{Batch, PackedRows};
 use candle_apex::distributed::TensorParallel;
-use candle_apex::lora::LoraConfig;
 use candle_apex::models::{
-    Decoder, DecoderConfig, Gpt2, Gpt2Config, LanguageModel, Packed, tensor_parallel,
+    Decoder, DecoderConfig, Gpt2, Gpt2Config, LanguageModel, tensor_parallel,
 };
 use candle_core::{DType, Tensor};
 use candle_nn::VarBuilder;
 use serde_json::Value;
 
-/// The largest value of `--context`. Longer rotary tables would go unused.
-const MAX_CONTEXT: usize = 1 << 14;
+/// The length of the rotary tables, unless `--context` needs more.
+const USUAL_CONTEXT: usize = 1 << 14;
 
 pub enum Family {
     Gpt2(Gpt2Config),
@@ -43,36 +42,35 @@ impl Model {
         }
     }
 
-    pub fn with_recomputation(&self) -> Self {
-        match self {
-            Self::Gpt2(model) => Self::Gpt2(model.with_recomputation()),
-            Self::Decoder(model) => Self::Decoder(model.with_recomputation()),
-        }
+    /// The model with the ways to save memory that `--recompute` and `--offload` ask for.
+    pub fn saving_memory(&self, recomputes: bool, offloads: bool) -> Result<Self> {
+        Ok(match self {
+            Self::Gpt2(_) if offloads => bail!("a GPT-2 takes no --offload; pass --recompute"),
+            Self::Gpt2(model) if recomputes => Self::Gpt2(model.with_recomputation()),
+            Self::Decoder(model) if offloads => Self::Decoder(model.with_offloading()),
+            Self::Decoder(model) if recomputes => Self::Decoder(model.with_recomputation()),
+            _ => self.clone(),
+        })
     }
 
     pub fn loss(&self, batch: &Batch) -> candle_core::Result<Tensor> {
-        let [tokens, targets, positions, documents] = batch.tensors() else {
-            return self.as_language_model().loss(&batch[0], &batch[1]);
-        };
-        let Self::Decoder(model) = self else {
-            candle_core::bail!("a GPT-2 takes no packed rows")
-        };
-        model.packed_loss(&Packed {
-            tokens: tokens.clone(),
-            positions: positions.clone(),
-            documents: documents.clone(),
-            targets: targets.clone(),
-        })
+        let packed = PackedRows::packed(batch)?;
+        match self {
+            Self::Gpt2(model) => model.loss(&packed.tokens, &packed.targets),
+            Self::Decoder(model) => model.packed_loss(&packed),
+        }
     }
 }
 
 impl Family {
-    pub fn from_config(json: &Value) -> Result<Self> {
+    /// `wanted_context` is the value of `--context`.
+    pub fn from_config(json: &Value, wanted_context: Option<usize>) -> Result<Self> {
         if json["model_type"] == "gpt2" {
             return Ok(Self::Gpt2(gpt2::config(json)?));
         }
         let config = DecoderConfig::from_json(&json.to_string())?;
-        let context = config.sizes().context.min(MAX_CONTEXT);
+        let needed = wanted_context.unwrap_or(0).max(USUAL_CONTEXT);
+        let context = config.sizes().context.min(needed);
         Ok(Self::Decoder(config.context(context).into()))
     }
 
@@ -117,16 +115,25 @@ impl Family {
         }
     }
 
-    /// With no `targets`, all of the blocks' linear layers are adapted.
-    pub fn adapters(&self, rank: usize, targets: &[String]) -> LoraConfig {
-        let layers = match targets {
-            [] => self.linear_layers().to_vec(),
-            _ => targets.iter().map(String::as_str).collect(),
-        };
-        let config = LoraConfig::new(rank, layers).task_type("CAUSAL_LM");
+    /// Whether the model keeps the documents of a row apart.
+    pub fn takes_packed_rows(&self) -> bool {
+        matches!(self, Self::Decoder(_))
+    }
+
+    /// The layers that have a row for each token.
+    pub fn token_tables(&self) -> &'static [&'static str] {
         match self {
-            Self::Gpt2(_) => config.prefix(gpt2::PREFIX),
-            Self::Decoder(_) => config,
+            Self::Gpt2(_) => &["wte"],
+            Self::Decoder(config) if config.sizes().tied => &["model.embed_tokens"],
+            Self::Decoder(_) => &["model.embed_tokens", "lm_head"],
+        }
+    }
+
+    /// What transformers puts before the names of the model's weights.
+    pub fn prefix(&self) -> &'static str {
+        match self {
+            Self::Gpt2(_) => gpt2::PREFIX,
+            Self::Decoder(_) => "",
         }
     }
 

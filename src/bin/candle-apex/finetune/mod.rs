@@ -1,218 +1,41 @@
-//! Fine-tunes a pretrained language model on a text or on chats, and exports it or its adapters.
+//! Fine-tunes a pretrained language model on a user's data, and exports it or its adapters.
 
-mod chats;
+mod args;
 mod dataset;
 mod family;
 mod fingerprint;
 mod gpt2;
+mod outputs;
+mod pretrained;
+mod preview;
 mod probe;
+mod sample;
+mod saved_run;
 
-use crate::common::args::{RunArgs, TextArgs, count};
-use crate::common::export::{self, Contents};
+pub use args::Args;
+
+use crate::common::export;
 use crate::common::launch::as_rank;
-use crate::common::outputs::{self, FlagFile};
-use crate::common::sample::printable;
-use crate::common::source::{Requirements, Source};
 use crate::common::trainer::{Run, status_if_stopped};
 use crate::say;
-use anyhow::{Context, Result, ensure};
-use candle_apex::amp::{MixedVarMap, Precision};
-use candle_apex::checkpoint::stored_dtype;
+use anyhow::{Result, ensure};
+use args::TokenRows;
 use candle_apex::distributed::World;
-use candle_apex::hub::Tokenizer;
-use candle_apex::lora::Lora;
-use candle_apex::train::Outcome;
-use candle_core::Device;
-use clap::ValueEnum;
-use dataset::Dataset;
+use candle_apex::train::{self, Metrics, Outcome, TrainConfig};
+use dataset::{Dataset, Material};
 use family::{Family, Model};
+use outputs::Outputs;
+use pretrained::Pretrained;
 use probe::Probe;
-use serde_json::Value;
-use std::path::{Path, PathBuf};
+use sample::Sampler;
+use saved_run::{SavedRun, TOKEN_ROWS_FLAG};
 use std::process::ExitCode;
-
-const LANGUAGE_MODEL: Requirements = Requirements {
-    companions: &[
-        Tokenizer::FILES,
-        &[
-            "generation_config.json",
-            "tekken.json",
-            "tokenizer.model.v3",
-        ],
-    ],
-    needs_one_of: &["tokenizer.json", "merges.txt", "tokenizer.model"],
-    check_config: |config| {
-        Family::from_config(config)?;
-        Ok(())
-    },
-};
-
-/// The subfolder for a merged model's adapters. If they lay beside the model, transformers would
-/// apply them a second time.
-const ADAPTER_FOLDER: &str = "adapter";
-
-/// Fine-tunes a pretrained language model on a text or on chats, and exports it or its adapters.
-#[derive(clap::Args)]
-pub struct Args {
-    /// A model on the Hugging Face hub, or a folder that holds one
-    #[arg(
-        long,
-        value_name = "NAME_OR_DIR",
-        default_value = "distilbert/distilgpt2"
-    )]
-    model: String,
-    /// Learn the assistant's answers in this file of JSON lines, each with `messages`
-    #[arg(long, value_name = "FILE", conflicts_with = "text")]
-    chat: Option<PathBuf>,
-    /// Train only adapters of this rank, on all linear layers of the blocks
-    #[arg(long, value_name = "RANK", value_parser = count(1 << 12))]
-    lora: Option<usize>,
-    /// The adapters' outputs are scaled by this over their rank [default: twice the rank]
-    #[arg(long, value_name = "ALPHA", requires = "lora")]
-    lora_alpha: Option<f64>,
-    /// The dropout on the adapters' inputs [default: none]
-    #[arg(long, value_name = "P", requires = "lora")]
-    lora_dropout: Option<f32>,
-    /// Adapt only the layers of these names, such as q_proj,v_proj
-    #[arg(long, value_name = "NAMES", value_delimiter = ',', requires = "lora")]
-    lora_targets: Vec<String>,
-    /// Keep the frozen linear layers in 4 bits
-    #[arg(long, value_enum, requires = "lora")]
-    quantize: Option<Quantization>,
-    /// Export to this folder: the model for transformers, or with --lora the adapters for PEFT
-    #[arg(long, value_name = "DIR")]
-    out: Option<PathBuf>,
-    /// Export the model with its adapters merged, and the adapters alone to DIR/adapter
-    #[arg(long, requires_all = ["lora", "out"])]
-    merge: bool,
-    /// f32, bf16 or f16, for an exported model [default: that of the --model's files]
-    #[arg(long, value_name = "DTYPE", requires = "out")]
-    out_dtype: Option<Precision>,
-    /// Save memory by running each block again in backward
-    #[arg(long)]
-    recompute: bool,
-    /// Save memory by taking a batch in this many parts
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = count(1 << 16))]
-    micro_batches: usize,
-    /// Train with the dropout in the model's config
-    #[arg(long)]
-    dropout: bool,
-    #[command(flatten)]
-    text: TextArgs,
-    #[command(flatten)]
-    run: RunArgs,
-    /// cpu, cuda:N, or cuda for the GPU of this rank [default: cuda in a build with that feature,
-    /// else cpu]
-    #[arg(long)]
-    device: Option<String>,
-    /// Write one batch, with its loss and gradients before training and its logits after, as
-    /// safetensors
-    #[arg(long, value_name = "FILE")]
-    probe: Option<PathBuf>,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Quantization {
-    Nf4,
-}
-
-/// A folder that the run exports to.
-struct ExportTarget {
-    folder: PathBuf,
-    contents: Contents,
-}
-
-impl Args {
-    fn check(&self) -> Result<()> {
-        ensure!(
-            self.probe.is_none() || !self.text.splits_weights(),
-            "--probe needs whole weights; leave out --shard-weights and --tensor-parallel"
-        );
-        ensure!(
-            self.out_dtype.is_none() || self.lora.is_none() || self.merge,
-            "--out-dtype is for a whole model, and adapters are exported in f32; add --merge, or \
-             leave it out"
-        );
-        // A missing file is reported before the model is downloaded.
-        for FlagFile { flag, path } in self.inputs() {
-            path.metadata()
-                .with_context(|| format!("cannot read {flag} {}", path.display()))?;
-        }
-        Ok(())
-    }
-
-    /// The files of training data.
-    fn inputs(&self) -> Vec<FlagFile> {
-        let mut inputs = self.text.inputs();
-        if let Some(path) = &self.chat {
-            inputs.push(FlagFile::new("--chat", path));
-        }
-        inputs
-    }
-
-    /// The flags of the model that a resumed run must share.
-    fn model_flags(&self) -> String {
-        let mut flags = Vec::new();
-        // Adapters know their base model by its checksum, so its path may change.
-        if self.lora.is_none() {
-            flags.push(format!("--model {}", self.model));
-        }
-        if self.dropout {
-            flags.push("--dropout".into());
-        }
-        if let Some(rank) = self.lora {
-            flags.push(format!("--lora {rank}"));
-        }
-        if let Some(alpha) = self.lora_alpha {
-            flags.push(format!("--lora-alpha {alpha}"));
-        }
-        if let Some(dropout) = self.lora_dropout {
-            flags.push(format!("--lora-dropout {dropout}"));
-        }
-        if let Some(Quantization::Nf4) = self.quantize {
-            flags.push("--quantize nf4".into());
-        }
-        flags.join(" ")
-    }
-
-    /// The exports, in the order that they are written.
-    fn export_targets(&self) -> Vec<ExportTarget> {
-        let Some(out) = &self.out else {
-            return Vec::new();
-        };
-        let mut targets = Vec::new();
-        if self.lora.is_some() {
-            let folder = if self.merge {
-                out.join(ADAPTER_FOLDER)
-            } else {
-                out.clone()
-            };
-            targets.push(ExportTarget {
-                folder,
-                contents: Contents::Adapters,
-            });
-        }
-        if self.lora.is_none() || self.merge {
-            targets.push(ExportTarget {
-                folder: out.clone(),
-                contents: Contents::Model,
-            });
-        }
-        targets
-    }
-
-    fn precision(&self, device: &Device) -> Precision {
-        match self.run.precision {
-            Some(precision) => precision,
-            None if device.is_cpu() => Precision::F32,
-            None => Precision::Bf16,
-        }
-    }
-}
 
 /// `settings` is the YAML that the run writes beside its outputs.
 pub fn main(mut args: Args, settings: String) -> Result<ExitCode> {
     args.run.settings = settings;
+    // A graph cannot hold the copies to and from the host.
+    args.run.no_capture |= args.offload;
     let device = args.device.clone();
     as_rank(args.run.timeout, device.as_deref(), |world| {
         let world = args.text.arrange(world)?;
@@ -223,163 +46,241 @@ pub fn main(mut args: Args, settings: String) -> Result<ExitCode> {
 
 fn finetune(args: &Args, world: &World) -> Result<ExitCode> {
     let device = world.device();
-    let seed = args.run.seed;
     args.check()?;
-
-    let source = Source::find(&args.model, &LANGUAGE_MODEL, world)?;
-    let config = source.config()?;
-    let family = Family::from_config(&config)?;
-    let tokenizer = Tokenizer::from_folder(&source.folder)?;
-    let dropouts = Family::dropouts(&config).join(", ");
-    if !args.dropout && !dropouts.is_empty() {
+    let mut pretrained = Pretrained::find(args, world)?;
+    let material = Material::read(args, &pretrained.files, &pretrained.family, device)?;
+    for line in material.losses() {
+        say!(world, "{line}");
+    }
+    if let Some(count) = args.data.preview {
         say!(
             world,
-            "training without dropout, though config.json has {dropouts}; --dropout turns it on"
+            "{}",
+            preview::of(&material.training, count, pretrained.files.tokenizer())?
         );
+        return Ok(ExitCode::SUCCESS);
     }
-    check_outputs(args, &source, world)?;
 
-    let data = Dataset::read(args, &family, &source.folder, &tokenizer, device)?;
-    if let Dataset::Chats(chats) = &data {
-        say!(world, "{}", chats.summary);
-    }
-    let has_chats = args.chat.is_some();
-    let fingerprint = args
+    let saved = SavedRun::find(args);
+    let token_rows = choose_token_rows(args, &pretrained, &material, saved.as_ref())?;
+    let mut fingerprint = args
         .run
-        .fingerprint(|| fingerprint::of_model(&source.folder, &config, has_chats))?;
+        .fingerprint(|| fingerprint::of_model(&pretrained.files))?;
+    let end_tokens = material.end_tokens(&pretrained.files);
+    pretrained.files.add_stop_tokens(&end_tokens)?;
+    let Pretrained { files, family, .. } = &pretrained;
+    let outputs = Outputs::prepare(args, &pretrained, world)?;
+
+    let mut data = material.into_dataset(args, family, device)?;
+    say!(world, "{}", data.summary);
+    fingerprint.add_setting("the data", &data.description);
+    if let Some(saved) = &saved {
+        follow_earlier_release(args, saved, &mut data, world)?;
+    }
+    let sampler = Sampler::new(args.prompt.as_deref(), &data, files, family.max_context())?;
+    for note in notes(args, &pretrained, &data, &token_rows)? {
+        say!(world, "{note}");
+    }
+
     let precision = args.precision(device);
     let vars = args
         .text
-        .var_map(precision, seed, world, family.tensor_parallel())?;
-    let (model, lora) = load(args, &family, &source, &vars, device)?;
+        .var_map(precision, args.run.seed, world, family.tensor_parallel())?;
+    let (model, lora) = pretrained.build(args, &token_rows, &vars, device)?;
+    let mut model_flags = pretrained.flags(args);
+    if token_rows.len() > pretrained.new_tokens.len() {
+        model_flags.push(TOKEN_ROWS_FLAG.into());
+    }
     let run = Run {
         args: &args.run,
         world: world.clone(),
         vars,
-        data,
         fingerprint,
-        model_flag: args.model_flags(),
+        model_flag: model_flags.join(" "),
         classes: family.vocabulary(),
-        default_steps: 40,
+        default_steps: data.default_steps(),
         default_lr: if lora.is_some() { 5e-4 } else { 5e-5 },
         shard_optimizer: args.text.shard_weights,
+        data,
         lora,
         peak_speed: None,
     };
-    let first_loss = validation_loss(args, &run, &model)?;
-    say!(
-        world,
-        "validation loss of the pretrained model {first_loss}"
-    );
+    let status = train_and_export(args, &run, &model, &outputs)?;
+    if status.is_none() {
+        say!(
+            world,
+            "sample:\n{}",
+            sampler.run(&model, files, args.run.seed, device)?
+        );
+    }
+    Ok(status.unwrap_or(ExitCode::SUCCESS))
+}
 
-    let training_model = if args.recompute {
-        model.with_recomputation()
-    } else {
-        model.clone()
+/// The tokens whose embeddings are trained beside the adapters. A base model has seen neither new
+/// tokens nor a template's, and adapters alone cannot tell such tokens apart.
+fn choose_token_rows(
+    args: &Args,
+    pretrained: &Pretrained,
+    material: &Material,
+    saved: Option<&SavedRun>,
+) -> Result<Vec<u32>> {
+    if pretrained.lora_rank(args).is_none() {
+        return Ok(Vec::new());
+    }
+    let mut tokens = pretrained.new_tokens.clone();
+    let template = pretrained
+        .files
+        .chat_template()
+        .filter(|_| material.training.chats > 0);
+    if let Some(template) = template {
+        let stop_tokens = pretrained.files.stop_tokens()?;
+        let is_base_model = template
+            .turn_ends()
+            .iter()
+            .any(|end| !stop_tokens.contains(end));
+        let trains_them = match args.token_rows {
+            TokenRows::Auto => saved.map_or(is_base_model, SavedRun::has_token_rows),
+            choice => choice == TokenRows::Always,
+        };
+        if trains_them {
+            tokens.extend(template.special_tokens());
+        }
+    }
+    tokens.sort_unstable();
+    tokens.dedup();
+    ensure!(
+        tokens.is_empty() || args.text.tensor_parallel == 1,
+        "the model must learn the embeddings of {} special tokens, which adapters cannot do under \
+         --tensor-parallel; leave that out, or if it knows them, pass --token-rows never",
+        tokens.len()
+    );
+    Ok(tokens)
+}
+
+/// Lets a run of an earlier release go on, under the description that it gave its data.
+fn follow_earlier_release(
+    args: &Args,
+    saved: &SavedRun,
+    data: &mut Dataset,
+    world: &World,
+) -> Result<()> {
+    let Some(description) = saved.earlier_description(args, data)? else {
+        return Ok(());
     };
+    data.description = description;
+    if saved.is_of_earlier_release {
+        say!(
+            world,
+            "the checkpoint is of an earlier release, whose batches differ from those that follow"
+        );
+        if args.lora.is_some() && args.run.weight_decay.is_none() {
+            say!(
+                world,
+                "its adapters had a weight decay, and now get none; Adam's was --weight-decay 0.1"
+            );
+        }
+    }
+    Ok(())
+}
+
+/// What a user could not tell from the flags.
+fn notes(
+    args: &Args,
+    pretrained: &Pretrained,
+    data: &Dataset,
+    token_rows: &[u32],
+) -> Result<Vec<String>> {
+    let files = &pretrained.files;
+    let mut notes = Vec::new();
+    if let Some(folder) = pretrained.adapter_folder() {
+        notes.push(format!("going on from the adapter in {}", folder.display()));
+    }
+    let dropouts = Family::dropouts(&files.config()?).join(", ");
+    if !args.dropout && !dropouts.is_empty() {
+        notes.push(format!(
+            "training without dropout, though config.json has {dropouts}; --dropout turns it on"
+        ));
+    }
+    if !token_rows.is_empty() {
+        let texts = token_rows
+            .iter()
+            .filter_map(|&token| files.tokenizer().token_text(token));
+        let texts = Vec::from_iter(texts).join(" ");
+        notes.push(format!(
+            "also training the embeddings of {}",
+            texts.escape_debug()
+        ));
+    }
+    if data.has_chats
+        && files
+            .chat_template()
+            .is_some_and(|template| template.turn_ends().is_empty())
+    {
+        notes.push(
+            "the chat template ends an answer with no special token, so the model cannot learn to \
+             stop; name its end in --special-tokens"
+                .into(),
+        );
+    }
+    Ok(notes)
+}
+
+/// Returns the status to exit with, if the run has stopped before its end.
+fn train_and_export(
+    args: &Args,
+    run: &Run<Dataset>,
+    model: &Model,
+    outputs: &Outputs,
+) -> Result<Option<ExitCode>> {
+    let world = &run.world;
+    let config = run.config().micro_batches(args.micro_batches);
+    // Without gradients, offloading only has the MLP take a long row in parts.
+    let model = &model.saving_memory(args.recompute, args.offload)?;
+    if let Some(loss) = held_out_loss(run, &config, model)? {
+        say!(world, "validation loss of the pretrained model {loss:.4}");
+    }
     let probe = match &args.probe {
-        Some(path) if world.rank() == 0 => Some(Probe::start(&run, &training_model, path)?),
+        Some(path) if world.rank() == 0 => Some(Probe::start(run, model, path)?),
         _ => None,
     };
-    if let Some(status) = status_if_stopped(train(args, &run, &training_model)?) {
+    if let Some(status) = status_if_stopped(fit(args, run, &config, model)?) {
         if world.rank() == 0
             && let Some(out) = &args.out
         {
             say!(world, "{}", export::advice_after_stop(out, &args.run)?);
         }
-        return Ok(status);
+        return Ok(Some(status));
     }
 
     // Rank 0 writes the exports. It needs the other ranks only if they have parts of the weights.
     if world.rank() == 0 || args.text.splits_weights() {
-        for target in args.export_targets() {
-            write_export(args, &run, &family, &source, &config, &target)?;
-        }
+        outputs.write(run)?;
+    }
+    if let Some(loss) = held_out_loss(run, &config, model)? {
+        say!(world, "validation loss {loss:.4}");
     }
     if let Some(probe) = probe {
-        probe.finish(&model)?;
+        probe.finish(model)?;
     }
-    let last_loss = validation_loss(args, &run, &model)?;
-    say!(world, "validation loss {last_loss}");
-    let sample = run.data.sample(&model, &family, seed, device)?;
-    say!(world, "sample:\n{}", printable(&tokenizer.decode(&sample)?));
-    Ok(ExitCode::SUCCESS)
+    Ok(None)
 }
 
-/// Checks before training that every output can be written, and would destroy nothing.
-fn check_outputs(args: &Args, source: &Source, world: &World) -> Result<()> {
-    let probe = args.probe.as_ref().filter(|_| world.rank() == 0);
-    let mut written = Vec::new();
-    if let Some(path) = probe {
-        written.push(FlagFile::new("--probe", path));
-    }
-    if world.rank() == 0 {
-        // The outer folder comes first, so that nothing is made within it if it is refused.
-        for ExportTarget { folder, contents } in args.export_targets().iter().rev() {
-            // A file that cannot be copied would otherwise be found only after the last step.
-            let companions = export::companions(source)?;
-            let target = export::Target {
-                folder,
-                contents: *contents,
-                companions: companions.into_iter().map(|(name, _)| name).collect(),
-                source: Some(source),
-            };
-            written.extend(target.prepare(&args.run)?);
-        }
-    }
-    let mut read = source.inputs()?;
-    read.extend(args.inputs());
-    outputs::check(&args.run, written, read)?;
-    if let Some(path) = probe {
-        outputs::check_writable(path, "--probe")?;
-    }
-    Ok(())
-}
-
-/// Builds the model from the pretrained weights, with any adapters.
-fn load(
-    args: &Args,
-    family: &Family,
-    source: &Source,
-    vars: &MixedVarMap,
-    device: &Device,
-) -> Result<(Model, Option<Lora>)> {
-    let mut vars = vars.clone();
-    if let Some(Quantization::Nf4) = args.quantize {
-        let layers = family.linear_layers();
-        vars = vars.quantize_nf4(|name: &str| {
-            layers
-                .iter()
-                .any(|layer| name.ends_with(&format!(".{layer}.weight")))
+fn fit(args: &Args, run: &Run<Dataset>, config: &TrainConfig, model: &Model) -> Result<Outcome> {
+    let mut trainer = run.trainer(config.clone())?.on_start(|plan, _| {
+        say!(run.world, "{}", run.data.describe_length(plan.steps));
+        Ok(())
+    });
+    if args.run.eval_every.is_some() {
+        ensure!(
+            run.data.held_out.is_some(),
+            "--eval-every has nothing to evaluate; give --eval-data, or an --eval-fraction above 0"
+        );
+        trainer = trainer.evaluate_with(|| {
+            let loss = held_out_loss(run, config, model)?;
+            Ok((loss.unwrap_or_default(), Metrics::new()))
         });
     }
-    let build_pretrained = || {
-        let build = || family.build(vars.var_builder(device));
-        let (model, _report) = family.import().build(source.weights(), &vars, build)?;
-        Ok(model)
-    };
-    let Some(rank) = args.lora else {
-        return Ok((build_pretrained()?, None));
-    };
-
-    // A folder is recorded by its absolute path, since PEFT may be run from elsewhere.
-    let base_model = match Path::new(&args.model).canonicalize() {
-        Ok(folder) => folder.display().to_string(),
-        Err(_) => args.model.clone(),
-    };
-    let adapters = family
-        .adapters(rank, &args.lora_targets)
-        .alpha(args.lora_alpha.unwrap_or(2.0 * rank as f64))
-        .dropout(args.lora_dropout.unwrap_or(0.0))
-        .base_model(&base_model);
-    let (model, lora) = Lora::build(adapters, &vars, build_pretrained)?;
-    Ok((model, Some(lora)))
-}
-
-fn train(args: &Args, run: &Run<Dataset>, model: &Model) -> Result<Outcome> {
-    let validation_loss = || Ok(held_out_loss(args, run, model)?.unwrap_or(f64::NAN));
-    let trainer = run.text_trainer(args.micro_batches, validation_loss)?;
-    let outcome = trainer.fit(&run.data, |batch| {
+    Ok(trainer.fit(&run.data, |batch| {
         let generator = batch.generator();
         if let Some(lora) = &run.lora {
             lora.train(&generator);
@@ -389,58 +290,21 @@ fn train(args: &Args, run: &Run<Dataset>, model: &Model) -> Result<Outcome> {
         } else {
             model.loss(batch)
         }
-    })?;
-    turn_adapter_dropout_off(run);
-    Ok(outcome)
+    })?)
 }
 
-fn turn_adapter_dropout_off(run: &Run<Dataset>) {
+/// The mean loss over all held-out targets, if there are any. It turns the adapters' dropout off.
+fn held_out_loss(
+    run: &Run<Dataset>,
+    config: &TrainConfig,
+    model: &Model,
+) -> candle_core::Result<Option<f64>> {
     if let Some(lora) = &run.lora {
         lora.eval();
     }
-}
-
-fn held_out_loss(args: &Args, run: &Run<Dataset>, model: &Model) -> Result<Option<f64>> {
-    turn_adapter_dropout_off(run);
-    let batches = |limit, rows| run.data.validation_batches(limit, rows);
-    run.held_out_loss(batches, args.micro_batches, |batch| model.loss(batch))
-}
-
-/// The loss on the held-out data, as text to print.
-fn validation_loss(args: &Args, run: &Run<Dataset>, model: &Model) -> Result<String> {
-    match held_out_loss(args, run, model)? {
-        Some(loss) => Ok(format!("{loss:.4}")),
-        None => Ok("unknown: nothing is held out".into()),
-    }
-}
-
-fn write_export(
-    args: &Args,
-    run: &Run<Dataset>,
-    family: &Family,
-    source: &Source,
-    config: &Value,
-    target: &ExportTarget,
-) -> Result<()> {
-    let folder = &target.folder;
-    let mut files = export::companions(source)?;
-    if let Contents::Adapters = target.contents
-        && let Some(lora) = &run.lora
-    {
-        lora.save_peft_with_files(folder, &files)?;
-    } else {
-        let dtype = match args.out_dtype {
-            Some(precision) => precision.dtype(),
-            None => stored_dtype(source.weights())?,
-        };
-        let config = export::config_text(config.clone(), dtype);
-        files.push(("config.json", config.into_bytes()));
-        let mut model = family.export(dtype);
-        for (name, contents) in files {
-            model = model.file(name, contents);
-        }
-        model.save_folder(folder, &run.vars)?;
-    }
-    export::announce(folder, &args.run, &run.world);
-    Ok(())
+    let Some(rows) = &run.data.held_out else {
+        return Ok(None);
+    };
+    let (loss, _) = train::evaluate(&run.world, config, rows, |batch| model.loss(batch))?;
+    Ok(Some(loss))
 }

@@ -22,7 +22,7 @@ const MAX_SIDE: usize = 1 << 24;
 
 /// Each 16 units of the rank read the large matrix again. So without dropout, cuBLASLt is faster
 /// past this rank.
-const MAX_RANK_WITHOUT_DROPOUT: usize = 32;
+const MAX_RANK_WITHOUT_DROPOUT: usize = 16;
 
 #[derive(Default)]
 #[repr(C)]

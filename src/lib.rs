@@ -83,6 +83,7 @@ pub use state::random::Generator;
 /// Compiles the manual's examples.
 #[cfg(doctest)]
 #[doc = include_str!("../docs/checkpoints.md")]
+#[doc = include_str!("../docs/datasets.md")]
 #[doc = include_str!("../docs/distributed.md")]
 #[doc = include_str!("../docs/extending.md")]
 #[doc = include_str!("../docs/finetuning.md")]

@@ -137,7 +137,7 @@ impl<'a> ExampleReader<'a> {
     }
 
     /// Reads files, or folders of them: JSON lines, JSON arrays, CSV, TSV, Parquet and plain text.
-    /// The manual's page on fine-tuning has the forms of a row. One error names all bad rows.
+    /// docs/datasets.md has the forms of a row. One error names all bad rows.
     pub fn read(&self, paths: &[impl AsRef<Path>]) -> Result<Examples> {
         let mut examples = Examples::default();
         for file in Self::files_of(paths)? {

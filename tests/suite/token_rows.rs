@@ -144,7 +144,7 @@ fn a_grown_table_starts_its_new_rows_at_the_mean() -> Result<()> {
 fn a_token_or_a_table_that_the_model_lacks_is_refused() {
     for (table, token, words) in [
         ("lm_head", 20, "only 20 rows"),
-        ("head", 1, "no layer is called \"head\""),
+        ("head", 1, "no layer is called head"),
     ] {
         let vars = MixedVarMap::new(Precision::F32);
         let config = config_for(&[]).token_rows(table, &[token]);

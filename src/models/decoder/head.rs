@@ -16,8 +16,7 @@ const MAX_CAPPED_LOGITS: usize = 1 << 26;
 
 #[derive(Clone)]
 pub struct Head {
-    /// `[vocabulary, width]`, or this rank's rows of that under tensor parallelism.
-    pub weight: Tensor,
+    layer: Linear,
     vocabulary: usize,
     cap: Option<f64>,
 }
@@ -26,17 +25,22 @@ impl Head {
     pub fn new(config: &DecoderConfig, vb: &VarBuilder) -> Result<Self> {
         let sizes = config.sizes;
         let name = if sizes.tied { EMBEDDINGS } else { "lm_head" };
+        let weight = normal((sizes.vocabulary, sizes.width), INIT_STDEV, &vb.pp(name))?;
         Ok(Self {
-            weight: normal((sizes.vocabulary, sizes.width), INIT_STDEV, &vb.pp(name))?,
+            layer: Linear::new(weight, None).fp8(false),
             vocabulary: sizes.vocabulary,
             cap: config.logit_cap,
         })
     }
 
+    /// `[vocabulary, width]`, or this rank's rows of that under tensor parallelism.
+    pub fn weight(&self) -> &Tensor {
+        self.layer.weight()
+    }
+
     /// The f32 logits. A cap turns each into `cap · tanh(logit / cap)`.
     pub fn logits(&self, hidden: &Tensor) -> Result<Tensor> {
-        let layer = Linear::new(self.weight.clone(), None).fp8(false);
-        let logits = layer.forward(hidden)?.fused_to_dtype(DType::F32)?;
+        let logits = self.layer.forward(hidden)?.fused_to_dtype(DType::F32)?;
         let Some(cap) = self.cap else {
             return Ok(logits);
         };
@@ -47,7 +51,7 @@ impl Head {
     /// The mean cross-entropy of the targets that are not ignored.
     pub fn loss(&self, hidden: &Tensor, targets: &Tensor) -> Result<Tensor> {
         if self.cap.is_none() {
-            return cross_entropy().forward_linear(hidden, &self.weight, None, targets);
+            return cross_entropy().forward_linear(hidden, self.weight(), None, targets);
         }
 
         // Under sequence parallelism each rank has a share of every row's hidden states, but the

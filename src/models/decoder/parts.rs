@@ -57,7 +57,7 @@ impl Parts for DecoderConfig {
     }
 
     fn head(&self, vb: &VarBuilder) -> Result<Tensor> {
-        Ok(Head::new(self, vb)?.weight)
+        Ok(Head::new(self, vb)?.weight().clone())
     }
 
     fn tied_weight(&self) -> Option<&'static str> {

@@ -27,3 +27,14 @@ jobs:
           key: cargo-${{ hashFiles('Cargo.lock', '.ci/*') }}
           restore-keys: cargo-
       - run: .ci/run
+
+  other-systems:
+    strategy:
+      matrix:
+        system: [macos-latest, windows-latest]
+    runs-on: ${{ matrix.system }}
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - run: rustup toolchain install stable --profile minimal
+      - run: cargo check --locked --features cli

@@ -225,6 +225,9 @@ fn time_shape(bench: &Bench, shape: Shape, masks: Masks) -> Result<()> {
         return Ok(());
     }
     let problem = Problem::new(bench, shape)?;
+    if bench.is_brief {
+        return Ok(());
+    }
     problem.options()?;
     if masks == Masks::Timed {
         problem.masks()?;

@@ -112,6 +112,16 @@ def steady_ms(work: Work, steps: int = 20) -> float:
     return statistics.median(samples[1:])
 
 
+def report_step(name: str, step: Work) -> None:
+    """Prints the wall time, the kernels' time and the peak memory of a step that has been warmed up."""
+    torch.cuda.reset_peak_memory_stats()
+    wall = steady_ms(step, 3)
+    peak = torch.cuda.max_memory_allocated() / 2**30
+    print(
+        f"{name}: {wall:.1f} ms, of which kernels {kernel_ms(step, 3):.1f}; peak {peak:.2f} GiB", flush=True
+    )
+
+
 def time_steps(name: str, device: str, mode: str) -> None:
     gpu = device != "cpu"
     if gpu and mode == "compiled":

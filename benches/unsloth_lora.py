@@ -11,8 +11,8 @@ from unsloth import FastLanguageModel
 
 # isort: split
 import torch
-from pytorch import Work, kernel_ms
-from pytorch_step import steady_ms
+from pytorch import Work
+from pytorch_step import report_step
 
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
@@ -49,22 +49,13 @@ def make_step(folder: Path, rows: int, length: int) -> Work:
     return step
 
 
-def report(name: str, step: Work) -> None:
-    torch.cuda.reset_peak_memory_stats()
-    wall = steady_ms(step, 3)
-    peak = torch.cuda.max_memory_allocated() / 2**30
-    print(
-        f"{name}: {wall:.1f} ms, of which kernels {kernel_ms(step, 3):.1f}; peak {peak:.2f} GiB", flush=True
-    )
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--rows", type=int, default=4)
     parser.add_argument("--length", type=int, default=2048)
     args = parser.parse_args()
-    report(args.folder.name, make_step(args.folder, args.rows, args.length))
+    report_step(args.folder.name, make_step(args.folder, args.rows, args.length))
 
 
 if __name__ == "__main__":

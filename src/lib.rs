@@ -89,6 +89,7 @@ pub use state::random::Generator;
 #[doc = include_str!("../docs/finetuning.md")]
 #[doc = include_str!("../docs/large-models.md")]
 #[doc = include_str!("../docs/migrating.md")]
+#[doc = include_str!("../docs/ops.md")]
 #[doc = include_str!("../docs/optimizers.md")]
 #[doc = include_str!("../docs/pipelines.md")]
 #[doc = include_str!("../docs/precision.md")]

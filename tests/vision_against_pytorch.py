@@ -1,4 +1,4 @@
-"""Checks the `vision` subcommand against timm or transformers, on a real pretrained ResNet in f32.
+"""Checks the `vision` subcommand against timm or transformers, on a real pretrained ResNet or ViT in f32.
 
 The logits, loss and gradients of one batch must agree, and the exported folder must give the command's logits.
 It needs torch, timm, transformers and the model; see docs/vision.md.
@@ -15,10 +15,10 @@ import timm
 import torch
 from against_transformers import error
 from PIL import Image
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import AutoModelForImageClassification
+from transformers import AutoConfig, AutoModelForImageClassification
 
 TOLERANCE = 1e-3
 
@@ -53,9 +53,25 @@ def gradients(model: nn.Module, probe: dict[str, Tensor]) -> tuple[Tensor, list[
     return loss.detach(), list(torch.autograd.grad(loss, list(model.parameters())))
 
 
+def probed_gradients(name: str, is_timm: bool, probe: dict[str, Tensor]) -> list[Tensor]:
+    """In the order of the model's parameters, whose names in transformers may not be those of its files."""
+    grads = {key.removeprefix("grad."): grad for key, grad in probe.items() if key.startswith("grad.")}
+    if is_timm:
+        return [grads[key] for key, _ in load(name, is_timm).named_parameters()]
+    with tempfile.TemporaryDirectory() as scratch:
+        AutoConfig.from_pretrained(name).save_pretrained(scratch)
+        save_file(grads, Path(scratch, "model.safetensors"), {"format": "pt"})
+        holder = AutoModelForImageClassification.from_pretrained(scratch)
+    return [parameter.detach() for parameter in holder.parameters()]
+
+
 def distance(grads: list[Tensor], exact: list[Tensor]) -> float:
-    """The largest error of a gradient, as a share of its norm."""
-    return max(float((own - right).norm() / right.norm()) for own, right in zip(grads, exact, strict=True))
+    """The largest error of a gradient, as a share of its norm.
+
+    A key's bias changes no attention weight. Its gradient is only rounding, and is left out.
+    """
+    pairs = [(own, right) for own, right in zip(grads, exact, strict=True) if right.norm() > 1e-10]
+    return max(float((own - right).norm() / right.norm()) for own, right in pairs)
 
 
 def main() -> None:
@@ -67,7 +83,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         data, out, probe_file = (Path(scratch, name) for name in ["data", "out", "probe.safetensors"])
         write_images(data)
-        flags = f"--model {args.model} --steps 3 --precision f32 --batch-size 4 --image-size 96".split()
+        flags = f"--model {args.model} --steps 3 --precision f32 --batch-size 4".split()
+        # A ViT takes only its own size.
+        if "vit" not in args.model:
+            flags += ["--image-size", "96"]
         paths = ["--data", data, "--out", out, "--probe", probe_file]
         subprocess.run([*shlex.split(args.command), *flags, *paths], check=True)
         probe, exported = load_file(probe_file), load(str(out), is_timm).eval()
@@ -79,7 +98,7 @@ def main() -> None:
         }
     loss, exact = gradients(model, probe)
     errors["loss"] = error(probe["loss"], loss)
-    ours = distance([probe[f"grad.{name}"] for name, _ in model.named_parameters()], exact)
+    ours = distance(probed_gradients(args.model, is_timm, probe), exact)
     # An input of a ReLU that is within rounding of zero may fall on either side, in any f32 program.
     theirs = distance(gradients(model.float(), probe)[1], exact)
     for name, value in errors.items():

@@ -117,7 +117,7 @@ impl Bench {
     ///
     /// - `cpu`, to use the CPU in a CUDA build;
     /// - `--no-stock-adam`, to skip candle's AdamW;
-    /// - `--brief`, to time a training step only through `scaler.backward`;
+    /// - `--brief`, to time a training step only through `scaler.backward`, and attention only without options;
     /// - any other words, to time only the rows whose names contain one of them.
     pub fn from_args() -> Result<Self> {
         let mut use_cpu = false;

@@ -13,17 +13,21 @@ __device__ __forceinline__ u64 random_word(u64 stream, u64 index) {
   return word ^ (word >> 31);
 }
 
-// Zeroes the elements whose 32 random bits are below a threshold, and scales the others.
-struct Dropout {
+// One draw of a generator.
+struct Draw {
   u64 stream;
   u64 draw;
   const u64* live;  // In a CUDA graph: this replay's stream, and what to add to the draw.
-  u32 threshold;    // 0 for no dropout.
-  float scale;
 
   __device__ u64 key() const {
     return live ? random_word(live[0], live[1] + draw) : random_word(stream, draw);
   }
+};
+
+// Zeroes the elements whose 32 random bits are below a threshold, and scales the others.
+struct Dropout : Draw {
+  u32 threshold;  // 0 for no dropout.
+  float scale;
 
   // Two neighbouring elements take the two halves of one word.
   __device__ float apply(u64 key, u64 index, float value) const {

@@ -185,3 +185,50 @@ KERNEL(scatter_add, EmbeddingArgs, THREADS, 2) {
     else scatter<T, 1>(args, roles, uses, staged);
   });
 }
+
+struct FewRowsArgs {
+  u64 count;
+  u64 width;
+  const u32* ids;
+  const void* rows;
+  // [slices][entries][width]
+  float* partials;
+  u32 entries;
+  u32 slice_length;
+  u32 dtype;
+};
+
+// For a table of few rows, each of which many ids name. A warp takes 32 columns of one slice of the
+// ids, and each lane adds up its own column of the table in shared memory.
+KERNEL(sum_into_few_rows, FewRowsArgs, WARP) {
+  extern __shared__ float table[];
+  // This many rows are loaded together, since a load takes long.
+  constexpr int AHEAD = 16;
+  const u64 column_blocks = (args.width + WARP - 1) / WARP;
+  const u64 slice = blockIdx.x / column_blocks;
+  const u64 column = blockIdx.x % column_blocks * WARP + threadIdx.x;
+  if (column >= args.width) return;
+  float* sums = table + threadIdx.x;
+  for (u32 entry = 0; entry < args.entries; ++entry) sums[entry * WARP] = 0;
+
+  const u64 end = min(args.count, (slice + 1) * args.slice_length);
+  with_type(args.dtype, [&](auto type) {
+    for (u64 first = slice * args.slice_length; first < end; first += AHEAD) {
+      u32 ids[AHEAD];
+      float values[AHEAD];
+#pragma unroll
+      for (int i = 0; i < AHEAD; ++i) {
+        const u64 at = min(first + i, end - 1);
+        ids[i] = args.ids[at];
+        values[i] = Pack<decltype(type), 1>::load(args.rows, at * args.width + column)[0];
+      }
+#pragma unroll
+      for (int i = 0; i < AHEAD; ++i) {
+        if (first + i < end && ids[i] < args.entries) sums[ids[i] * WARP] += values[i];
+      }
+    }
+  });
+  for (u32 entry = 0; entry < args.entries; ++entry) {
+    args.partials[(slice * args.entries + entry) * args.width + column] = sums[entry * WARP];
+  }
+}

@@ -16,12 +16,17 @@ struct CrossEntropyArgs {
   float* losses;  // May be null.
   void* grads;    // May be null, or the logits.
   // If these are not null, the gradient is multiplied by the loss's gradient, `upstream`, and
-  // divided by the number of rows that count.
+  // divided by the number of rows that count. Without `counted`, each row has its own `upstream`.
   const float* upstream;
   const float* counted;
   float factor;
   float smoothing;
   u32 dtype;
+
+  __device__ float factor_of(u64 row) const {
+    if (!upstream) return factor;
+    return counted ? factor * *upstream / *counted : factor * upstream[row];
+  }
 };
 
 // Calls `body(width, column)` for this thread's packs. Rows that are not aligned go an element at a
@@ -106,7 +111,7 @@ __device__ __forceinline__ void cross_entropy_row(const CrossEntropyArgs& args, 
   }
   if (!args.grads) return;
 
-  const float factor = args.upstream ? args.factor * *args.upstream / *args.counted : args.factor;
+  const float factor = args.factor_of(blockIdx.x);
   // The gradient is factor · (softmax - spread), less factor · kept at the target.
   const float each = factor / row.exponentials;
   const float floor = -factor * spread;
@@ -201,7 +206,7 @@ KERNEL(cross_entropy_narrow, CrossEntropyArgs, 256) {
                              : logf(exponentials) + kept * (largest - logit(target)) + smoothed;
     }
     if (!args.grads) return;
-    const float factor = args.upstream ? args.factor * *args.upstream / *args.counted : args.factor;
+    const float factor = args.factor_of(row);
     const float each = factor / exponentials;
     for (u32 i = 0; i < classes; ++i) {
       const float grad = fmaf(fast_exp(logit(i) - largest), each, -factor * spread) -

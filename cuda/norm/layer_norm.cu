@@ -2,9 +2,11 @@
 // sums for the weight's and the bias's gradients into backward, so that each row is read once.
 //
 // blockDim.x threads share a row, and a block holds blockDim.y rows. The packed kernels load 16
-// bytes at a time. They need a width that is a whole number of packs, and at most four packs a
-// thread. The general kernels take any width, and rely on the cache to read a row again.
-#include "runtime/async_copy.cuh"
+// bytes at a time, and at most four packs a thread. The general kernels take wider rows, and rely on
+// the cache to read a row again.
+//
+// The rows may be those of several samples, each with a weight and a bias of its own.
+#include "norm/row_packs.cuh"
 #include "reduce/reduce.cuh"
 
 // What backward needs of a row. `shift` makes up for the rounding of `mean`, which would otherwise
@@ -20,11 +22,23 @@ struct alignas(16) RowStats {
 struct Shape {
   u64 rows;
   u64 width;
+  u64 samples;
+  u64 sample_rows;
   u32 dtype;
   u32 weight_dtype;
   u32 centered;
   float eps;
+
+  __device__ u64 sample_of(u64 row) const { return samples == 1 ? 0 : row / sample_rows; }
 };
+
+// The index in the weight and the bias of a row's first pack. For ragged rows, each sample's weight
+// is repeated for as many rows as a pack has elements, so that its packs are aligned as the row's.
+template <class T, int PACKS, bool RAGGED>
+__device__ __forceinline__ u64 weight_start(const RowPacks<T, PACKS, RAGGED>& packs, u64 sample,
+                                            u64 row) {
+  return (RAGGED ? sample * packs.N + row % packs.N : sample) * packs.width - packs.lead;
+}
 
 struct ForwardArgs {
   Shape shape;
@@ -47,8 +61,8 @@ struct BackwardArgs {
   const void* weight;
   const RowStats* stats;
   void* dx;
-  // Partial sums of dweight and dbias, as [slices][2][width], or null. reduce/columns.cu adds them
-  // up.
+  // Partial sums of dweight and dbias, as [slices][2][samples][width], or null. reduce/columns.cu
+  // adds them up.
   float* partials;
   // The number of rows that each thread keeps in shared memory.
   u64 stages;
@@ -82,57 +96,51 @@ __device__ __forceinline__ RowStats row_stats(const Shape& shape, ForEach for_ea
   return {mean, rstd, -mean_error * rstd, 0};
 }
 
-template <class T, class W, int PACKS>
+template <class T, class W, int PACKS, bool RAGGED>
 __device__ __forceinline__ void forward(const ForwardArgs& args) {
   constexpr int N = WIDEST<T>;
   using Values = Pack<T, N>;
+  const Shape& shape = args.shape;
   const u64 row = block_row();
-  const u64 base = row * args.shape.width;
   // Threads past the last row stay for the barriers, as if their row were empty.
-  const u32 width = row < args.shape.rows ? args.shape.width : 0;
-  const auto for_each_pack = [&](auto body) {
-#pragma unroll
-    for (int p = 0; p < PACKS; ++p) {
-      const u32 column = (p * blockDim.x + threadIdx.x) * N;
-      if (column < width) body(p, column);
-    }
-  };
+  const RowPacks<T, PACKS, RAGGED> packs(row, shape.width, shape.rows, row < shape.rows);
 
   Values x[PACKS] = {};
-  for_each_pack([&](int p, u32 column) { x[p] = Values::load(args.x, base + column); });
+  packs.for_each([&](int p, u32 place) { x[p] = packs.load(args.x, place); });
   if (args.residual) {
     Values residual[PACKS] = {};
-    for_each_pack(
-        [&](int p, u32 column) { residual[p] = Values::load(args.residual, base + column); });
-    for_each_pack([&](int p, u32 column) {
+    packs.for_each([&](int p, u32 place) { residual[p] = packs.load(args.residual, place); });
+    packs.for_each([&](int p, u32 place) {
       float sum[N];
 #pragma unroll
       for (int i = 0; i < N; ++i) sum[i] = x[p][i] + residual[p][i];
       x[p] = Values::round(sum);
-      x[p].store(args.sum, base + column);
+      packs.store(x[p], args.sum, place);
     });
   }
 
-  const RowStats stats = row_stats(args.shape, [&](auto visit) {
-    for_each_pack([&](int p, u32) {
+  const RowStats stats = row_stats(shape, [&](auto visit) {
+    packs.for_each([&](int p, u32 place) {
 #pragma unroll
-      for (int i = 0; i < N; ++i) visit(x[p][i]);
+      for (int i = 0; i < N; ++i) {
+        if (packs.has(place + i)) visit(x[p][i]);
+      }
     });
   });
-  if (threadIdx.x == 0 && width != 0) args.stats[row] = stats;
+  if (threadIdx.x == 0 && packs.width != 0) args.stats[row] = stats;
 
-  for_each_pack([&](int p, u32 column) {
+  const u64 first_weight = weight_start(packs, shape.sample_of(row), row);
+  packs.for_each([&](int p, u32 place) {
     float y[N];
-    const auto bias = args.bias ? Pack<W, N>::load(args.bias, column) : Pack<W, N>{};
+    const auto bias = args.bias ? Pack<W, N>::load(args.bias, first_weight + place) : Pack<W, N>{};
 #pragma unroll
     for (int i = 0; i < N; ++i) y[i] = stats.normalize(x[p][i]);
     if (args.weight) {
-      const auto weight = Pack<W, N>::load(args.weight, column);
+      const auto weight = Pack<W, N>::load(args.weight, first_weight + place);
 #pragma unroll
       for (int i = 0; i < N; ++i) y[i] = fmaf(y[i], weight[i], bias[i]);
     }
-    const Values rounded = Values::round(y);
-    rounded.store(args.y, base + column);
+    packs.store(Values::round(y), args.y, place);
   });
 }
 
@@ -157,60 +165,72 @@ constexpr u32 BACKWARD_THREADS = 512;
 // One block on each multiprocessor walks the rows, and each thread keeps the weight gradients of
 // its own columns in registers. That leaves too few threads to hide memory latency by their number,
 // so each copies its share of the next `stages` rows to shared memory ahead of use.
-template <class T, class W, int PACKS>
+//
+// A block keeps to one sample. With ragged rows, the launch must give a thread only rows that are a
+// multiple of N apart, so that its packs hold the same columns in each.
+template <class T, class W, int PACKS, bool RAGGED>
 __device__ __forceinline__ void backward(const BackwardArgs& args) {
   constexpr int N = WIDEST<T>;
   using Values = Pack<T, N>;
   enum Stream { X, DY, DSUM };
   extern __shared__ uint4 shared[];
-  const u32 width = args.shape.width;
+  const Shape& shape = args.shape;
+  const u32 width = shape.width;
   const u32 stages = args.stages;
   const u32 streams = args.dsum ? 3 : 2;
   const u32 threads = blockDim.x * blockDim.y;
   const u32 thread = threadIdx.y * blockDim.x + threadIdx.x;
-  const u64 rows = args.shape.rows;
-  const u64 stride = u64(gridDim.x) * blockDim.y;
+  const u32 sample = blockIdx.x % u32(shape.samples);
+  const u32 slice = blockIdx.x / u32(shape.samples);
+  const u64 turns = shape.sample_rows;
+  const u64 stride = u64(gridDim.x / u32(shape.samples)) * blockDim.y;
   const auto slot = [&](u32 stage, Stream stream, int p) {
     return &shared[((stage * streams + stream) * PACKS + p) * threads + thread];
   };
-  const auto for_each_pack = [&](u64 row, auto body) {
-#pragma unroll
-    for (int p = 0; p < PACKS; ++p) {
-      const u32 column = (p * blockDim.x + threadIdx.x) * N;
-      if (column < width && row < rows) body(p, column);
-    }
-  };
   // The walk starts at the last row, since the end of dy is the most likely to be still in L2.
-  const auto start = [&](u64 row) { return (rows - 1 - row) * width; };
-  const auto prefetch = [&](u32 stage, u64 row) {
-    for_each_pack(row, [&](int p, u32 column) {
-      const u64 at = start(row) + column;
-      copy_async(slot(stage, X, p), static_cast<const T*>(args.x) + at);
-      copy_async(slot(stage, DY, p), static_cast<const T*>(args.dy) + at);
-      if (args.dsum) copy_async(slot(stage, DSUM, p), static_cast<const T*>(args.dsum) + at);
+  const auto row_at = [&](u64 turn) { return (sample + 1) * turns - 1 - turn; };
+  const auto packs_at = [&](u64 turn) {
+    return RowPacks<T, PACKS, RAGGED>(row_at(turn), width, shape.rows, turn < turns);
+  };
+  const auto prefetch = [&](u32 stage, u64 turn) {
+    const auto packs = packs_at(turn);
+    packs.for_each([&](int p, u32 place) {
+      packs.fetch(slot(stage, X, p), args.x, place);
+      packs.fetch(slot(stage, DY, p), args.dy, place);
+      if (args.dsum) packs.fetch(slot(stage, DSUM, p), args.dsum, place);
     });
     commit_copies();
   };
-  const auto stats_of = [&](u64 row) {
-    return row < rows ? args.stats[rows - 1 - row] : RowStats{};
+  const auto stats_at = [&](u64 turn) {
+    return turn < turns ? args.stats[row_at(turn)] : RowStats{};
   };
 
-  u64 row = block_row();
-  for (u32 stage = 0; stage < stages; ++stage) prefetch(stage, row + stage * stride);
-  RowStats next = stats_of(row);
+  const u64 first_turn = u64(slice) * blockDim.y + threadIdx.y;
+  const u64 first_weight = weight_start(packs_at(first_turn), sample, row_at(first_turn));
+  for (u32 stage = 0; stage < stages; ++stage) prefetch(stage, first_turn + stage * stride);
+  RowStats next = stats_at(first_turn);
   // This thread's sums for dweight, and for dbias.
   float grads[2][PACKS][N] = {};
-  for (u32 stage = 0, phase = 0; row - threadIdx.y < rows; row += stride, phase ^= 1) {
+  u64 turn = first_turn;
+  for (u32 stage = 0, phase = 0; turn - threadIdx.y < turns; turn += stride, phase ^= 1) {
+    const auto packs = packs_at(turn);
     const RowStats stats = next;
-    next = stats_of(row + stride);
+    next = stats_at(turn + stride);
     wait_for_copies(stages - 1);
-    const auto for_each_element = [&](int p, u32 column, auto visit) {
+    // With zeros in their place, the elements of other rows add nothing to the sums.
+    packs.for_each([&](int p, u32 place) {
+      if (packs.has_pack(place)) return;
+      const auto trim = [&](uint4* at) { packs.own_part(Values::load(at, 0), place).store(at, 0); };
+      trim(slot(stage, X, p));
+      trim(slot(stage, DY, p));
+    });
+    const auto for_each_element = [&](int p, u32 place, auto visit) {
       const auto x = Values::load(slot(stage, X, p), 0);
       const auto dy = Values::load(slot(stage, DY, p), 0);
       float q[N];
       dy.unpack(q);
       if (args.weight) {
-        const auto weight = Pack<W, N>::load(args.weight, column);
+        const auto weight = Pack<W, N>::load(args.weight, first_weight + place);
 #pragma unroll
         for (int i = 0; i < N; ++i) q[i] *= weight[i];
       }
@@ -219,71 +239,82 @@ __device__ __forceinline__ void backward(const BackwardArgs& args) {
     };
 
     float sums[2] = {0, 0};
-    for_each_pack(row, [&](int p, u32 column) {
-      for_each_element(p, column, [&](int i, float dy, float q, float h) {
+    packs.for_each([&](int p, u32 place) {
+      for_each_element(p, place, [&](int i, float dy, float q, float h) {
         sums[0] += q;
         sums[1] = fmaf(q, h, sums[1]);
         grads[0][p][i] = fmaf(dy, h, grads[0][p][i]);
         grads[1][p][i] += dy;
       });
     });
-    const RowGrad row_grad(args.shape, sums, phase);
-    for_each_pack(row, [&](int p, u32 column) {
+    const RowGrad row_grad(shape, sums, phase);
+    packs.for_each([&](int p, u32 place) {
       float dx[N];
-      for_each_element(p, column,
+      for_each_element(p, place,
                        [&](int i, float, float q, float h) { dx[i] = row_grad.dx(stats, q, h); });
       if (args.dsum) {
         const auto dsum = Values::load(slot(stage, DSUM, p), 0);
 #pragma unroll
         for (int i = 0; i < N; ++i) dx[i] += dsum[i];
       }
-      const Values rounded = Values::round(dx);
-      rounded.store(args.dx, start(row) + column);
+      packs.store(Values::round(dx), args.dx, place);
     });
-    prefetch(stage, row + stages * stride);
+    prefetch(stage, turn + stages * stride);
     stage = stage + 1 == stages ? 0 : stage + 1;
   }
   if (!args.partials) return;
 
-  // Adds up the block's rows in the staging memory. One stage has room for one gradient in f32.
+  // Adds up the block's rows in the staging memory. One stage has room for one gradient in f32. A
+  // thread that had no row gives the zeros of any row.
+  const auto own = packs_at(min(first_turn, turns - 1));
   float* staged = reinterpret_cast<float*>(shared);
 #pragma unroll
   for (int kind = 0; kind < 2; ++kind) {
     __syncthreads();
-    for_each_pack(0, [&](int p, u32 column) {
-      Pack<f32, N>::round(grads[kind][p]).store(staged, threadIdx.y * width + column);
+    own.for_each([&](int p, u32 place) {
+      const u32 at = threadIdx.y * width + place - own.lead;
+      if constexpr (RAGGED) {
+#pragma unroll
+        for (int i = 0; i < N; ++i) {
+          if (own.has(place + i)) staged[at + i] = grads[kind][p][i];
+        }
+      } else {
+        Pack<f32, N>::round(grads[kind][p]).store(staged, at);
+      }
     });
     __syncthreads();
     for (u32 column = thread; column < width; column += threads) {
       float sum = 0;
       for (u32 y = 0; y < blockDim.y; ++y) sum += staged[y * width + column];
-      args.partials[(u64(blockIdx.x) * 2 + kind) * width + column] = sum;
+      args.partials[((u64(slice) * 2 + kind) * shape.samples + sample) * width + column] = sum;
     }
   }
 }
 
-#define PACKED(T, W, PACKS)                                                              \
-  KERNEL(forward_##T##_##W##_##PACKS, ForwardArgs, 1024) { forward<T, W, PACKS>(args); } \
-  KERNEL(backward_##T##_##W##_##PACKS, BackwardArgs, BACKWARD_THREADS, 1) {              \
-    backward<T, W, PACKS>(args);                                                         \
-  }
-#define PACKED_SIZES(T, W) \
-  PACKED(T, W, 1)          \
-  PACKED(T, W, 2)          \
-  PACKED(T, W, 3)          \
-  PACKED(T, W, 4)
-PACKED_SIZES(f32, f32)
-PACKED_SIZES(f16, f16)
-PACKED_SIZES(f16, f32)
-PACKED_SIZES(bf16, bf16)
-PACKED_SIZES(bf16, f32)
+#define KERNELS(suffix, ...)                                                   \
+  KERNEL(forward_##suffix, ForwardArgs, 1024) { forward<__VA_ARGS__>(args); } \
+  KERNEL(backward_##suffix, BackwardArgs, BACKWARD_THREADS, 1) { backward<__VA_ARGS__>(args); }
+#define PACKED(T, W)                     \
+  KERNELS(T##_##W##_1, T, W, 1, false) \
+  KERNELS(T##_##W##_2, T, W, 2, false) \
+  KERNELS(T##_##W##_3, T, W, 3, false) \
+  KERNELS(T##_##W##_4, T, W, 4, false)
+PACKED(f32, f32)
+PACKED(f16, f16)
+PACKED(f16, f32)
+PACKED(bf16, bf16)
+PACKED(bf16, f32)
+KERNELS(f32_ragged, f32, f32, 4, true)
+KERNELS(f16_ragged, f16, f32, 4, true)
+KERNELS(bf16_ragged, bf16, f32, 4, true)
 
-// Calls `body(column, index)` for this thread's share of its row.
+// Calls `body(index in the weight, index in the rows)` for this thread's share of its row.
 template <class Body>
 __device__ __forceinline__ void for_each_column(const Shape& shape, Body body) {
   if (block_row() >= shape.rows) return;
+  const u64 first_weight = shape.sample_of(block_row()) * shape.width;
   for (u64 column = threadIdx.x; column < shape.width; column += blockDim.x) {
-    body(column, block_row() * shape.width + column);
+    body(first_weight + column, block_row() * shape.width + column);
   }
 }
 
@@ -300,8 +331,8 @@ KERNEL(forward_general, ForwardArgs, 1024) {
   const RowStats stats = row_stats(shape, [&](auto visit) {
     for_each_column(shape, [&](u64, u64 at) { visit(load_any(x, dtype, at)); });
   });
+  if (threadIdx.x == 0 && block_row() < shape.rows) args.stats[block_row()] = stats;
   for_each_column(shape, [&](u64 column, u64 at) {
-    if (column == 0) args.stats[block_row()] = stats;
     const float weight = args.weight ? load_any(args.weight, shape.weight_dtype, column) : 1;
     const float bias = args.bias ? load_any(args.bias, shape.weight_dtype, column) : 0;
     store_any(args.y, dtype, at, fmaf(stats.normalize(load_any(x, dtype, at)), weight, bias));
@@ -330,19 +361,22 @@ KERNEL(backward_general, BackwardArgs, 1024) {
   });
 }
 
-// A thread sums one column over the rows of slice blockIdx.y.
+// A thread sums one column of one sample over the rows of slice blockIdx.y.
 KERNEL(partials_general, BackwardArgs, 128) {
   const Shape& shape = args.shape;
-  const u64 column = u64(blockIdx.x) * blockDim.x + threadIdx.x;
-  if (column >= shape.width) return;
+  const u64 weights = shape.samples * shape.width;
+  const u64 index = u64(blockIdx.x) * blockDim.x + threadIdx.x;
+  if (index >= weights) return;
+  const u64 first_row = index / shape.width * shape.sample_rows;
+  const u64 column = index % shape.width;
   float dweight = 0;
   float dbias = 0;
-  for (u64 row = blockIdx.y; row < shape.rows; row += gridDim.y) {
+  for (u64 row = first_row + blockIdx.y; row < first_row + shape.sample_rows; row += gridDim.y) {
     const u64 at = row * shape.width + column;
     const float dy = load_any(args.dy, shape.dtype, at);
     dweight = fmaf(dy, args.stats[row].normalize(load_any(args.x, shape.dtype, at)), dweight);
     dbias += dy;
   }
-  args.partials[(u64(blockIdx.y) * 2) * shape.width + column] = dweight;
-  args.partials[(u64(blockIdx.y) * 2 + 1) * shape.width + column] = dbias;
+  args.partials[(u64(blockIdx.y) * 2) * weights + index] = dweight;
+  args.partials[(u64(blockIdx.y) * 2 + 1) * weights + index] = dbias;
 }

@@ -68,6 +68,10 @@ impl Coordinator for Placement {
         step::end(plan)
     }
 
+    fn share_weights(&self, weights: &[(&Parameter, &Partition)]) -> Result<()> {
+        step::share_weights(weights)
+    }
+
     fn syncs_batch_norm(&self) -> bool {
         self.job.batch_sync.is_some()
     }

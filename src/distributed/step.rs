@@ -7,7 +7,7 @@ use crate::kernels::flat_view;
 use crate::kernels::layout::copies::copy_to;
 use crate::kernels::runtime::device::kind;
 use crate::optim::refuse_unmatched;
-use crate::param::{OptimizerPlan, ParameterPlan, Role, StepPlan};
+use crate::param::{OptimizerPlan, Parameter, ParameterPlan, Partition, Role, StepPlan};
 use candle_core::{Result, Tensor, bail};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -70,20 +70,30 @@ pub fn begin(world: &World, plan: Result<&StepPlan>) -> Result<bool> {
 
 /// Notes the step, and gathers the weights of which each rank has updated only its shard.
 pub fn end(plan: &StepPlan) -> Result<()> {
-    // The groups are sorted by their ranks: in different orders, ranks would wait for each other.
-    let mut gathers = BTreeMap::<&[usize], (&Group, Vec<Op>)>::new();
+    let mut updated = Vec::new();
     for (planned, placement) in placed(plan) {
         let mut progress = placement.progress();
         progress.version = Some(planned.parameter.version.written());
         progress.unchecked_steps += 1;
-        if planned.grad.is_none() {
-            continue;
+        if planned.grad.is_some() {
+            progress.averaged = None;
+            updated.push((&*planned.parameter, &*planned.partition));
         }
-        progress.averaged = None;
-        if !planned.partition.owners.is_empty() {
+    }
+    share_weights(&updated)
+}
+
+/// Gives every replica the elements of these weights that the others own.
+pub fn share_weights(weights: &[(&Parameter, &Partition)]) -> Result<()> {
+    // The groups are sorted by their ranks: in different orders, ranks would wait for each other.
+    let mut gathers = BTreeMap::<&[usize], (&Group, Vec<Op>)>::new();
+    for &(parameter, partition) in weights {
+        if let Some(placement) = Placement::of(parameter)
+            && !partition.owners.is_empty()
+        {
             let group = &placement.group;
             let (_, ops) = gathers.entry(&group.ranks).or_insert((group, Vec::new()));
-            ops.push(gather_op(planned, group)?);
+            ops.push(gather_op(&parameter.var, partition, group)?);
         }
     }
     for (group, ops) in gathers.into_values() {
@@ -109,15 +119,14 @@ fn placed<'a>(plan: &'a StepPlan) -> impl Iterator<Item = (&'a ParameterPlan<'a>
 }
 
 /// The all-gather that gives every replica the elements that each has updated.
-fn gather_op(planned: &ParameterPlan, group: &Group) -> Result<Op> {
-    let weight = &planned.parameter.var;
+fn gather_op(weight: &Tensor, partition: &Partition, group: &Group) -> Result<Op> {
     let mut lengths = vec![0; group.ranks.len()];
-    for owner in &planned.partition.owners {
+    for owner in &partition.owners {
         lengths[owner.index] = owner.elements.len();
     }
     Ok(Op::AllGather {
-        own: flat_view(weight, &planned.partition.own)?,
-        whole: weight.as_detached_tensor(),
+        own: flat_view(weight, &partition.own)?,
+        whole: weight.detach(),
         lengths,
     })
 }

@@ -1,10 +1,11 @@
 //! Cross-entropy from logits.
 
+use super::reduction::{Weighting, weighting_setters};
 use crate::autograd::{Wanted, attach, only, span};
 use crate::device::check;
 use crate::device::check::Pair;
 use crate::kernels::index::indices::{Checked, Range, with_checked};
-use crate::kernels::layout::channels::{to_last, view_first};
+use crate::kernels::layout::channels::{order_last, to_last, view_first};
 use crate::kernels::loss::cross_entropy::{Grads, Rows, mean, rows};
 use crate::kernels::runtime::device::empty;
 use crate::kernels::{self, Output, dense};
@@ -34,8 +35,10 @@ pub fn cross_entropy(inp: &Tensor, target: &Tensor) -> Result<Tensor> {
 /// ```
 #[derive(Clone, Debug, Default)]
 pub struct CrossEntropy {
-    ignore_index: Option<i64>,
+    pub(super) ignore_index: Option<i64>,
     pub(super) label_smoothing: f64,
+    pub(super) class_weights: Option<Tensor>,
+    pub(super) weighting: Weighting,
 }
 
 impl CrossEntropy {
@@ -58,9 +61,26 @@ impl CrossEntropy {
         label_smoothing: f64,
     }
 
-    /// The loss of logits of shape `[.., classes]`.
+    weighting_setters!();
+
+    /// Weighs each class, as PyTorch's `weight` does: a row counts by the weight of its target, in a
+    /// mean's divisor too. The weights are `[classes]`.
+    #[must_use]
+    pub fn class_weights(self, weights: &Tensor) -> Self {
+        Self {
+            class_weights: Some(weights.clone()),
+            ..self
+        }
+    }
+
+    /// The loss of logits of shape `[.., classes]`. The term of an ignored target is 0.
     pub fn forward(&self, logits: &Tensor, targets: &Tensor) -> Result<Tensor> {
         kernels::check_supported(logits, "cross_entropy: the input")?;
+        let classes = logits.dims().last().copied().unwrap_or(0);
+        if let Some(weights) = self.checked_class_weights(logits, classes)? {
+            self.check_smoothing()?;
+            return self.with_class_weights(logits, targets, &weights);
+        }
         let _span = span("cross_entropy", logits);
         self.of_rows(logits, &dense(logits)?, targets, Ok)
     }
@@ -81,6 +101,9 @@ impl CrossEntropy {
                 logits.dims(),
                 targets.dims()
             );
+        }
+        if self.class_weights.is_some() {
+            return self.forward(&logits.permute(order_last(logits.rank()))?, targets);
         }
         let _span = span("cross_entropy", logits);
         self.of_rows(logits, &to_last(logits)?, targets, |grad| view_first(&grad))
@@ -110,13 +133,18 @@ impl CrossEntropy {
                 losses: Some(&losses),
                 grads: Grads::None,
             })?;
-            let loss = Output::take(mean(&losses, &counted)?)?;
+            let is_mean = self.weighting.is_plain_mean();
+            let (loss, divisor) = if is_mean {
+                (mean(&losses, &counted)?, Some(counted.clone()))
+            } else {
+                (losses.reshape(targets.shape())?, None)
+            };
             let backward = move |grads: &[Option<Tensor>], _: &Wanted| {
                 let out = empty(&shape, x.dtype(), x.device())?;
                 let grads = Grads::Into {
                     out: &out,
-                    upstream: only(grads)?,
-                    counted: &counted,
+                    upstream: &dense(only(grads)?)?,
+                    counted: divisor.as_ref(),
                 };
                 rows(&Rows {
                     logits: &x,
@@ -128,16 +156,28 @@ impl CrossEntropy {
                 })?;
                 Ok(vec![Some(restore(out)?)])
             };
-            let [loss] = attach(&[Some(logits)], &[Some(logits)], [loss], |_| backward)?;
-            Ok(loss)
+            let [loss] = attach(
+                &[Some(logits)],
+                &[Some(logits)],
+                [Output::take(loss)?],
+                |_| backward,
+            )?;
+            if is_mean {
+                return Ok(loss);
+            }
+            self.weighting.apply("cross_entropy", loss, Some(&counted))
         })
+    }
+
+    pub(super) fn check_smoothing(&self) -> Result<()> {
+        let smoothing = self.label_smoothing;
+        let is_valid = (0.0..=1.0).contains(&smoothing);
+        check::number("label_smoothing", smoothing, "from 0 to 1", is_valid)
     }
 
     /// Checks the settings and the shapes, and returns the range that the targets must lie in.
     pub(super) fn check(&self, input: &Tensor, classes: usize, targets: &Tensor) -> Result<Range> {
-        let smoothing = self.label_smoothing;
-        let is_valid = (0.0..=1.0).contains(&smoothing);
-        check::number("label_smoothing", smoothing, "from 0 to 1", is_valid)?;
+        self.check_smoothing()?;
         let leading = input.dims().split_last().map(|(_, leading)| leading);
         if classes == 0 || leading != Some(targets.dims()) {
             bail!(

@@ -12,10 +12,11 @@ use crate::kernels::index::indices::{Checked, with_checked};
 use crate::kernels::loss::cross_entropy::{Grads, Rows, Share, mean, rows, shared_rows, summarize};
 use crate::kernels::matmul::product::{Product, operand};
 use crate::kernels::runtime::device::empty;
+use crate::layers::linear::Linear;
 use crate::ops::Fused;
 use crate::ops::linear::{check_linear, linear};
 use crate::param::{Adapted, LayerPart, Marks};
-use candle_core::{D, DType, Result, Tensor};
+use candle_core::{D, DType, Module, Result, Tensor};
 
 impl CrossEntropy {
     /// The loss of the logits `xs · weightᵀ + bias`. At most 144 million logits exist at a time, or
@@ -24,6 +25,8 @@ impl CrossEntropy {
     /// The gradients are worked out in the forward pass, while each part of the logits exists. So a
     /// call whose inputs want gradients costs three matrix products, even if no backward pass
     /// follows. Evaluate under [`no_grad`](crate::autograd::no_grad), where it costs one.
+    ///
+    /// With weights, or with another reduction than the mean, it makes all the logits at once.
     pub fn forward_linear(
         &self,
         xs: &Tensor,
@@ -31,6 +34,10 @@ impl CrossEntropy {
         bias: Option<&Tensor>,
         targets: &Tensor,
     ) -> Result<Tensor> {
+        if !self.weighting.is_plain_mean() || self.class_weights.is_some() {
+            let layer = Linear::new(weight.clone(), bias.cloned()).fp8(false);
+            return self.forward(&layer.forward(xs)?, targets);
+        }
         let adapted = Adapted::claim_table(weight);
         if let Some((adapter, rows)) = adapted.as_deref().and_then(Adapted::token_rows) {
             // The changes to the logits of the trained rows become a few more inputs of the layer.

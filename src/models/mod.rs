@@ -29,6 +29,7 @@ mod packing;
 mod resnet;
 mod split;
 mod unet;
+mod vit;
 
 pub use bert::{Bert, BertClassifier, BertConfig, BertInput, BertMaskedLm};
 pub use decoder::{Decoder, DecoderCache, DecoderConfig, LlamaConfig};
@@ -38,6 +39,7 @@ pub use packing::{Documents, Packed};
 pub use resnet::{ResNet, ResNetConfig};
 pub use split::Split;
 pub use unet::{UNet, UNetConfig};
+pub use vit::{Vit, VitConfig};
 
 use candle_core::{Result, Tensor};
 

@@ -20,8 +20,7 @@ pub fn softmax<D: Dim>(xs: &Tensor, dim: D) -> Result<Tensor> {
 
 /// The logarithm of the softmax along `dim`, summed in f32.
 pub fn log_softmax<D: Dim>(xs: &Tensor, dim: D) -> Result<Tensor> {
-    let dim = dim.to_index(xs.shape(), "log_softmax")?;
-    fused::log_softmax(xs, dim)
+    xs.fused_log_softmax(dim)
 }
 
 /// `x · tanh(softplus(x))`, whose gradient is finite for any finite input.

@@ -1,12 +1,15 @@
 //! LayerNorm and RMSNorm as functions.
 
+use super::fused::{Fused, affine};
 use crate::autograd::{Wanted, attach, span};
 use crate::device::check;
 use crate::device::check::Pair;
 use crate::kernels;
-use crate::kernels::dense;
+use crate::kernels::elementwise::broadcast::{Expression, Formula};
 use crate::kernels::norm::layer_norm;
-use candle_core::{Module, Result, Tensor, bail};
+use crate::kernels::{Output, dense};
+use candle_core::{DType, Module, Result, Tensor, bail};
+use std::borrow::Cow;
 
 /// LayerNorm over the last dimension: `candle_nn::ops::layer_norm`, with a backward.
 pub fn layer_norm(xs: &Tensor, alpha: &Tensor, beta: &Tensor, eps: f32) -> Result<Tensor> {
@@ -20,7 +23,8 @@ pub fn rms_norm(xs: &Tensor, alpha: &Tensor, eps: f32) -> Result<Tensor> {
     Norm::rms(eps.into()).affine(alpha, None).forward(xs)
 }
 
-/// Every form of the fused norms: with or without weight and bias, and with a residual added first.
+/// Every form of the fused norms: with or without weight and bias, with a scale and a shift for each
+/// sample, and with a residual added first.
 ///
 /// The input may have any rank from 1 and any width. Weight and bias have the input's dtype, or
 /// are both f32. The result has the input's dtype and is rounded once.
@@ -39,6 +43,8 @@ pub struct Norm {
     eps: f64,
     weight: Option<Tensor>,
     bias: Option<Tensor>,
+    /// The scale and the shift of each sample.
+    modulation: Option<[Tensor; 2]>,
 }
 
 impl Norm {
@@ -49,6 +55,7 @@ impl Norm {
             eps,
             weight: None,
             bias: None,
+            modulation: None,
         }
     }
 
@@ -70,21 +77,144 @@ impl Norm {
         }
     }
 
+    /// Makes the result `norm · (1 + scale) + shift`, as in a diffusion transformer's adaptive norm.
+    ///
+    /// For an input `[batch, .., width]`, both are `[batch, width]`, with any sides of 1 between.
+    /// They have the input's dtype, or are f32.
+    #[must_use]
+    pub fn modulate(self, scale: &Tensor, shift: &Tensor) -> Self {
+        Self {
+            modulation: Some([scale.clone(), shift.clone()]),
+            ..self
+        }
+    }
+
     /// Returns `(norm(xs + residual), xs + residual)` from one pass: what a pre-norm block feeds to
     /// its next layer, and the residual stream that it carries on.
     pub fn forward_residual(&self, xs: &Tensor, residual: &Tensor) -> Result<(Tensor, Tensor)> {
+        let norm = self.prepared(xs, Some(residual))?;
         let _span = span(self.name(), xs);
-        let Computed { y, sum, saved, .. } = self.run(xs, Some(residual))?;
+        let Computed { y, sum, saved, .. } = norm.run(xs, Some(residual))?;
         let Some(sum) = sum else {
             bail!("{}: the kernel gave no sum", self.name())
         };
-        let weight = self.weight.as_ref();
-        let inputs = [Some(xs), Some(residual), weight, self.bias.as_ref()];
+        let weight = norm.weight.as_ref();
+        let inputs = [Some(xs), Some(residual), weight, norm.bias.as_ref()];
         // Only the gradient of the sum depends on the weight.
         let reads_weight = xs.track_op() || residual.track_op();
         let reads = [if reads_weight { weight } else { None }];
         let [y, sum] = attach(&inputs, &reads, [y, sum], |[_, sum]| saved.backward(sum))?;
         Ok((y, sum))
+    }
+
+    /// [`forward_residual`](Self::forward_residual) of `xs · gate`, for a `gate` that broadcasts to
+    /// the input, such as `[batch, 1, width]` or a layer scale `[width]`.
+    pub fn forward_gated_residual(
+        &self,
+        xs: &Tensor,
+        gate: &Tensor,
+        residual: &Tensor,
+    ) -> Result<(Tensor, Tensor)> {
+        let norm = self.prepared(xs, Some(residual))?;
+        if gate.broadcast_as(xs.shape()).is_err() {
+            bail!(
+                "{}: the gate has shape {:?}; it must broadcast to the input's, {:?}",
+                self.name(),
+                gate.dims(),
+                xs.dims()
+            );
+        }
+        Pair {
+            op: self.name(),
+            given: ("the gate", gate),
+            like: ("the input", xs),
+        }
+        .same_dtype_or_f32()?
+        .same_device()?;
+        let _span = span(self.name(), xs);
+        let sum =
+            Expression::new(Formula::MulAdd, &[xs, gate, residual])?.contiguous(xs.dtype())?;
+        let Computed { y, saved, .. } = norm.run(&sum, None)?;
+
+        let weight = norm.weight.as_ref();
+        let inputs = [
+            Some(xs),
+            Some(residual),
+            weight,
+            norm.bias.as_ref(),
+            Some(gate),
+        ];
+        let reads = [Some(xs), Some(gate), weight];
+        let x = xs.detach();
+        let gate = gate.detach();
+        let [y, sum] = attach(&inputs, &reads, [y, Output::take(sum)?], |[_, sum]| {
+            let of_norm = saved.backward(sum);
+            move |output_grads: &[Option<Tensor>], wanted: &Wanted| {
+                let mut grads = of_norm(output_grads, wanted)?;
+                let dsum = grads[0].take();
+                // Each factor's gradient is that of the sum, times the other factor.
+                let grad_of = |index: usize, factor: &Tensor, other: &Tensor| {
+                    let Some(dsum) = dsum.as_ref().filter(|_| wanted[index]) else {
+                        return Ok(None);
+                    };
+                    let terms = Expression::new(Formula::Mul, &[dsum, other])?;
+                    terms.sum_to(factor.shape(), factor.dtype()).map(Some)
+                };
+                grads.push(grad_of(4, &gate, &x)?);
+                grads[0] = grad_of(0, &x, &gate)?;
+                Ok(grads)
+            }
+        })?;
+        Ok((y, sum))
+    }
+
+    /// Checks the arguments, and folds any modulation into a weight and a bias for each sample. They
+    /// are f32, since `1 + scale` would lose a small scale in a half type.
+    fn prepared(&self, xs: &Tensor, residual: Option<&Tensor>) -> Result<Cow<'_, Self>> {
+        self.check(xs, residual)?;
+        let Some([scale, shift]) = &self.modulation else {
+            return Ok(Cow::Borrowed(self));
+        };
+        let factor = self.per_sample("the scale", scale, 1.0, xs)?;
+        let mut bias = self.per_sample("the shift", shift, 0.0, xs)?;
+        if let Some(own_bias) = &self.bias {
+            bias = factor.fused_mul_add(&own_bias.fused_to_dtype(DType::F32)?, &bias)?;
+        }
+        let weight = match &self.weight {
+            Some(own_weight) => factor.fused_mul(&own_weight.fused_to_dtype(DType::F32)?)?,
+            None => factor,
+        };
+        Ok(Cow::Owned(Self {
+            weight: Some(weight),
+            bias: Some(bias),
+            modulation: None,
+            ..*self
+        }))
+    }
+
+    /// Checks a scale or a shift, and returns `values + offset` as f32 `[batch, width]`.
+    fn per_sample(&self, name: &str, values: &Tensor, offset: f64, xs: &Tensor) -> Result<Tensor> {
+        let op = self.name();
+        let shape = match (xs.dims(), values.dims()) {
+            (&[batch, .., width], [own_batch, between @ .., own_width])
+                if [batch, width] == [*own_batch, *own_width]
+                    && between.iter().all(|&side| side == 1) =>
+            {
+                (batch, width)
+            }
+            (input, own) => bail!(
+                "{op}: {name} has shape {own:?} and the input {input:?}; they must be \
+                 [batch, width] and [batch, .., width]"
+            ),
+        };
+        Pair {
+            op,
+            given: (name, values),
+            like: ("the input", xs),
+        }
+        .same_dtype_or_f32()?
+        .same_device()?;
+        affine(values, 1.0, offset, DType::F32)?.reshape(shape)
     }
 
     fn name(&self) -> &'static str {
@@ -144,9 +274,8 @@ impl Norm {
         Ok(())
     }
 
-    /// Checks the arguments and runs the kernel, outside the graph.
+    /// Runs the kernel of a norm that is [`prepared`](Self::prepared), outside the graph.
     fn run(&self, xs: &Tensor, residual: Option<&Tensor>) -> Result<Computed> {
-        self.check(xs, residual)?;
         let optional = |tensor: Option<&Tensor>| tensor.map(dense).transpose();
         let x = dense(xs)?;
         let residual = optional(residual)?;
@@ -176,10 +305,11 @@ impl Norm {
 
 impl Module for Norm {
     fn forward(&self, xs: &Tensor) -> Result<Tensor> {
+        let norm = self.prepared(xs, None)?;
         let _span = span(self.name(), xs);
-        let Computed { x, y, saved, .. } = self.run(xs, None)?;
-        let weight = self.weight.as_ref();
-        let inputs = [Some(xs), None, weight, self.bias.as_ref()];
+        let Computed { x, y, saved, .. } = norm.run(xs, None)?;
+        let weight = norm.weight.as_ref();
+        let inputs = [Some(xs), None, weight, norm.bias.as_ref()];
         // Only the input's gradient depends on the weight.
         let reads = [Some(xs), if xs.track_op() { weight } else { None }];
         let [y] = attach(&inputs, &reads, [y], |_| saved.backward(x))?;
@@ -190,8 +320,8 @@ impl Module for Norm {
 struct Computed {
     /// The input as the kernel read it: dense and detached.
     x: Tensor,
-    y: kernels::Output,
-    sum: Option<kernels::Output>,
+    y: Output,
+    sum: Option<Output>,
     saved: Saved,
 }
 

@@ -113,7 +113,7 @@ impl Slot {
     }
 
     /// The part of the full tensor that this process updates.
-    fn shard(&self) -> Shard {
+    pub fn shard(&self) -> Shard {
         self.parameter.shard.narrow(&self.partition.own)
     }
 

@@ -7,7 +7,7 @@ use crate::checkpoint::{self, Manager, Stateful};
 use crate::data::Fingerprint;
 use crate::distributed::World;
 use crate::lora::Lora;
-use crate::optim::FusedOptimizer;
+use crate::optim::{Ema, FusedOptimizer};
 use candle_core::{Error, Result, bail};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -22,6 +22,8 @@ pub struct State<'a> {
     /// If there are adapters, they are saved in the place of `vars`.
     pub lora: Option<Lora>,
     pub optimizers: Vec<Box<dyn FusedOptimizer>>,
+    /// The moving average of each optimizer's weights, or none at all.
+    pub averages: Vec<Ema>,
     pub scaler: LossScaler,
     /// The program's own parts, with their names.
     pub own_parts: Vec<(String, &'a mut dyn Stateful)>,
@@ -39,6 +41,22 @@ fn optimizer_names(count: usize) -> Vec<String> {
         _ => format!("optimizer {}", index + 1),
     };
     (0..count).map(name).collect()
+}
+
+/// The name in a checkpoint of each optimizer's moving average.
+fn average_names(optimizer_names: &[String]) -> Vec<String> {
+    optimizer_names
+        .iter()
+        .map(|name| format!("ema of {name}"))
+        .collect()
+}
+
+/// Runs `work` while the model has the weights of all these averages.
+pub fn with_averages<R>(averages: &[Ema], work: impl FnOnce() -> Result<R>) -> Result<R> {
+    match averages {
+        [] => work(),
+        [first, rest @ ..] => first.with_weights(|| with_averages(rest, work)),
+    }
 }
 
 impl State<'_> {
@@ -63,6 +81,10 @@ impl State<'_> {
         ];
         for (name, optimizer) in names.iter().zip(&self.optimizers) {
             parts.push((name, &**optimizer));
+        }
+        let average_names = average_names(&names);
+        for (name, average) in average_names.iter().zip(&self.averages) {
+            parts.push((name, average));
         }
         for (name, part) in &self.own_parts {
             parts.push((name, &**part));
@@ -194,6 +216,10 @@ impl<'a> Checkpoints<'a> {
         }
         for (name, optimizer) in names.iter().zip(&mut state.optimizers) {
             parts.push((name, &mut **optimizer));
+        }
+        let average_names = average_names(&names);
+        for (name, average) in average_names.iter().zip(&mut state.averages) {
+            parts.push((name, average));
         }
         for (name, part) in &mut state.own_parts {
             parts.push((name, &mut **part));

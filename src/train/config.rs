@@ -36,6 +36,7 @@ pub struct TrainConfig {
     pub(super) warm_up: Option<usize>,
     pub(super) weight_decay: Option<f64>,
     pub(super) clip_norm: Option<f64>,
+    pub(super) ema: Option<f64>,
     pub(super) eval_every: Option<usize>,
     pub(super) checkpoint: Option<PathBuf>,
     pub(super) save_every: Option<usize>,
@@ -93,6 +94,7 @@ impl TrainConfig {
             warm_up: None,
             weight_decay: None,
             clip_norm: Some(1.0),
+            ema: None,
             eval_every: None,
             checkpoint: None,
             save_every: None,
@@ -153,6 +155,9 @@ impl TrainConfig {
         weight_decay: f64,
         /// The norm to which the default optimizer clips the gradients; 1 by default.
         clip_norm: f64,
+        /// Keeps an [average of the weights](crate::optim::Ema) with this decay, such as 0.999.
+        /// Evaluations use it, and the model has it once the run has finished.
+        ema: f64,
         /// Evaluates every so many steps, and not after each epoch. The last step is always evaluated.
         eval_every: usize,
         /// Saves every so many steps, and not every ten minutes.
@@ -219,6 +224,10 @@ impl TrainConfig {
             }
         }
         check::positive(&self.name("max_loss"), self.max_loss)?;
+        if let Some(decay) = self.ema {
+            let is_valid = (0.0..1.0).contains(&decay);
+            check::number(&self.name("ema"), decay, "at least 0 and below 1", is_valid)?;
+        }
         if self.steps.is_some() && self.epochs.is_some() {
             bail!(
                 "both {} and {} are set; give one",

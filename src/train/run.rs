@@ -2,7 +2,7 @@
 //!
 //! On a GPU a step is reported once the next one has been queued, so the GPU never runs dry.
 
-use super::checkpoints::{Checkpoints, State};
+use super::checkpoints::{Checkpoints, State, with_averages};
 use super::config::TrainConfig;
 use super::health::Health;
 use super::loss::Metrics;
@@ -292,11 +292,14 @@ impl Run<'_, '_> {
         };
         let step = self.progress.done;
         let rows = step * self.config.batch_size;
-        let (loss, metrics) = evaluate(self.config)?;
+        let (loss, metrics) = with_averages(&self.state.averages, || {
+            let (loss, metrics) = evaluate(self.config)?;
+            if let Some(checkpoints) = &mut self.checkpoints {
+                checkpoints.save_if_best(step, loss, &self.state)?;
+            }
+            Ok((loss, metrics))
+        })?;
         self.replayer.check_next_step();
-        if let Some(checkpoints) = &mut self.checkpoints {
-            checkpoints.save_if_best(step, loss, &self.state)?;
-        }
         let epoch = rows as f64 / self.items as f64;
         self.announce(Event::Evaluation(&Evaluation {
             step,

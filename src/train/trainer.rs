@@ -17,7 +17,7 @@ use crate::data::{Batch, Dataset, Request};
 use crate::distributed::{DataParallel, World};
 use crate::kernels::runtime::capture;
 use crate::lora::Lora;
-use crate::optim::FusedOptimizer;
+use crate::optim::{Ema, FusedOptimizer};
 use candle_core::backprop::GradStore;
 use candle_core::{Result, bail};
 use std::ops::ControlFlow;
@@ -249,6 +249,9 @@ impl<'a> Trainer<'a> {
         let recipe = agree_on_recipe(world, config, dataset)?;
         self.fingerprint
             .add_setting("the batch size", config.batch_size);
+        if let Some(decay) = config.ema {
+            self.fingerprint.add_setting(config.name("ema"), decay);
+        }
         let mut checkpoints = None;
         let mut saved = None;
         if let Some(folder) = &config.checkpoint {
@@ -266,7 +269,14 @@ impl<'a> Trainer<'a> {
         if optimizers.is_empty() {
             bail!("the list of optimizers is empty; give at least one");
         }
+        let mut averages = Vec::new();
+        if let Some(decay) = config.ema {
+            for optimizer in &optimizers {
+                averages.push(Ema::new(&**optimizer, decay)?);
+            }
+        }
         let mut state = State {
+            averages,
             scaler: LossScaler::for_vars(&self.vars)?,
             vars: self.vars,
             lora: self.lora,
@@ -390,7 +400,7 @@ fn say(world: &World, config: &TrainConfig, line: &str) {
     }
 }
 
-/// Says how the run has ended.
+/// Says how the run has ended. A finished one leaves the model with any averaged weights.
 fn conclude(run: &Run, ending: Ending) -> Result<Outcome> {
     let done = run.progress.done;
     let steps = run.state.plan.steps;
@@ -400,6 +410,9 @@ fn conclude(run: &Run, ending: Ending) -> Result<Outcome> {
         Ending::ReachedLastStep | Ending::EndedByCallback => Outcome::Finished,
     };
     let line = if outcome == Outcome::Finished {
+        for average in &run.state.averages {
+            average.copy_to_weights()?;
+        }
         let skipped = run.state.scaler.status()?.skipped_steps;
         let seconds = run.progress.started.elapsed().as_secs_f64();
         format!("trained in {seconds:.1} s; {skipped} steps skipped for overflow")

@@ -49,6 +49,9 @@ pub fn update_weights(state: &mut State, numbers: Numbers, grads: &GradStore) ->
         optimizers.push(optimizer.as_mut());
     }
     state.scaler.advance(&mut optimizers, grads)?;
+    for (average, optimizer) in state.averages.iter_mut().zip(&optimizers) {
+        average.update(&**optimizer)?;
+    }
     // Looking for a stall may read from the device, which a recording cannot.
     if !is_capturing() {
         state.scaler.check_stall(&optimizers, grads)?;

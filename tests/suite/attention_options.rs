@@ -19,6 +19,7 @@ on_each_device!(
     each_option_alone,
     random_mixes,
     long_rows,
+    a_trained_bias_of_any_shape,
     a_row_that_a_mask_lowers_everywhere_is_uniform,
     options_replay_in_a_graph
 );
@@ -303,6 +304,22 @@ fn each_option_alone(device: &Device) -> Result<()> {
         ] {
             Case::draw(rng, &[129, 200], size, &[extra])?.check("alone", dtype, device)?;
         }
+    }
+    Ok(())
+}
+
+fn a_trained_bias_of_any_shape(device: &Device) -> Result<()> {
+    for seed in seeds(24) {
+        let rng = &mut StdRng::seed_from_u64(seed);
+        let other = pick(
+            rng,
+            &[Extra::Dropout, Extra::Padding, Extra::Window, Extra::Mask],
+        );
+        let size = pick(rng, &[64, 64, 128, 256]);
+        let dtype = pick(rng, &[BF16, F16]);
+        let mut case = Case::draw(rng, &[17, 64, 129, 193], size, &[Extra::LearnedMask, other])?;
+        case.mask = case.mask.map(|mask| mask.to_dtype(dtype)).transpose()?;
+        case.check(&format!("case {seed}"), dtype, device)?;
     }
     Ok(())
 }

@@ -20,7 +20,7 @@ const COLOURS: [(&str, [u8; 3]); 3] = [
 ];
 
 /// Writes `count` plain images of each colour for training, and as many for validation.
-fn write_colours(root: &Path, count: usize) -> Result<()> {
+pub fn write_colours(root: &Path, count: usize) -> Result<()> {
     for part in ["train", "val"] {
         for (class, colour) in COLOURS {
             let folder = root.join(part).join(class);
@@ -61,7 +61,7 @@ fn write_model(folder: &Path, labels: &[&str]) -> Result<()> {
     Ok(())
 }
 
-fn read_json(path: &Path) -> Result<Value> {
+pub fn read_json(path: &Path) -> Result<Value> {
     Ok(serde_json::from_slice(&fs::read(path)?)?)
 }
 

@@ -64,12 +64,17 @@ struct AttentionArgs {
   float* offsets;
   // The queries' backward kernel writes these for the keys' kernel.
   TileStats* row_stats;
+  // If this is not null, the queries' backward kernel writes the scores' gradient here, in the
+  // inputs' type. It is [batches][heads][queries][keys], with the last two padded to whole tiles.
+  void* dscores;
   Visibility visibility;
   Mask mask;
   Dropout dropout;
   // The angles by which q and k were rotated, if dq and dk are to be rotated back.
   Angles angles;
+  // The launch covers this many batches, from the first on.
   u32 batches;
+  u32 first_batch;
   u32 heads;
   u32 kv_heads;
   u32 size;

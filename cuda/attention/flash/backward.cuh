@@ -143,6 +143,27 @@ __device__ __forceinline__ void rotate_back(Sums (&grads)[Block::PANELS], const 
   rotate<Block::PANELS>(grads, angles, rows, -1);
 }
 
+// Writes a tile of the scores' gradient, which a trained mask needs. Neighbouring lanes first trade
+// words, so that the four lanes of a row fill a whole sector of 32 bytes.
+template <class Block>
+__device__ __forceinline__ void store_dscores(const Halves<typename Block::T, 1>& dscores,
+                                              const Block& block, Position at) {
+  const AttentionArgs& args = block.args;
+  const u64 pitch = tiles_of(args.visibility.keys) * TILE;
+  const u64 matrix = (block.batch - args.first_batch) * args.heads + block.head;
+  const u64 row = matrix * tiles_of(block.rows) * TILE + block.first + Sums::row(0);
+  const bool is_odd = threadIdx.x % 2;
+  const u64 first = row * pitch + at.row + (is_odd ? 8 : 0) + threadIdx.x % 4 / 2 * 4;
+  each<8>([&](int i) {
+    // These two words are of one row, and lie eight columns apart.
+    const u32 left = dscores.words[i / 2 * 4 + i % 2];
+    const u32 right = dscores.words[i / 2 * 4 + i % 2 + 2];
+    const u32 traded = __shfl_xor_sync(ALL_LANES, is_odd ? left : right, 1);
+    const Pack<typename Block::T, 4> pack = {{is_odd ? traded : left, is_odd ? right : traded}};
+    pack.store(args.dscores, first + i % 2 * 8 * pitch + i / 2 * 16);
+  });
+}
+
 // A warpgroup keeps 64 queries and walks over the keys, summing dq.
 template <class Variant>
 __device__ __forceinline__ void backward_q(const AttentionArgs& args) {
@@ -175,6 +196,9 @@ __device__ __forceinline__ void backward_q(const AttentionArgs& args) {
     await_products<0>(scores);
     differentiate<false>(scores, grads, scoring, stats, step, at);
     Halves<typename Variant::T, HEIGHT> dscores(grads);
+    if constexpr (Variant::OPTIONS) {
+      if (args.dscores) store_dscores(dscores, block, at);
+    }
     multiply_add(dq, dscores, k);
     await_products<0>(dq);
   }

@@ -231,7 +231,7 @@ struct Block {
     const u32 members = min(args.section, args.batches * heads - earlier);
     const u32 matrix = earlier + within % members;
     const u32 rank = within / members;
-    batch = uniform(matrix / heads);
+    batch = uniform(args.first_batch + matrix / heads);
     head = uniform(matrix % heads);
     first_other_head = uniform(KEY_ROWS ? head * served : head / (args.heads / args.kv_heads));
     return uniform((KEY_ROWS ? rank : blocks - 1 - rank) * groups * TILE);

@@ -80,6 +80,7 @@ impl Decoder {
 pub struct TrainingImages {
     decoder: Decoder,
     order: Mutex<EpochOrder>,
+    is_centred: bool,
 }
 
 /// The shuffled indexes of the latest epoch that a batch has needed.
@@ -94,6 +95,7 @@ impl TrainingImages {
         Ok(Self {
             decoder: Decoder::new(samples, crop)?,
             order: Mutex::default(),
+            is_centred: false,
         })
     }
 
@@ -102,6 +104,15 @@ impl TrainingImages {
     pub fn flips(mut self, flips: bool) -> Self {
         self.decoder.crop.flips = flips;
         self
+    }
+
+    /// Gives each image as a validation image is given: cropped at its centre, and never mirrored.
+    #[must_use]
+    pub fn centred(self) -> Self {
+        Self {
+            is_centred: true,
+            ..self
+        }
     }
 
     fn samples_of(&self, request: &Request) -> Vec<&Sample> {
@@ -141,6 +152,9 @@ impl Dataset for TrainingImages {
         let first_position = request.positions().start;
         let (batch, mut failures) = decoder.batch(&self.samples_of(request), |row, picture| {
             let image = decoder.samples.decode_for_training(picture)?;
+            if self.is_centred {
+                return decoder.crop.centre(image);
+            }
             let position = (first_position + row) as u64;
             let mut rng = seeded(&[request.seed, Draw::Crop as u64, position]);
             decoder.crop.random(image, &mut rng)
@@ -157,6 +171,9 @@ impl Dataset for TrainingImages {
         let Decoder { samples, crop, .. } = &self.decoder;
         let mut fingerprint = Fingerprint::default();
         fingerprint.add_setting("the mirroring", crop.flips);
+        if self.is_centred {
+            fingerprint.add_setting("the crop", "centred");
+        }
         for (key, value) in crop.preprocessing.timm_settings() {
             fingerprint.add_setting(format!("the preprocessing's {key}"), value);
         }

@@ -87,6 +87,12 @@ impl Preprocessing {
         Self::read_transformers(processor, image_size).map_err(flatten)
     }
 
+    /// Follows the preprocessor_config.json of a ViT that takes squares of `image_size`. Its
+    /// processor squashes the whole image to that square.
+    pub fn from_vit(processor: &Value, image_size: usize) -> candle_core::Result<Self> {
+        Self::read_vit(processor, image_size).map_err(flatten)
+    }
+
     /// The side of the square that the model takes, in pixels.
     pub fn size(&self) -> usize {
         self.size
@@ -143,7 +149,7 @@ impl Preprocessing {
     }
 
     fn read_transformers(processor: &Value, given_size: Option<usize>) -> Result<Self> {
-        check_processor(processor)?;
+        check_processor(processor, "ConvNext")?;
         let size = match given_size {
             Some(size) => size,
             None => shortest_edge(processor)?,
@@ -153,7 +159,32 @@ impl Preprocessing {
         if !squashes {
             crop_pct = setting(processor, "crop_pct", IMAGENET_CROP_PCT)?;
         }
-        let filter = match setting(processor, "resample", PILLOW_BICUBIC)? {
+        let preprocessing = Self {
+            crop_pct,
+            squashes,
+            ..Self::read_squashing(processor, size, PILLOW_BICUBIC)?
+        };
+        preprocessing.check()?;
+        Ok(preprocessing)
+    }
+
+    fn read_vit(processor: &Value, size: usize) -> Result<Self> {
+        check_processor(processor, "ViT")?;
+        let given = &processor["size"];
+        ensure!(
+            given.is_null()
+                || *given == json!(size)
+                || *given == json!({"height": size, "width": size}),
+            "the size is {given}; the model takes squares of {size}"
+        );
+        let preprocessing = Self::read_squashing(processor, size, PILLOW_BILINEAR)?;
+        preprocessing.check()?;
+        Ok(preprocessing)
+    }
+
+    /// The settings that transformers' processors share, for one that squashes the whole image.
+    fn read_squashing(processor: &Value, size: usize, default_resample: u8) -> Result<Self> {
+        let filter = match setting(processor, "resample", default_resample)? {
             PILLOW_BILINEAR => Filter::Bilinear,
             PILLOW_BICUBIC => Filter::Bicubic,
             other => bail!("resample is {other}; use 2 for bilinear, or 3 for bicubic"),
@@ -176,16 +207,14 @@ impl Preprocessing {
         // The file's mean and deviation are on a scale from 0 to this value.
         let white = 255.0 * rescale_factor;
 
-        let preprocessing = Self {
+        Ok(Self {
             size,
-            crop_pct,
-            squashes,
+            crop_pct: 1.0,
+            squashes: true,
             filter,
             mean: mean.map(|mean| mean / white),
             std: std.map(|std| std / white),
-        };
-        preprocessing.check()?;
-        Ok(preprocessing)
+        })
     }
 
     fn check(&self) -> Result<()> {
@@ -226,14 +255,14 @@ impl Preprocessing {
     }
 }
 
-/// Refuses a processor whose steps differ from ours.
-fn check_processor(processor: &Value) -> Result<()> {
+/// Refuses a processor whose steps differ from ours. Its class must begin with `family`.
+fn check_processor(processor: &Value, family: &str) -> Result<()> {
     ensure!(processor.is_object(), "it must be a JSON object");
     for key in ["image_processor_type", "feature_extractor_type"] {
-        let class = setting(processor, key, "ConvNext".to_owned())?;
+        let class = setting(processor, key, family.to_owned())?;
         ensure!(
-            class.starts_with("ConvNext"),
-            "the {key} is {class:?}; use \"ConvNextImageProcessor\", as transformers' ResNets do"
+            class.starts_with(family),
+            "the {key} is {class:?}; use \"{family}ImageProcessor\", as such models of transformers do"
         );
     }
     for (key, supported) in [

@@ -1,7 +1,7 @@
 //! The exponential and its relatives for the CPU's kernels. They have no branches or calls, so that
 //! loops over them vectorise.
 
-use crate::kernels::runtime::cpu::simd::sum;
+use crate::kernels::runtime::cpu::simd::{largest, sum};
 
 /// The exponential, good to 2 ulp. Results too small to be normal become 0, and those above e^88
 /// stop there.
@@ -32,6 +32,20 @@ pub fn sigmoid(x: f32) -> f32 {
     numerator / (1.0 + small)
 }
 
+/// `ln(1 + eˣ)`. It takes `ln(1 + u)`, for a `u` of at most 1, as the series of `2·atanh(u / (2 + u))`.
+#[inline(always)]
+pub fn softplus(x: f32) -> f32 {
+    let small = exp(-x.abs());
+    let ratio = small / (2.0 + small);
+    let square = ratio * ratio;
+    let mut series = 0.0;
+    for odd in [15.0, 13.0, 11.0, 9.0, 7.0, 5.0, 3.0, 1.0] {
+        series = series * square + 2.0 / odd;
+    }
+    let positive_part = if x < 0.0 { 0.0 } else { x };
+    positive_part + ratio * series
+}
+
 /// The hyperbolic tangent. Near zero the quotient would lose its digits, so a series takes over.
 #[inline(always)]
 pub fn tanh(x: f32) -> f32 {
@@ -50,21 +64,7 @@ pub fn tanh(x: f32) -> f32 {
 /// value, or 0 if all are minus infinity, and the sum of the exponentials.
 #[inline(always)]
 pub fn exponentiate(values: &mut [f32]) -> (f32, f32) {
-    // Separate maxima, which the compiler can keep in vectors.
-    let (groups, rest) = values.as_chunks::<32>();
-    let mut lanes = [f32::NEG_INFINITY; 32];
-    for group in groups {
-        for (lane, &value) in lanes.iter_mut().zip(group) {
-            *lane = if value > *lane { value } else { *lane };
-        }
-    }
-    let mut largest = f32::NEG_INFINITY;
-    for value in lanes {
-        largest = largest.max(value);
-    }
-    for &value in rest {
-        largest = largest.max(value);
-    }
+    let mut largest = largest(values);
     if largest == f32::NEG_INFINITY {
         largest = 0.0;
     }

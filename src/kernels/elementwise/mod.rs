@@ -2,6 +2,8 @@
 
 pub mod activation;
 pub mod axpby;
+pub mod broadcast;
 pub mod math;
+pub mod noise;
 pub mod pointwise;
 pub mod random;

@@ -5,8 +5,9 @@ pub mod copies;
 #[cfg(feature = "cuda")]
 pub mod strided;
 
-use crate::kernels::check_copyable;
+use crate::kernels::elementwise::broadcast::Expression;
 use crate::kernels::runtime::storage::check_present;
+use crate::kernels::{check_copyable, check_dtype};
 use candle_core::{Result, Tensor, bail};
 
 /// The tensor's values, outside any graph, laid out as kernels need: contiguous, and on a GPU
@@ -29,6 +30,9 @@ pub fn dense(tensor: &Tensor) -> Result<Tensor> {
     }
     if on_gpu && !layout.is_contiguous() {
         check_fits_32_bits(tensor)?;
+        if check_dtype(tensor.dtype(), "").is_ok() {
+            return Expression::of(tensor)?.contiguous(tensor.dtype());
+        }
     }
     tensor.detach().force_contiguous()
 }

@@ -1,7 +1,8 @@
 //! What the optimizers' CPU kernels share: a weight with its master, and Adam's moments.
 
+use super::remainder;
 use super::step::{Coefficients, MAX_SQUARABLE};
-use crate::kernels::runtime::cpu::floats::FloatsMut;
+use crate::kernels::runtime::cpu::floats::{Floats, FloatsMut, TILE};
 use crate::kernels::runtime::cpu::table::required;
 use candle_core::Result;
 use half::{bf16, f16};
@@ -26,23 +27,14 @@ impl<'a> Param<'a> {
         Ok(Self { exact, rounded })
     }
 
-    /// Resets the master wherever the weight no longer equals the rounded master, since the weight
-    /// was then set from outside. The tile has at most `N` elements.
+    /// Resets the master wherever the weight was set from outside. The tile has at most `N` elements.
     #[inline(always)]
     pub fn adopt_outside_changes<const N: usize>(&mut self, tile: Range<usize>) {
-        let exact = &mut self.exact[tile.clone()];
-        match &self.rounded {
-            Some(FloatsMut::F16(weights)) => {
-                let mut expected = [f16::ZERO; N];
-                FloatsMut::F16(&mut expected).write(0, exact);
-                adopt(exact, &weights[tile], &expected, f16::to_bits);
-            }
-            Some(FloatsMut::Bf16(weights)) => {
-                let mut expected = [bf16::ZERO; N];
-                FloatsMut::Bf16(&mut expected).write(0, exact);
-                adopt(exact, &weights[tile], &expected, bf16::to_bits);
-            }
-            _ => {}
+        if let Some(rounded) = &self.rounded {
+            adopt_changes::<N>(
+                &mut self.exact[tile.clone()],
+                rounded.as_floats().slice(tile),
+            );
         }
     }
 
@@ -52,6 +44,46 @@ impl<'a> Param<'a> {
         if let Some(rounded) = &mut self.rounded {
             rounded.write(tile.start, &self.exact[tile]);
         }
+    }
+}
+
+/// Puts the f32 values of a parameter at the start of `exact`, whatever the format of its master.
+#[inline(always)]
+pub fn read_exact(
+    weight: Floats,
+    master: Option<Floats>,
+    tile: Range<usize>,
+    exact: &mut [f32; TILE],
+) {
+    if let (Floats::Bf16(weights), Some(Floats::Bf16(remainders))) = (weight, master) {
+        let pairs = weights[tile.clone()].iter().zip(&remainders[tile]);
+        for (exact, (&high, &low)) in exact.iter_mut().zip(pairs) {
+            *exact = remainder::join(high, low);
+        }
+        return;
+    }
+    master.unwrap_or(weight).read_into(tile.clone(), exact);
+    if master.is_some() {
+        adopt_changes::<TILE>(&mut exact[..tile.len()], weight.slice(tile));
+    }
+}
+
+/// Resets `exact` wherever a half weight no longer equals it, rounded, since the weight was then set
+/// from outside. There are at most `N` elements.
+#[inline(always)]
+fn adopt_changes<const N: usize>(exact: &mut [f32], weights: Floats) {
+    match weights {
+        Floats::F16(weights) => {
+            let mut expected = [f16::ZERO; N];
+            FloatsMut::F16(&mut expected).write(0, exact);
+            adopt(exact, weights, &expected, f16::to_bits);
+        }
+        Floats::Bf16(weights) => {
+            let mut expected = [bf16::ZERO; N];
+            FloatsMut::Bf16(&mut expected).write(0, exact);
+            adopt(exact, weights, &expected, bf16::to_bits);
+        }
+        Floats::F32(_) => {}
     }
 }
 

@@ -9,6 +9,7 @@ pub mod adam;
 pub mod control;
 pub mod cpu_state;
 pub mod cpu_update;
+pub mod ema;
 pub mod lamb;
 pub mod muon;
 pub mod novograd;

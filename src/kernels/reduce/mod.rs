@@ -1,5 +1,6 @@
-//! Sums over axes and over whole tensors.
+//! Sums down columns and over whole tensors, running sums, and the largest values of rows.
 
-pub mod broadcast;
 pub mod columns;
 pub mod l2norm;
+pub mod scan;
+pub mod top_k;

@@ -10,13 +10,14 @@ use crate::models::init::{INIT_STDEV, normal};
 use crate::ops::Fused;
 use candle_core::{DType, Module, Result, Tensor};
 use candle_nn::VarBuilder;
+use std::sync::Arc;
 
 /// Capped logits exist in several f32 copies, so no more than this many are made at a time.
 const MAX_CAPPED_LOGITS: usize = 1 << 26;
 
 #[derive(Clone)]
 pub struct Head {
-    layer: Linear,
+    layer: Arc<Linear>,
     vocabulary: usize,
     cap: Option<f64>,
 }
@@ -27,7 +28,7 @@ impl Head {
         let name = if sizes.tied { EMBEDDINGS } else { "lm_head" };
         let weight = normal((sizes.vocabulary, sizes.width), INIT_STDEV, &vb.pp(name))?;
         Ok(Self {
-            layer: Linear::new(weight, None).fp8(false),
+            layer: Arc::new(Linear::new(weight, None).fp8(false)),
             vocabulary: sizes.vocabulary,
             cap: config.logit_cap,
         })

@@ -29,7 +29,7 @@ pub fn check(mask: &Tensor, shape: [usize; 4]) -> Result<()> {
 }
 
 /// The mask's shape, with leading ones to give it four axes.
-fn sides_of(mask: &Tensor) -> [usize; 4] {
+pub fn sides_of(mask: &Tensor) -> [usize; 4] {
     let mut sides = [1; 4];
     sides[4 - mask.rank()..].copy_from_slice(mask.dims());
     sides

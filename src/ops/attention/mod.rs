@@ -8,7 +8,7 @@ mod scoring;
 
 use crate::autograd::{Wanted, attach, only, span, wants_grad};
 use crate::device::check::Pair;
-use crate::kernels::attention::flash::{Flash, supports};
+use crate::kernels::attention::flash::{Flash, gives_mask_grad, supports};
 use crate::kernels::runtime::device::empty;
 use crate::kernels::{self, Output};
 use crate::state::random::Generator;
@@ -118,8 +118,7 @@ impl Attention {
 
     /// Any mask that broadcasts to `[batch, heads, queries, keys]`. Floats are added to the scaled
     /// scores. In integers, 0 hides a score, so a mask that was made for `masked_fill` needs
-    /// `eq(0u8)`. A mask of floats gets a gradient if it wants one, and backward then works a block
-    /// at a time.
+    /// `eq(0u8)`. A mask of floats gets a gradient if it wants one, as a trained bias does.
     #[must_use]
     pub fn mask(self, mask: &Tensor) -> Self {
         Self {
@@ -217,8 +216,8 @@ impl Attention {
                 out: &layout.by_head(&out)?,
             };
             let row_stats = flash.forward()?;
-            // The tensor-core kernels give no gradient for a mask.
-            if learned_mask.is_none() {
+            let has_grad = |mask: &Tensor| gives_mask_grad(&scoring, mask.elem_count());
+            if learned_mask.as_ref().is_none_or(has_grad) {
                 lse = Some(row_stats);
             }
         } else {

@@ -2,9 +2,10 @@
 
 use super::blocks;
 use super::layout::{Layout, empty_grad, readable};
-use super::masks::MaskGrad;
+use super::masks::{MaskGrad, sides_of};
 use crate::kernels::attention::flash::{Flash, FlashGrads, Scoring};
 use crate::kernels::attention::rope::{Direction, QkRope, Rope};
+use crate::kernels::matmul::product::narrowed;
 use candle_core::{Result, Shape, Tensor};
 
 pub struct Saved {
@@ -64,12 +65,16 @@ impl Saved {
             qkv: &self.qkv,
             out: &self.layout.by_head(out)?,
         };
-        flash.backward(&FlashGrads {
+        let dmask = flash.backward(&FlashGrads {
             lse,
             dout,
             grads: &self.layout.split(&grads)?,
             rope,
+            mask_sides: self.learned_mask.as_ref().map(sides_of),
         })?;
+        if let (Some(dmask), Some(mask)) = (dmask, &self.learned_mask) {
+            grads.push(narrowed(dmask, mask.dtype())?.reshape(mask.shape())?);
+        }
         Ok(grads)
     }
 

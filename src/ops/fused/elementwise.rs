@@ -5,11 +5,11 @@ use crate::autograd::{Wanted, attach, only, span, wants_grad};
 use crate::device::check;
 use crate::device::check::Pair;
 use crate::kernels;
-use crate::kernels::elementwise::axpby::{cast, scaled_cast};
+use crate::kernels::elementwise::axpby::cast;
+use crate::kernels::elementwise::broadcast::{Expression, Formula, sum_to};
 use crate::kernels::elementwise::pointwise;
 use crate::kernels::elementwise::pointwise::Op;
 use crate::kernels::matmul::product::narrowed;
-use crate::kernels::reduce::broadcast::sum_to;
 use candle_core::{Context, DType, Result, Shape, Tensor, bail};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -40,7 +40,8 @@ impl Binary {
         }
     }
 
-    /// The gradient of the operand at `index`, which has this `shape`.
+    /// The gradient of the operand at `index`, which has this `shape`. Its terms stay f32, since one
+    /// may overflow or vanish in f16 where their sum does not.
     fn gradient(
         self,
         index: usize,
@@ -51,31 +52,15 @@ impl Binary {
         let operand = |index: usize| kept[index].as_ref().context("an operand was not kept");
         let terms = match (self, index) {
             (Self::Add, _) | (Self::Sub, 0) => return sum_to(dy, shape),
-            (Self::Sub, _) => return scaled(&sum_to(dy, shape)?, -1.0),
-            (Self::Mul, _) if dy.shape() == shape => return product(dy, operand(1 - index)?),
-            // The terms are f32, since one may overflow or vanish in f16 where their sum does not.
-            (Self::Mul, _) => wide(dy)?.broadcast_mul(&wide(operand(1 - index)?)?)?,
-            (Self::Div, 0) => wide(dy)?.broadcast_div(&wide(operand(1)?)?)?,
+            (Self::Sub, _) => Expression::new(Formula::Affine, &[dy])?.with_numbers(-1.0, 0.0),
+            (Self::Mul, _) => Expression::new(Formula::Mul, &[dy, operand(1 - index)?])?,
+            (Self::Div, 0) => Expression::new(Formula::Div, &[dy, operand(1)?])?,
             (Self::Div, _) => {
-                // The derivative of a / b by b is −(a / b) / b.
-                let a = wide(operand(0)?)?;
-                let b = wide(operand(1)?)?;
-                let terms = wide(dy)?.mul(&a.broadcast_div(&b)?)?;
-                terms.broadcast_div(&b.neg()?)?
+                Expression::new(Formula::DivisorGrad, &[dy, operand(0)?, operand(1)?])?
             }
         };
-        narrowed(sum_to(&terms, shape)?, dy.dtype())
+        terms.sum_to(shape, dy.dtype())
     }
-}
-
-/// `a · b`. candle's kernel loads one element at a time, so it is used only for operands that need
-/// broadcasting.
-fn product(a: &Tensor, b: &Tensor) -> Result<Tensor> {
-    if a.shape() != b.shape() {
-        return a.broadcast_mul(b);
-    }
-    let [product] = pointwise::map(Op::Mul, &[a, b])?;
-    Ok(product.into_tensor())
 }
 
 /// Checks two operands, and returns the shape that they broadcast to.
@@ -134,7 +119,7 @@ fn empty_result(inputs: &[&Tensor], shape: Shape) -> Result<Tensor> {
 }
 
 pub fn binary(op: Binary, a: &Tensor, b: &Tensor) -> Result<Tensor> {
-    let shape = check_operands(op.name(), a, b)?;
+    check_operands(op.name(), a, b)?;
     if op == Binary::Add && a.shape() == b.shape() {
         return crate::ops::add(a, b);
     }
@@ -144,14 +129,11 @@ pub fn binary(op: Binary, a: &Tensor, b: &Tensor) -> Result<Tensor> {
         return gated(a, b);
     }
     let inputs = [a, b];
-    if shape.elem_count() == 0 {
-        return empty_result(&inputs, shape);
-    }
-    let apply = match op {
-        Binary::Add => Tensor::broadcast_add,
-        Binary::Sub => Tensor::broadcast_sub,
-        Binary::Mul => product,
-        Binary::Div => Tensor::broadcast_div,
+    let formula = match op {
+        Binary::Add => Formula::Add,
+        Binary::Sub => Formula::Sub,
+        Binary::Mul => Formula::Mul,
+        Binary::Div => Formula::Div,
     };
     // An operand is kept only if a gradient that is wanted reads it.
     let mut reads = [None, None];
@@ -164,9 +146,33 @@ pub fn binary(op: Binary, a: &Tensor, b: &Tensor) -> Result<Tensor> {
     }
     let kept = reads.map(|read| read.map(Tensor::detach));
     let shapes = inputs.map(|input| input.shape().clone());
-    let result = apply(&a.detach(), &b.detach())?;
+    let result = Expression::new(formula, &inputs)?.values(a.dtype())?;
     record(&inputs, &reads, result, move |index, dy| {
         op.gradient(index, &shapes[index], &kept, dy)
+    })
+}
+
+pub fn mul_add(a: &Tensor, b: &Tensor, c: &Tensor) -> Result<Tensor> {
+    const OP: &str = "mul_add";
+    let product_shape = check_operands(OP, a, b)?;
+    Pair {
+        op: OP,
+        given: ("the third operand", c),
+        like: ("the first", a),
+    }
+    .same_dtype()?
+    .same_device()?;
+    broadcast(OP, &product_shape, c.shape())?;
+    let _span = span(OP, a);
+    let inputs = [a, b, c];
+    // Each factor's gradient reads the other factor.
+    let reads = [wants_grad(b).then_some(a), wants_grad(a).then_some(b)];
+    let kept = reads.map(|read| read.map(Tensor::detach));
+    let shapes = inputs.map(|input| input.shape().clone());
+    let result = Expression::new(Formula::MulAdd, &inputs)?.values(a.dtype())?;
+    record(&inputs, &reads, result, move |index, dy| match index {
+        2 => sum_to(dy, &shapes[2]),
+        _ => Binary::Mul.gradient(index, &shapes[index], &kept, dy),
     })
 }
 
@@ -220,22 +226,62 @@ pub fn where_cond(condition: &Tensor, on_true: &Tensor, on_false: &Tensor) -> Re
     })
 }
 
-/// A new tensor of `factor` times the values.
-fn scaled(tensor: &Tensor, factor: f64) -> Result<Tensor> {
-    scaled_cast(tensor, factor, tensor.dtype())
-}
-
-pub fn affine(xs: &Tensor, mul: f64, add: f64) -> Result<Tensor> {
+/// `xs · mul + add`, as `dtype`.
+pub fn affine(xs: &Tensor, mul: f64, add: f64, dtype: DType) -> Result<Tensor> {
     kernels::check_supported(xs, "affine: the input")?;
     check::finite("affine: the factor", mul)?;
     check::finite("affine: the shift", add)?;
     let _span = span("affine", xs);
-    let result = if add == 0.0 || xs.elem_count() == 0 {
-        scaled(xs, mul)?
-    } else {
-        narrowed(wide(xs)?.affine(mul, add)?, xs.dtype())?
-    };
-    record(&[xs], &[], result, move |_, dy| scaled(dy, mul))
+    let own_dtype = xs.dtype();
+    let line = Expression::new(Formula::Affine, &[xs])?.with_numbers(mul, add);
+    record(&[xs], &[], line.values(dtype)?, move |_, dy| {
+        let dx = Expression::new(Formula::Affine, &[dy])?.with_numbers(mul, 0.0);
+        dx.values(own_dtype)
+    })
+}
+
+pub fn clamp(xs: &Tensor, min: f64, max: f64) -> Result<Tensor> {
+    check::number(
+        "clamp: the minimum",
+        min,
+        &format!("at most the maximum, {max}"),
+        min <= max,
+    )?;
+    function(
+        "clamp",
+        [Formula::Clamp, Formula::ClampGrad],
+        [min, max],
+        xs,
+    )
+}
+
+pub fn softplus(xs: &Tensor) -> Result<Tensor> {
+    function(
+        "softplus",
+        [Formula::Softplus, Formula::SoftplusGrad],
+        [0.0; 2],
+        xs,
+    )
+}
+
+/// An op that has one formula for its value, and one that takes the gradient and the input.
+fn function(
+    op: &'static str,
+    [value, gradient]: [Formula; 2],
+    [p, q]: [f64; 2],
+    xs: &Tensor,
+) -> Result<Tensor> {
+    kernels::check_supported(xs, format_args!("{op}: the input"))?;
+    let _span = span(op, xs);
+    let x = xs.detach();
+    let result = Expression::new(value, &[&x])?
+        .with_numbers(p, q)
+        .values(x.dtype())?;
+    record(&[xs], &[Some(xs)], result, move |_, dy| {
+        Expression::new(gradient, &[dy, &x])?
+            .with_numbers(p, q)
+            .values(x.dtype())
+    })
 }
 
 pub fn to_dtype(xs: &Tensor, dtype: DType) -> Result<Tensor> {
@@ -290,11 +336,6 @@ impl Unary {
             tanh_slope.mul(&sigmoid)?.mul(x)? + gate
         },
     };
-}
-
-/// `ln(1 + eˣ)`. It may overflow, which does no harm to Mish, since the tanh of infinity is 1.
-fn softplus(xs: &Tensor) -> Result<Tensor> {
-    (xs.exp()? + 1.0)?.log()
 }
 
 pub fn unary(op: Unary, xs: &Tensor) -> Result<Tensor> {

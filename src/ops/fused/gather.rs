@@ -1,12 +1,11 @@
 //! Ops that only move elements.
 
-use super::{Fused, record, wanted_grads};
+use super::{record, wanted_grads};
 use crate::autograd::{Wanted, attach_many, only, span};
 use crate::device::check::Pair;
 use crate::kernels::layout::channels::{Columns, copy_columns};
 use crate::kernels::runtime::device::empty;
 use crate::kernels::{self, Output, dense};
-use crate::ops::lookup::look_up;
 use candle_core::shape::Dim;
 use candle_core::{Result, Tensor, bail};
 
@@ -153,26 +152,14 @@ pub fn split(xs: &Tensor, sizes: &[usize], dim: usize) -> Result<Vec<Tensor>> {
     attach_many(&[Some(xs)], &[], parts, backward)
 }
 
-/// Runs as a table lookup, with dimension `dim` moved to the front.
-pub fn index_select(xs: &Tensor, indexes: &Tensor, dim: usize) -> Result<Tensor> {
-    const OP: &str = "index_select";
-    let &[count] = indexes.dims() else {
-        bail!(
-            "{OP}: the indexes have shape {:?}; they must be a vector",
-            indexes.dims()
-        );
-    };
+pub fn pad(xs: &Tensor, dim: usize, left: usize, right: usize) -> Result<Tensor> {
+    const OP: &str = "pad_with_zeros";
+    kernels::check_supported(xs, "pad_with_zeros: the input")?;
+    if left.max(right) > u32::MAX as usize {
+        bail!("{OP}: the padding is {left} and {right}; each must be below 2^32");
+    }
     let _span = span(OP, xs);
-    let moved = xs.transpose(0, dim)?;
-    let entries = moved.dims()[0];
-    let rest = &moved.dims()[1..];
-    // A matrix is passed as it is, so that the lookup can tell if it is a parameter.
-    let table = if rest.len() == 1 {
-        moved.clone()
-    } else {
-        moved.fused_reshape((entries, rest.iter().product::<usize>()))?
-    };
-    let rows = look_up(OP, "index_select: the index", &table, indexes)?;
-    let selected = rows.reshape([&[count], rest].concat())?;
-    selected.transpose(0, dim)?.fused_contiguous()
+    let cut = Cut::new(xs, dim, &[left, xs.dims()[dim], right]);
+    let whole = cut.join(&[None, Some(xs.detach()), None], xs)?;
+    record(&[xs], &[], whole, move |_, dy| cut.part_of(&dense(dy)?, 1))
 }

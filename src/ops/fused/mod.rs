@@ -2,20 +2,24 @@
 
 mod elementwise;
 mod gather;
+mod indexing;
 mod matmul;
 mod reduce;
+mod statistics;
 
-pub(crate) use elementwise::{Unary, unary};
+pub(crate) use elementwise::{Unary, affine, unary};
 pub(crate) use matmul::matmul;
-pub(crate) use reduce::log_softmax;
 
 use super::Gelu;
-use crate::autograd::{Wanted, attach, only};
+use crate::autograd::{Wanted, attach, attach_image, only};
 use crate::kernels::Output;
+use crate::kernels::layout::channels::{to_last, view_first};
+use crate::kernels::norm::channel_norm::Upstream;
 use candle_core::shape::{Dim, Dims, ShapeWithOneHole};
 use candle_core::{DType, Result, Tensor};
 use elementwise::{Binary, binary};
 use reduce::Reduction;
+use statistics::Extreme;
 
 mod sealed {
     pub trait Sealed {}
@@ -23,13 +27,13 @@ mod sealed {
 }
 
 /// The methods of `Tensor` that models use between layers, as ops of this crate. Each has the name
-/// of candle's method with `fused_` before it.
+/// of candle's method with `fused_` before it, or of PyTorch's where candle has none.
 ///
 /// candle's own methods mix with this crate's ops, and get the same right gradients before one of
 /// them or under `scaler.backward`. What these methods change is the forward pass: they take every
 /// sum in f32, where candle sums in the half type, and several have faster kernels.
 ///
-/// Operands broadcast. They are f32, f16 or bf16, and all have one dtype.
+/// Operands broadcast, and may have any strides. They are f32, f16 or bf16, and all have one dtype.
 ///
 /// ```
 /// use candle_apex::ops::Fused;
@@ -51,6 +55,9 @@ pub trait Fused: sealed::Sealed {
     fn fused_mul(&self, rhs: &Tensor) -> Result<Tensor>;
     /// `self / rhs`.
     fn fused_div(&self, rhs: &Tensor) -> Result<Tensor>;
+    /// `self · mul + add` of three tensors, rounded once. A residual connection with a gate is
+    /// `branch.fused_mul_add(&gate, &residual)`.
+    fn fused_mul_add(&self, mul: &Tensor, add: &Tensor) -> Result<Tensor>;
     /// `self · mul + add`. Unlike candle's, it does not round the two numbers to the tensor's
     /// dtype.
     fn fused_affine(&self, mul: f64, add: f64) -> Result<Tensor>;
@@ -77,6 +84,10 @@ pub trait Fused: sealed::Sealed {
     fn fused_sqr(&self) -> Result<Tensor>;
     /// The square root.
     fn fused_sqrt(&self) -> Result<Tensor>;
+    /// Holds the values within `min..=max`, either of which may be infinite. A NaN stays.
+    fn fused_clamp(&self, min: f64, max: f64) -> Result<Tensor>;
+    /// `ln(1 + eˣ)`, which is finite for any finite input.
+    fn fused_softplus(&self) -> Result<Tensor>;
 
     /// The sum over `dims`, which are removed.
     fn fused_sum(&self, dims: impl Dims) -> Result<Tensor>;
@@ -90,6 +101,31 @@ pub trait Fused: sealed::Sealed {
     fn fused_mean_keepdim(&self, dims: impl Dims) -> Result<Tensor>;
     /// The mean of all elements.
     fn fused_mean_all(&self) -> Result<Tensor>;
+    /// The maximum over `dims`, which are removed. It is NaN if an element is, and the elements that
+    /// equal it share its gradient.
+    fn fused_max(&self, dims: impl Dims) -> Result<Tensor>;
+    /// The maximum over `dims`, which are left with a size of 1.
+    fn fused_max_keepdim(&self, dims: impl Dims) -> Result<Tensor>;
+    /// The minimum over `dims`, which are removed.
+    fn fused_min(&self, dims: impl Dims) -> Result<Tensor>;
+    /// The minimum over `dims`, which are left with a size of 1.
+    fn fused_min_keepdim(&self, dims: impl Dims) -> Result<Tensor>;
+    /// The unbiased variance over `dims`, which are removed.
+    fn fused_var(&self, dims: impl Dims) -> Result<Tensor>;
+    /// The unbiased variance over `dims`, which are left with a size of 1.
+    fn fused_var_keepdim(&self, dims: impl Dims) -> Result<Tensor>;
+    /// `ln Σ eˣ` over `dims`, which are removed.
+    fn fused_log_sum_exp(&self, dims: impl Dims) -> Result<Tensor>;
+
+    /// The logarithm of the softmax along `dim`.
+    fn fused_log_softmax(&self, dim: impl Dim) -> Result<Tensor>;
+    /// Divides the vectors along `dim` by their length, or by `eps` if that is larger.
+    fn fused_normalize(&self, dim: impl Dim, eps: f64) -> Result<Tensor>;
+    /// The running sums along `dim`.
+    fn fused_cumsum(&self, dim: impl Dim) -> Result<Tensor>;
+    /// The `k` largest values along `dim`, the largest first, and their u32 indexes. A NaN is larger
+    /// than any number, and of equal values the first is taken.
+    fn fused_topk(&self, k: usize, dim: impl Dim) -> Result<(Tensor, Tensor)>;
 
     /// `[.., m, k]` times `[.., k, n]`, in any layout. The leading dimensions broadcast.
     fn fused_matmul(&self, rhs: &Tensor) -> Result<Tensor>;
@@ -102,6 +138,14 @@ pub trait Fused: sealed::Sealed {
     /// The slices along `dim` that a vector of `indexes` names. An index that is out of range is an
     /// error.
     fn fused_index_select(&self, indexes: &Tensor, dim: impl Dim) -> Result<Tensor>;
+    /// Adds each slice of `source` along `dim` to the slice that a vector of `indexes` names. An
+    /// index that is out of range is an error.
+    fn fused_index_add(&self, indexes: &Tensor, source: &Tensor, dim: impl Dim) -> Result<Tensor>;
+    /// Adds each element of `source` to the one that its index along `dim` names.
+    fn fused_scatter_add(&self, indexes: &Tensor, source: &Tensor, dim: impl Dim)
+    -> Result<Tensor>;
+    /// Puts so many zeros before and after the elements of `dim`.
+    fn fused_pad_with_zeros(&self, dim: impl Dim, left: usize, right: usize) -> Result<Tensor>;
     /// `on_true` where these integers are not 0, and `on_false` elsewhere.
     fn fused_where_cond(&self, on_true: &Tensor, on_false: &Tensor) -> Result<Tensor>;
     /// `reshape`. If the tensor is strided, this crate's kernel makes the copy.
@@ -127,8 +171,12 @@ impl Fused for Tensor {
         binary(Binary::Div, self, rhs)
     }
 
+    fn fused_mul_add(&self, mul: &Tensor, add: &Tensor) -> Result<Tensor> {
+        elementwise::mul_add(self, mul, add)
+    }
+
     fn fused_affine(&self, mul: f64, add: f64) -> Result<Tensor> {
-        elementwise::affine(self, mul, add)
+        affine(self, mul, add, self.dtype())
     }
 
     fn fused_to_dtype(&self, dtype: DType) -> Result<Tensor> {
@@ -175,6 +223,14 @@ impl Fused for Tensor {
         unary(Unary::SQRT, self)
     }
 
+    fn fused_clamp(&self, min: f64, max: f64) -> Result<Tensor> {
+        elementwise::clamp(self, min, max)
+    }
+
+    fn fused_softplus(&self) -> Result<Tensor> {
+        elementwise::softplus(self)
+    }
+
     fn fused_sum(&self, dims: impl Dims) -> Result<Tensor> {
         Reduction::Sum.over(self, dims)
     }
@@ -199,6 +255,50 @@ impl Fused for Tensor {
         self.fused_mean(Vec::from_iter(0..self.rank()))
     }
 
+    fn fused_max(&self, dims: impl Dims) -> Result<Tensor> {
+        statistics::extreme(Extreme::Max, self, dims, false)
+    }
+
+    fn fused_max_keepdim(&self, dims: impl Dims) -> Result<Tensor> {
+        statistics::extreme(Extreme::Max, self, dims, true)
+    }
+
+    fn fused_min(&self, dims: impl Dims) -> Result<Tensor> {
+        statistics::extreme(Extreme::Min, self, dims, false)
+    }
+
+    fn fused_min_keepdim(&self, dims: impl Dims) -> Result<Tensor> {
+        statistics::extreme(Extreme::Min, self, dims, true)
+    }
+
+    fn fused_var(&self, dims: impl Dims) -> Result<Tensor> {
+        statistics::variance(self, dims, false)
+    }
+
+    fn fused_var_keepdim(&self, dims: impl Dims) -> Result<Tensor> {
+        statistics::variance(self, dims, true)
+    }
+
+    fn fused_log_sum_exp(&self, dims: impl Dims) -> Result<Tensor> {
+        statistics::log_sum_exp(self, dims)
+    }
+
+    fn fused_log_softmax(&self, dim: impl Dim) -> Result<Tensor> {
+        statistics::log_softmax(self, dim.to_index(self.shape(), "log_softmax")?)
+    }
+
+    fn fused_normalize(&self, dim: impl Dim, eps: f64) -> Result<Tensor> {
+        statistics::normalize(self, dim.to_index(self.shape(), "normalize")?, eps)
+    }
+
+    fn fused_cumsum(&self, dim: impl Dim) -> Result<Tensor> {
+        statistics::cumsum(self, dim.to_index(self.shape(), "cumsum")?)
+    }
+
+    fn fused_topk(&self, k: usize, dim: impl Dim) -> Result<(Tensor, Tensor)> {
+        statistics::top_k(self, k, dim.to_index(self.shape(), "topk")?)
+    }
+
     fn fused_matmul(&self, rhs: &Tensor) -> Result<Tensor> {
         matmul(self, rhs)
     }
@@ -213,7 +313,39 @@ impl Fused for Tensor {
     }
 
     fn fused_index_select(&self, indexes: &Tensor, dim: impl Dim) -> Result<Tensor> {
-        gather::index_select(self, indexes, dim.to_index(self.shape(), "index_select")?)
+        indexing::index_select(self, indexes, dim.to_index(self.shape(), "index_select")?)
+    }
+
+    fn fused_index_add(&self, indexes: &Tensor, source: &Tensor, dim: impl Dim) -> Result<Tensor> {
+        indexing::index_add(
+            self,
+            indexes,
+            source,
+            dim.to_index(self.shape(), "index_add")?,
+        )
+    }
+
+    fn fused_scatter_add(
+        &self,
+        indexes: &Tensor,
+        source: &Tensor,
+        dim: impl Dim,
+    ) -> Result<Tensor> {
+        indexing::scatter_add(
+            self,
+            indexes,
+            source,
+            dim.to_index(self.shape(), "scatter_add")?,
+        )
+    }
+
+    fn fused_pad_with_zeros(&self, dim: impl Dim, left: usize, right: usize) -> Result<Tensor> {
+        gather::pad(
+            self,
+            dim.to_index(self.shape(), "pad_with_zeros")?,
+            left,
+            right,
+        )
     }
 
     fn fused_where_cond(&self, on_true: &Tensor, on_false: &Tensor) -> Result<Tensor> {
@@ -229,19 +361,26 @@ impl Fused for Tensor {
     }
 }
 
-/// [`attach`] for one new, contiguous `result`. `backward(index, dy)` gives the gradient of the
-/// input at `index`, and is called only if that is wanted.
+/// [`attach`] for one new `result`, which is contiguous or has its channels last. `backward(index, dy)`
+/// gives the gradient of the input at `index`, and is called only if that is wanted.
 fn record(
     inputs: &[&Tensor],
     reads: &[Option<&Tensor>],
     result: Tensor,
     backward: impl Fn(usize, &Tensor) -> Result<Tensor> + Send + Sync + 'static,
 ) -> Result<Tensor> {
+    let inputs: Vec<_> = inputs.iter().copied().map(Some).collect();
+    if !result.is_contiguous() {
+        let backward = move |upstream: Upstream, wanted: &Wanted| {
+            let dy = view_first(&upstream.total()?)?;
+            wanted_grads(wanted, |index| backward(index, &dy))
+        };
+        return attach_image(&inputs, reads, to_last(&result)?, |_| backward);
+    }
     let backward = move |grads: &[Option<Tensor>], wanted: &Wanted| {
         let dy = only(grads)?;
         wanted_grads(wanted, |index| backward(index, dy))
     };
-    let inputs: Vec<_> = inputs.iter().copied().map(Some).collect();
     let [result] = attach(&inputs, reads, [Output::take(result)?], |_| backward)?;
     Ok(result)
 }

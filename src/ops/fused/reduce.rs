@@ -1,27 +1,64 @@
-//! Ops that sum over some dimensions.
+//! Sums and means, and the shapes of all reductions.
 
-use super::{record, wide};
+use super::record;
 use crate::autograd::span;
-use crate::kernels::elementwise::axpby::scaled_cast;
-use crate::kernels::matmul::product::narrowed;
-use crate::kernels::reduce::broadcast::sum_to;
-use crate::kernels::{self, dense};
+use crate::kernels;
+use crate::kernels::elementwise::broadcast::{Expression, Formula, Reducer};
 use candle_core::shape::Dims;
 use candle_core::{Result, Shape, Tensor};
 
-#[derive(Clone, Copy)]
-pub enum Reduction {
-    Sum,
-    Mean,
-}
-
 /// The shape with a size of 1 in each of `dims`.
-fn collapsed(shape: &Shape, dims: &[usize]) -> Shape {
+pub fn collapsed(shape: &Shape, dims: &[usize]) -> Shape {
     let mut sizes = shape.dims().to_vec();
     for &axis in dims {
         sizes[axis] = 1;
     }
     sizes.into()
+}
+
+/// The shapes of a reduction's result.
+pub struct Reduced {
+    /// The input's shape, with a size of 1 in each dimension that is reduced.
+    pub shape: Shape,
+    /// The shape that the caller gets.
+    result_shape: Shape,
+    /// The number of elements that go into each result.
+    pub terms: usize,
+}
+
+impl Reduced {
+    /// Checks the arguments of `op`. Unless `keepdim`, its result lacks `dims`.
+    pub fn new(op: &'static str, xs: &Tensor, dims: impl Dims, keepdim: bool) -> Result<Self> {
+        kernels::check_supported(xs, format_args!("{op}: the input"))?;
+        let dims = dims.to_indexes(xs.shape(), op)?;
+        let shape = collapsed(xs.shape(), &dims);
+        let mut result_dims = Vec::new();
+        for (axis, &size) in shape.dims().iter().enumerate() {
+            if keepdim || !dims.contains(&axis) {
+                result_dims.push(size);
+            }
+        }
+        Ok(Self {
+            shape,
+            result_shape: result_dims.into(),
+            terms: dims.iter().map(|&axis| xs.dims()[axis]).product(),
+        })
+    }
+
+    pub fn as_result(&self, values: &Tensor) -> Result<Tensor> {
+        values.reshape(&self.result_shape)
+    }
+
+    /// The result's gradient, in a shape that broadcasts to the input's.
+    pub fn with_all_dims(&self, dy: &Tensor) -> Result<Tensor> {
+        dy.reshape(&self.shape)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Reduction {
+    Sum,
+    Mean,
 }
 
 impl Reduction {
@@ -40,55 +77,19 @@ impl Reduction {
             Self::Sum => "sum",
             Self::Mean => "mean",
         };
-        kernels::check_supported(xs, format_args!("{op}: the input"))?;
+        let reduced = Reduced::new(op, xs, dims, keepdim)?;
         let _span = span(op, xs);
-        let shape = xs.shape().clone();
-        let dims = dims.to_indexes(&shape, op)?;
-        let keepdim_shape = collapsed(&shape, &dims);
-        let mut result_shape = Vec::new();
-        for (axis, &size) in keepdim_shape.dims().iter().enumerate() {
-            if keepdim || !dims.contains(&axis) {
-                result_shape.push(size);
-            }
-        }
-
-        let count: usize = dims.iter().map(|&axis| shape.dims()[axis]).product();
-        let (sums, factor) = match self {
-            Self::Sum => (sum_to(&xs.detach(), &keepdim_shape)?, 1.0),
-            // The sums stay f32, since one may overflow f16 where the mean does not.
-            Self::Mean => (sum_to(&wide(xs)?, &keepdim_shape)?, (count as f64).recip()),
+        let factor = match self {
+            Self::Sum => 1.0,
+            Self::Mean => (reduced.terms as f64).recip(),
         };
-        let result = scaled_cast(&sums, factor, xs.dtype())?.reshape(result_shape)?;
-        record(&[xs], &[], result, move |_, dy| {
-            let grad = scaled_cast(dy, factor, dy.dtype())?.reshape(&keepdim_shape)?;
-            dense(&grad.broadcast_as(&shape)?)
+        let result =
+            Expression::of(xs)?.reduce(Reducer::Sum, &reduced.shape, factor, xs.dtype())?;
+        let shape = xs.shape().clone();
+        record(&[xs], &[], reduced.as_result(&result)?, move |_, dy| {
+            let dy = reduced.with_all_dims(dy)?.broadcast_as(&shape)?;
+            let dx = Expression::new(Formula::Affine, &[&dy])?.with_numbers(factor, 0.0);
+            dx.contiguous(dy.dtype())
         })
     }
-}
-
-pub fn log_softmax(xs: &Tensor, dim: usize) -> Result<Tensor> {
-    kernels::check_supported(xs, "log_softmax: the input")?;
-    if xs.elem_count() == 0 {
-        return Ok(xs.clone());
-    }
-    let _span = span("log_softmax", xs);
-    let x = xs.detach();
-    let result = narrowed(wide_log_softmax(&x, dim)?, x.dtype())?;
-    record(&[xs], &[Some(xs)], result, move |_, dy| {
-        // dx = dy − softmax · Σ dy. The softmax is worked out again, since a result in a half type
-        // has too few digits for it.
-        let dy = wide(dy)?;
-        let softmax = wide_log_softmax(&x, dim)?.exp()?;
-        let totals = sum_to(&dy, &collapsed(x.shape(), &[dim]))?;
-        let dx = dy.sub(&softmax.broadcast_mul(&totals)?)?;
-        narrowed(dx, x.dtype())
-    })
-}
-
-/// The log-softmax in f32, outside any graph.
-fn wide_log_softmax(x: &Tensor, dim: usize) -> Result<Tensor> {
-    let x = wide(x)?;
-    let shifted = x.broadcast_sub(&x.max_keepdim(dim)?)?;
-    let totals = sum_to(&shifted.exp()?, &collapsed(x.shape(), &[dim]))?;
-    shifted.broadcast_sub(&totals.log()?)
 }

@@ -20,6 +20,7 @@ use std::sync::Arc;
 /// | [`MixedVarMap`](crate::amp::MixedVarMap) | weights, buffers and masters |
 /// | [`Lora`](crate::lora::Lora) | the same without the frozen base model, and a checksum of that |
 /// | this crate's optimizers | moments, step counts, the learning rate, clipping, group settings and the place in a schedule |
+/// | [`Ema`](crate::optim::Ema) | the averages |
 /// | [`LossScaler`](crate::amp::LossScaler) | its scale, counts and config |
 /// | [`Generator`](crate::Generator) | its seed and position |
 /// | [`World`](crate::distributed::World) | nothing; it makes ranks save and load together where no map or optimizer among the parts does |

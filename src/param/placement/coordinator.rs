@@ -73,6 +73,11 @@ pub trait Coordinator: Any + Send + Sync {
         Ok(())
     }
 
+    /// Gives every process the elements of these weights that others own.
+    fn share_weights(&self, _: &[(&Parameter, &Partition)]) -> Result<()> {
+        Ok(())
+    }
+
     /// Whether a BatchNorm with this parameter takes its statistics over all replicas' batches.
     fn syncs_batch_norm(&self) -> bool {
         false

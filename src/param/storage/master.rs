@@ -39,6 +39,14 @@ impl MasterFormat {
         }
     }
 
+    /// Splits an f32 value into a weight of `dtype` and its master.
+    fn split(self, exact: &Tensor, dtype: DType) -> Result<(Tensor, Tensor)> {
+        match self {
+            Self::Remainder => remainder::split_tensor(exact),
+            Self::Full | Self::Absent => Ok((cast(exact, dtype)?, exact.clone())),
+        }
+    }
+
     /// The f32 value of a weight and its master, in new storage.
     pub fn join(self, weight: &Tensor, master: Option<&Tensor>) -> Result<Tensor> {
         let Some(master) = master.filter(|master| master.elem_count() != 0) else {
@@ -88,10 +96,7 @@ impl Master {
 
     /// Splits a whole f32 value into a weight of `dtype` and this process's part of the master.
     fn split(&self, exact: &Tensor, dtype: DType) -> Result<(Tensor, Option<Tensor>)> {
-        let (weight, whole_master) = match self.format {
-            MasterFormat::Remainder => remainder::split_tensor(exact)?,
-            MasterFormat::Full | MasterFormat::Absent => (cast(exact, dtype)?, exact.clone()),
-        };
+        let (weight, whole_master) = self.format.split(exact, dtype)?;
         if !self.is_wanted() {
             return Ok((weight, None));
         }
@@ -211,6 +216,28 @@ impl Parameter {
             return self.var.detach().to_dtype(DType::F32);
         }
         master.format.join(&self.var, master.tensor.as_ref())
+    }
+
+    /// An f32 copy of the `elements` that this process updates.
+    pub fn exact_elements(&self, elements: &Range<usize>) -> Result<Tensor> {
+        let _claim = self.storages().read();
+        let master = self.master();
+        master
+            .format
+            .join(&flat_view(&self.var, elements)?, master.tensor.as_ref())
+    }
+
+    /// Overwrites the `elements` that this process updates, and any master, with f32 values.
+    pub fn set_elements(&self, elements: &Range<usize>, exact: &Tensor) -> Result<()> {
+        let _claim = self.storages().write();
+        self.version.mark_written(version::now());
+        let master = self.master();
+        let (weight, new_master) = master.format.split(exact, self.var.dtype())?;
+        overwrite(&flat_view(&self.var, elements)?, &weight)?;
+        match &master.tensor {
+            Some(target) => overwrite(target, &new_master),
+            None => Ok(()),
+        }
     }
 
     /// Whether other ranks keep a part of `master`, which is this parameter's.

@@ -116,7 +116,7 @@ pub(super) fn draw(generator: &Generator) -> Option<Key> {
 /// Makes the capture fail, if this thread is capturing a step.
 pub(super) fn refuse_host_draw() {
     const REFUSAL: &str = "the step draws random numbers on the host, which every replay would \
-                           repeat; pass them as an input";
+                           repeat; draw them on the step's device, or pass them as an input";
     CAPTURE.with_borrow_mut(|capture| {
         if let Some(capture) = capture {
             capture.refusal = Some(REFUSAL);

@@ -6,13 +6,13 @@
 
 mod live;
 mod tape;
+mod tensors;
 
 pub(crate) use live::LiveDraws;
 pub(crate) use tape::{Tape, is_replaying};
 
 use super::version;
 use crate::kernels::elementwise::random::{Key, Stream};
-use candle_core::{Device, Result, Shape, Tensor};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 /// Seeded random numbers that are the same on every device, and whose position a checkpoint can
@@ -55,38 +55,9 @@ impl Generator {
 
     /// Draws 64 random bits, which is enough to seed any other generator for one batch.
     pub fn next_u64(&self) -> u64 {
-        self.host_draw().word(0)
-    }
-
-    /// Draws uniform f32 values above 0 and below 1, on the host.
-    pub fn uniform(&self, shape: impl Into<Shape>, device: &Device) -> Result<Tensor> {
-        let shape = shape.into();
-        let is_normal = false;
-        let mut values = self
-            .host_draw()
-            .values(shape.elem_count(), is_normal, 0.0, 1.0);
-        // One value in 2^25 has been rounded up to 1.
-        for value in &mut values {
-            *value = value.min(1f32.next_down());
-        }
-        Tensor::from_vec(values, shape, device)
-    }
-
-    /// Draws standard normal f32 values, on the host.
-    pub fn normal(&self, shape: impl Into<Shape>, device: &Device) -> Result<Tensor> {
-        let shape = shape.into();
-        let is_normal = true;
-        let values = self
-            .host_draw()
-            .values(shape.elem_count(), is_normal, 0.0, 1.0);
-        Tensor::from_vec(values, shape, device)
-    }
-
-    /// Makes one draw, whose numbers the host works out.
-    fn host_draw(&self) -> Stream {
         live::refuse_host_draw();
         let key = self.key();
-        key.stream.branch(key.draw)
+        key.stream.branch(key.draw).word(0)
     }
 
     /// Makes one draw, whose numbers a kernel works out.

@@ -76,6 +76,9 @@ pub struct RunArgs {
     /// The norm to which gradients are clipped, or 0 not to clip them
     #[arg(long, value_name = "NORM", default_value_t = 1.0)]
     pub clip_norm: f64,
+    /// Keep a moving average of the weights with this decay, such as 0.999, and evaluate and export that
+    #[arg(long, value_name = "DECAY")]
+    pub ema: Option<f64>,
     /// Sequences or images in a batch, of all replicas together [default: suits the model]
     #[arg(long, value_name = "N", value_parser = count(1 << 16))]
     pub batch_size: Option<usize>,

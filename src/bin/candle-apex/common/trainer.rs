@@ -64,6 +64,7 @@ impl<D: Data> Run<'_, D> {
             .default_lr(args.optimizer.lr_factor() * self.default_lr)
             .decay(decay)
             .warm_up(args.warm_up)
+            .ema(args.ema)
             .eval_every(args.eval_every)
             .save_every(args.save_every)
             .stop_after(args.stop_after)

@@ -1,7 +1,8 @@
-//! Reads a ResNet's sizes from the config.json of timm or of transformers.
+//! Reads a model's sizes from the config.json of timm or of transformers.
 
+use super::model::Sizes;
 use anyhow::{Context, Result, bail, ensure};
-use candle_apex::models::ResNetConfig;
+use candle_apex::models::{ResNetConfig, VitConfig};
 use clap::ValueEnum;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -34,12 +35,46 @@ pub fn is_of_transformers(config: &Value) -> bool {
     config.get("model_type").is_some()
 }
 
-pub fn sizes(config: &Value) -> Result<ResNetConfig> {
-    if is_of_transformers(config) {
-        sizes_of_transformers(config)
-    } else {
-        sizes_of_timm(config)
+pub fn sizes(config: &Value) -> Result<Sizes> {
+    if !is_of_transformers(config) {
+        return sizes_of_timm(config).map(Sizes::ResNet);
     }
+    match &config["model_type"] {
+        kind if kind == "resnet" => sizes_of_transformers(config).map(Sizes::ResNet),
+        kind if kind == "vit" => sizes_of_vit(config).map(Sizes::Vit),
+        kind => {
+            bail!("config.json has the model_type {kind}; use a model with \"resnet\" or \"vit\"")
+        }
+    }
+}
+
+fn sizes_of_vit(config: &Value) -> Result<VitConfig> {
+    require(config, "hidden_act", json!("gelu"))?;
+    require(config, "num_channels", json!(3))?;
+    // The narrow type refuses sizes that no memory could hold.
+    let size = |key, default| setting::<u16>(config, key, default).map(usize::from);
+    let head_size = size("hidden_size", 768)?.checked_div(size("num_attention_heads", 12)?);
+    require(config, "head_dim", json!(head_size))?;
+    let has_head = config["architectures"] != json!(["ViTModel"]);
+    Ok(VitConfig::BASE_16
+        .image_size(size("image_size", 224)?)
+        .patch_size(size("patch_size", 16)?)
+        .width(size("hidden_size", 768)?)
+        .mlp_width(size("intermediate_size", 3072)?)
+        .heads(size("num_attention_heads", 12)?)
+        .layers(setting::<u8>(config, "num_hidden_layers", 12)?.into())
+        .classes(if has_head { label_count(config) } else { 0 })
+        .qkv_bias(setting(config, "qkv_bias", true)?)
+        .norm_eps(setting(config, "layer_norm_eps", 1e-12)?)
+        .dropout(setting(config, "hidden_dropout_prob", 0.0)?)
+        .attention_dropout(setting(config, "attention_probs_dropout_prob", 0.0)?))
+}
+
+/// The number of classes in a config of transformers.
+fn label_count(config: &Value) -> usize {
+    config["id2label"]
+        .as_object()
+        .map_or(2, |labels| labels.len())
 }
 
 fn sizes_of_timm(config: &Value) -> Result<ResNetConfig> {
@@ -58,7 +93,6 @@ fn sizes_of_timm(config: &Value) -> Result<ResNetConfig> {
 }
 
 fn sizes_of_transformers(config: &Value) -> Result<ResNetConfig> {
-    require(config, "model_type", json!("resnet"))?;
     require(config, "hidden_act", json!("relu"))?;
     require(config, "num_channels", json!(3))?;
     require(config, "downsample_in_first_stage", json!(false))?;
@@ -78,15 +112,11 @@ fn sizes_of_transformers(config: &Value) -> Result<ResNetConfig> {
         "config.json has the hidden_sizes {given:?}; with its embedding_size, only {widths:?} are \
          built"
     );
-    let classes = match config["id2label"].as_object() {
-        Some(labels) => labels.len(),
-        None => 2,
-    };
     Ok(ResNetConfig::RESNET_50
         .width(width)
         .depths(depths.map(usize::from))
         .bottleneck(is_bottleneck)
-        .classes(classes))
+        .classes(label_count(config)))
 }
 
 /// The value of `key`, or `default` if the config has none.
@@ -98,7 +128,7 @@ pub fn setting<T: DeserializeOwned>(config: &Value, key: &str, default: T) -> Re
     }
 }
 
-/// Checks a setting that our ResNet does not vary. It must be absent, or equal to `only`.
+/// Checks a setting that our models do not vary. It must be absent, or equal to `only`.
 fn require(config: &Value, key: &str, only: Value) -> Result<()> {
     let given = &config[key];
     ensure!(

@@ -1,9 +1,10 @@
-//! Trains a ResNet to classify images, from scratch or from pretrained weights.
+//! Trains a ResNet or a ViT to classify images, from scratch or from pretrained weights.
 
 mod config;
 mod drawn;
 mod head;
 mod images;
+mod model;
 mod network;
 mod probe;
 mod statistics;
@@ -21,11 +22,11 @@ use candle_apex::amp::{MixedVarMap, Precision};
 use candle_apex::data::{Dataset, Fingerprint, ImageFolder, Preprocessing};
 use candle_apex::distributed::{DataParallelConfig, World};
 use candle_apex::loss::cross_entropy;
-use candle_apex::models::ResNet;
 use candle_apex::train::Outcome;
-use candle_core::{Device, ModuleT};
+use candle_core::Device;
 use config::Preset;
 use images::Images;
+use model::Model;
 use network::Network;
 use probe::Probe;
 use std::path::{Path, PathBuf};
@@ -35,7 +36,7 @@ use validation::Validator;
 /// A limit is needed because the host holds several batches at once.
 const MAX_BATCH_PIXELS: usize = 1 << 28;
 
-/// Trains a ResNet to classify images, from scratch or from pretrained weights. Under torchrun,
+/// Trains a ResNet or a ViT to classify images, from scratch or from pretrained weights. Under torchrun,
 /// srun or mpirun, each process takes a part of every batch.
 #[derive(clap::Args)]
 pub struct Args {
@@ -43,7 +44,7 @@ pub struct Args {
     /// [default: drawn shapes]
     #[arg(long, value_name = "DIR")]
     data: Option<PathBuf>,
-    /// Start from this ResNet of timm or transformers: a name on the Hugging Face hub, or a folder
+    /// Start from this ResNet of timm or transformers, or ViT of transformers: a name on the Hugging Face hub, or a folder
     #[arg(long, value_name = "NAME_OR_DIR")]
     model: Option<String>,
     /// The ResNet to train from scratch [default: tiny for images of up to 64 pixels, else
@@ -211,13 +212,17 @@ fn train(args: &Args, world: &World) -> Result<ExitCode> {
         // batch of a healthy run could exceed that.
         classes: classes.max(16),
         default_steps: (args.default_epochs() * images).div_ceil(batch_size),
-        default_lr: if is_pretrained { 3e-4 } else { 2e-3 },
+        default_lr: if is_pretrained {
+            network.sizes.tuning_lr()
+        } else {
+            2e-3
+        },
         shard_optimizer: args.shard_optimizer,
         lora: None,
         peak_speed: None,
     };
 
-    let model = ResNet::new(network.sizes.classes(classes), run.vars.var_builder(device))?;
+    let model = network.sizes.build(classes, run.vars.var_builder(device))?;
     network.load(&run.vars, class_names, |note| say!(world, "{note}"))?;
 
     let probe = match &args.probe {
@@ -245,14 +250,14 @@ fn train(args: &Args, world: &World) -> Result<ExitCode> {
 }
 
 /// Trains the model, and validates it after each epoch and at the end.
-fn fit(run: &Run<Images>, model: &ResNet, validator: &Validator) -> Result<Outcome> {
+fn fit(run: &Run<Images>, model: &Model, validator: &Validator) -> Result<Outcome> {
     // With statistics over the whole batch, the run is the same on any number of ranks.
     let parallel = DataParallelConfig::default().sync_batch_norm(true);
     let trainer = run
         .trainer(run.config().parallel(parallel))?
         .evaluate_with(|| validator.validate(run, model).map_err(to_candle));
     let outcome = trainer.fit(&run.data, |batch| {
-        let logits = model.forward_t(&run.data.normalizer.forward(&batch[0])?, true)?;
+        let logits = model.training_logits(&run.data.normalizer.forward(&batch[0])?, batch)?;
         cross_entropy(&logits, &batch[1])
     })?;
     Ok(outcome)

@@ -1,14 +1,15 @@
-//! The ResNet to train: a preset, or a model of timm or transformers. It is exported in the format
+//! The network to train: a preset, or a model of timm or transformers. It is exported in the format
 //! that it came in.
 
 use super::config::{Preset, is_of_transformers, sizes};
 use super::head::Head;
+use super::model::Sizes;
 use crate::common::args::RunArgs;
 use crate::common::export::{self, Contents, Target};
 use crate::common::outputs::FlagFile;
 use crate::common::source::{CONFIG, PREPROCESSOR, Requirements, Source};
 use crate::common::text::read_json;
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use candle_apex::amp::{MixedVarMap, Precision};
 use candle_apex::checkpoint::{Export, Import};
 use candle_apex::data::Preprocessing;
@@ -32,7 +33,7 @@ const TIMM_SETTINGS_OF_OLD_CLASSES: [&str; 4] = [
     "label_offset",
 ];
 
-const RESNET: Requirements = Requirements {
+const CLASSIFIER: Requirements = Requirements {
     companions: &[&[PREPROCESSOR]],
     needs_one_of: &["config.json"],
     check_config: |config| {
@@ -43,7 +44,7 @@ const RESNET: Requirements = Requirements {
 
 pub struct Network {
     /// The number of classes in here is the pretrained model's, and not the data set's.
-    pub sizes: ResNetConfig,
+    pub sizes: Sizes,
     pub preprocessing: Preprocessing,
     /// The flag that chose the network.
     pub flag: String,
@@ -74,8 +75,9 @@ impl Network {
 
     /// `given_size` is the value of `--image-size`.
     pub fn pretrained(model: &str, given_size: Option<usize>, world: &World) -> Result<Self> {
-        let source = Source::find(model, &RESNET, world)?;
+        let source = Source::find(model, &CLASSIFIER, world)?;
         let config = source.config()?;
+        let sizes = sizes(&config)?;
         let cannot_follow =
             |path: &Path| format!("cannot follow the preprocessing in {}", path.display());
 
@@ -87,10 +89,20 @@ impl Network {
             let settings = if path.exists() {
                 read_json(&path)?
             } else {
-                imagenet_processor()
+                default_processor(sizes)
             };
-            preprocessing = Preprocessing::from_transformers(&settings, given_size)
-                .with_context(|| cannot_follow(&path))?;
+            let followed = match sizes {
+                Sizes::ResNet(_) => Preprocessing::from_transformers(&settings, given_size),
+                Sizes::Vit(vit) => {
+                    let size = vit.image_size;
+                    ensure!(
+                        given_size.is_none_or(|given| given == size),
+                        "this ViT has position embeddings for images of {size} pixels only; leave --image-size out"
+                    );
+                    Preprocessing::from_vit(&settings, size)
+                }
+            };
+            preprocessing = followed.with_context(|| cannot_follow(&path))?;
             processor = Some(settings);
         } else {
             preprocessing = Preprocessing::from_timm(&config, given_size)
@@ -98,7 +110,7 @@ impl Network {
         }
 
         Ok(Self {
-            sizes: sizes(&config)?,
+            sizes,
             preprocessing,
             flag: format!("--model {model}"),
             config,
@@ -109,7 +121,7 @@ impl Network {
 
     /// The name that one of our weights has in the model's files.
     pub fn stored_name(&self, name: &str) -> Option<String> {
-        if is_of_transformers(&self.config) {
+        if is_of_transformers(&self.config) && matches!(self.sizes, Sizes::ResNet(_)) {
             ResNetConfig::transformers_name(name)
         } else {
             Some(name.into())
@@ -122,8 +134,10 @@ impl Network {
         let Some(source) = &self.source else {
             return Ok(());
         };
+        let layer = self.sizes.head();
+        let is_in_head = |name: &str| name.split('.').next() == Some(layer);
         self.import(source, vars, |name| !is_in_head(name))?;
-        let head = Head::choose(&self.config, self.sizes.classes, classes);
+        let head = Head::choose(&self.config, self.sizes.classes(), classes);
         note(&head.note);
         let Some(rows) = head.rows else {
             return Ok(());
@@ -131,10 +145,10 @@ impl Network {
 
         // The pretrained layer may have more rows than ours, so it is loaded into a map of its own.
         let pretrained = MixedVarMap::new(Precision::F32);
-        let builder = pretrained.var_builder(&Device::Cpu);
-        let features = vars.var("fc.weight")?.dim(1)?;
-        builder.get((self.sizes.classes, features), "fc.weight")?;
-        builder.get(self.sizes.classes, "fc.bias")?;
+        let builder = pretrained.var_builder(&Device::Cpu).pp(layer);
+        let features = vars.var(&format!("{layer}.weight"))?.dim(1)?;
+        builder.get((self.sizes.classes(), features), "weight")?;
+        builder.get(self.sizes.classes(), "bias")?;
         self.import(source, &pretrained, is_in_head)?;
 
         let rows = Tensor::new(rows, &Device::Cpu)?;
@@ -150,11 +164,15 @@ impl Network {
         &self,
         source: &Source,
         vars: &MixedVarMap,
-        is_loaded: fn(&str) -> bool,
+        is_loaded: impl Fn(&str) -> bool + Copy,
     ) -> Result<()> {
         let mut our_names = HashMap::new();
         for name in vars.names() {
             if let Some(stored_name) = self.stored_name(&name) {
+                // A ViT that was saved without an output layer has no prefix.
+                if let Some(bare_name) = stored_name.strip_prefix("vit.") {
+                    our_names.insert(bare_name.into(), name.clone());
+                }
                 our_names.insert(stored_name, name);
             }
         }
@@ -162,7 +180,8 @@ impl Network {
             let name = our_names
                 .get(stored_name)
                 .map_or(stored_name, String::as_str);
-            if is_loaded(name) && !name.ends_with(".num_batches_tracked") {
+            let is_unused = name.ends_with(".num_batches_tracked") || name.contains("pooler.");
+            if is_loaded(name) && !is_unused {
                 Some(name.to_owned())
             } else {
                 None
@@ -204,7 +223,11 @@ impl Network {
             .file(CONFIG, config);
         if let Some(mut processor) = self.processor.clone() {
             // The run has followed all its other settings.
-            processor["size"] = json!({ "shortest_edge": self.preprocessing.size() });
+            let size = self.preprocessing.size();
+            processor["size"] = match self.sizes {
+                Sizes::ResNet(_) => json!({ "shortest_edge": size }),
+                Sizes::Vit(_) => json!({ "height": size, "width": size }),
+            };
             model = model.file(PREPROCESSOR, format!("{processor:#}\n"));
         }
         model.save_folder(out, vars)?;
@@ -223,6 +246,9 @@ impl Network {
             }
             config["id2label"] = id2label.into();
             config["label2id"] = label2id.into();
+            if matches!(self.sizes, Sizes::Vit(_)) {
+                config["architectures"] = json!(["ViTForImageClassification"]);
+            }
         } else {
             if let Some(config) = config.as_object_mut() {
                 config.retain(|key, _| !TIMM_SETTINGS_OF_OLD_CLASSES.contains(&key.as_str()));
@@ -252,13 +278,12 @@ impl Network {
     }
 }
 
-fn is_in_head(name: &str) -> bool {
-    name.starts_with("fc.")
-}
-
-/// The processor of transformers' own ResNets, for a model that comes without one.
-fn imagenet_processor() -> Value {
+/// The processor of transformers' own models, for one that comes without.
+fn default_processor(sizes: Sizes) -> Value {
     const PILLOW_BICUBIC: u8 = 3;
+    if matches!(sizes, Sizes::Vit(_)) {
+        return json!({ "image_processor_type": "ViTImageProcessor" });
+    }
     json!({
         "image_processor_type": "ConvNextImageProcessor",
         "size": { "shortest_edge": 224 },

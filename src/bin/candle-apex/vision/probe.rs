@@ -1,6 +1,7 @@
 //! Records the tensors that `tests/vision_against_pytorch.py` compares.
 
 use super::images::Images;
+use super::model::Model;
 use super::network::Network;
 use super::statistics::Statistics;
 use crate::common::data::Data;
@@ -8,8 +9,7 @@ use crate::common::outputs::check_writable;
 use crate::common::trainer::Run;
 use anyhow::{Context, Result};
 use candle_apex::loss::cross_entropy;
-use candle_apex::models::ResNet;
-use candle_core::{Device, ModuleT, Tensor};
+use candle_core::{Device, Tensor};
 use std::collections::HashMap;
 use std::path::Path;
 
@@ -23,7 +23,7 @@ impl<'a> Probe<'a> {
     pub fn start(
         run: &Run<Images>,
         network: &Network,
-        model: &ResNet,
+        model: &Model,
         path: &'a Path,
     ) -> Result<Self> {
         check_writable(path, "--probe")?;
@@ -33,10 +33,10 @@ impl<'a> Probe<'a> {
             .first_rows(run.args.seed, rows)?
             .to_device(run.world.device())?;
         let inputs = run.data.normalizer.forward(&batch[0])?;
-        let first_logits = model.forward_t(&inputs, false)?.detach();
+        let first_logits = model.logits(&inputs)?.detach();
 
         let statistics = Statistics::copy_of(&run.vars)?;
-        let training_logits = model.forward_t(&inputs, true)?;
+        let training_logits = model.training_logits(&inputs, &batch)?;
         let loss = cross_entropy(&training_logits, &batch[1])?;
         let grads = loss.backward()?;
         statistics.restore()?;
@@ -56,8 +56,8 @@ impl<'a> Probe<'a> {
     }
 
     /// Adds that batch's logits after training, and writes the file.
-    pub fn finish(mut self, model: &ResNet) -> Result<()> {
-        let logits = model.forward_t(&self.tensors["inputs"], false)?;
+    pub fn finish(mut self, model: &Model) -> Result<()> {
+        let logits = model.logits(&self.tensors["inputs"])?;
         self.tensors.insert("logits".into(), logits);
         candle_core::safetensors::save(&self.tensors, self.path)
             .with_context(|| format!("cannot write --probe {}", self.path.display()))

@@ -1,15 +1,15 @@
 //! Measures the loss and the accuracy on the validation set.
 
 use super::images::Images;
+use super::model::Model;
 use crate::common::launch::warn;
 use crate::common::trainer::Run;
 use anyhow::{Result, bail};
 use candle_apex::autograd::no_grad;
 use candle_apex::data::Dataset;
 use candle_apex::loss::cross_entropy;
-use candle_apex::models::ResNet;
 use candle_apex::train::Metrics;
-use candle_core::{Error, ModuleT, Tensor};
+use candle_core::{Error, Tensor};
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 
@@ -24,7 +24,7 @@ pub struct Validator {
 impl Validator {
     /// Returns the loss and the accuracy, which are NaN if no image can be read. Each replica takes
     /// a share of the images.
-    pub fn validate(&self, run: &Run<Images>, model: &ResNet) -> Result<(f64, Metrics)> {
+    pub fn validate(&self, run: &Run<Images>, model: &Model) -> Result<(f64, Metrics)> {
         let world = &run.world;
         let validation = &run.data.validation;
         // A batch is no larger than a replica's in training, and the replicas take them in turn.
@@ -44,7 +44,7 @@ impl Validator {
             }
             let batch = batch.to_device(world.device())?;
             let inputs = run.data.normalizer.forward(&batch[0])?;
-            let logits = no_grad(|| model.forward_t(&inputs, false))?;
+            let logits = no_grad(|| model.logits(&inputs))?;
             let mean_loss: f32 = cross_entropy(&logits, &batch[1])?.to_scalar()?;
             loss_sum += mean_loss * batch.rows() as f32;
             let matches: Vec<u8> = logits.argmax(1)?.eq(&batch[1])?.to_vec1()?;

@@ -54,6 +54,20 @@ pub struct FlashGrads<'a> {
     pub grads: &'a [Tensor; 3],
     /// A fusable rotation, through which the gradients of q and k are rotated back.
     pub rope: Option<&'a Rope>,
+    /// The four sides of a mask whose gradient is wanted, if the kernels [give it](gives_mask_grad).
+    pub mask_sides: Option<[usize; 4]>,
+}
+
+/// A mask's gradient is summed from that of the scores, of which about this many exist at a time.
+const MAX_STORED_SCORES: usize = 1 << 28;
+
+/// Whether the kernels give the gradient of a mask of `mask_len` elements.
+///
+/// They keep the scores' gradient only from before a soft cap. And they store it for a whole batch,
+/// which for very long rows must not be far more than the mask itself takes.
+pub fn gives_mask_grad(scoring: &Scoring, mask_len: usize) -> bool {
+    let [_, heads, queries, keys] = scoring.shape();
+    scoring.cap.is_none() && heads * queries * keys <= MAX_STORED_SCORES.max(mask_len)
 }
 
 /// Whether the kernels can take this. If not, attention runs as matrix products and a softmax.
@@ -94,7 +108,8 @@ impl Flash<'_> {
         }
     }
 
-    pub fn backward(&self, grads: &FlashGrads) -> Result<()> {
+    /// Writes the gradients of q, k and v. Returns that of the mask in f32, if it is wanted.
+    pub fn backward(&self, grads: &FlashGrads) -> Result<Option<Tensor>> {
         match self.out.device() {
             #[cfg(feature = "cuda")]
             candle_core::Device::Cuda(gpu) => {

@@ -3,7 +3,7 @@
 
 use super::{Activation, Gelu, Glu, Op};
 use crate::kernels::Output;
-use crate::kernels::elementwise::random::Dropout;
+use crate::kernels::elementwise::random::{Dropout, Key};
 use crate::kernels::runtime::cuda::{Gpu, Launch, Module, dtype_code};
 use candle_core::{Result, Tensor, bail};
 
@@ -40,13 +40,30 @@ impl From<Activation> for ActivationArgs {
     }
 }
 
+/// `Draw` in `cuda/elementwise/random.cuh`.
+#[derive(Default)]
+#[repr(C)]
+pub struct DrawArgs {
+    stream: u64,
+    draw: u64,
+    live: u64,
+}
+
+impl DrawArgs {
+    pub fn new(gpu: &Gpu, key: &Key) -> Result<Self> {
+        Ok(Self {
+            stream: key.stream.0,
+            draw: key.draw,
+            live: gpu.address_or_null(key.live.as_ref())?,
+        })
+    }
+}
+
 /// `Dropout` in `cuda/elementwise/random.cuh`.
 #[derive(Default)]
 #[repr(C)]
 pub struct DropoutArgs {
-    stream: u64,
-    draw: u64,
-    live: u64,
+    draw: DrawArgs,
     threshold: u32,
     scale: f32,
 }
@@ -56,11 +73,8 @@ impl DropoutArgs {
         let Some(dropout) = dropout else {
             return Ok(Self::default());
         };
-        let key = &dropout.key;
         Ok(Self {
-            stream: key.stream.0,
-            draw: key.draw,
-            live: gpu.address_or_null(key.live.as_ref())?,
+            draw: DrawArgs::new(gpu, &dropout.key)?,
             threshold: dropout.threshold,
             scale: dropout.scale,
         })

@@ -29,13 +29,7 @@ pub fn scatter_add(total: &Tensor, ids: &Tensor, dy: &Tensor) -> Result<()> {
     if width == 0 {
         return Ok(());
     }
-    for start in (0..count).step_by(SEGMENT) {
-        let len = SEGMENT.min(count - start);
-        let ids = ids.narrow(0, start, len)?;
-        let dy = dy.narrow(0, start, len)?;
-        on_device!(total.device(), scatter_add(total, &ids, &dy))?;
-    }
-    Ok(())
+    on_device!(total.device(), scatter_add(total, ids, &dy))
 }
 
 /// The gradient of a table of `shape`, summed in f32 and rounded once.

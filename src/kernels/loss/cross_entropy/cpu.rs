@@ -135,16 +135,21 @@ fn for_each_row<R: Send>(
     let (rows, stride) = call.logits.dims2()?;
     let targets = call.targets.to_vec1::<u32>()?;
     // Logits that are overwritten are locked only for writing, and read through that lock.
-    let (logits, grads, factor) = match *grads {
-        Grads::None => (Some(call.logits), None, 0.0),
-        Grads::InPlace(factor) => (None, Some(call.logits), factor),
+    let (logits, grads, factors) = match *grads {
+        Grads::None => (Some(call.logits), None, vec![0.0; rows]),
+        Grads::InPlace(factor) => (None, Some(call.logits), vec![factor; rows]),
         Grads::Into {
             out,
             upstream,
             counted,
         } => {
-            let factor = upstream.to_scalar::<f32>()? / counted.to_scalar::<f32>()?;
-            (Some(call.logits), Some(out), factor)
+            let factors = match counted {
+                Some(counted) => {
+                    vec![upstream.to_scalar::<f32>()? / counted.to_scalar::<f32>()?; rows]
+                }
+                None => upstream.flatten_all()?.to_vec1()?,
+            };
+            (Some(call.logits), Some(out), factors)
         }
     };
     let mut bands: Vec<Result<Vec<R>>> = Vec::new();
@@ -163,7 +168,7 @@ fn for_each_row<R: Send>(
                             None => (required(grads.as_ref())?.as_floats(), index * stride),
                         };
                         source.read_into(start..start + call.classes, &mut values);
-                        results.push(work(row, &mut values, targets[row], factor));
+                        results.push(work(row, &mut values, targets[row], factors[row]));
                         if let Some(grads) = &mut grads {
                             grads.write(index * stride, &values);
                         }

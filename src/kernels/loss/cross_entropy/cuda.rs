@@ -64,7 +64,7 @@ fn args_of(gpu: &Gpu, call: &Rows) -> Result<CrossEntropyArgs> {
         } => {
             args.grads = gpu.address(out)?;
             args.upstream = gpu.address(upstream)?;
-            args.counted = gpu.address(counted)?;
+            args.counted = gpu.address_or_null(counted)?;
             args.factor = 1.0;
         }
     }

@@ -13,11 +13,12 @@ pub enum Grads<'a> {
     /// Overwrites the logits with the gradient of the sum of the losses, times this factor.
     InPlace(f32),
     /// Writes the gradient of the mean loss to `out`. `upstream` is the mean's own gradient, and
-    /// `counted` the number of rows that are not ignored. Both are f32 scalars.
+    /// `counted` the number of rows that are not ignored. Both are f32 scalars. Without
+    /// `counted`, `upstream` has the gradient of each row's loss.
     Into {
         out: &'a Tensor,
         upstream: &'a Tensor,
-        counted: &'a Tensor,
+        counted: Option<&'a Tensor>,
     },
 }
 

@@ -1,7 +1,7 @@
 //! The norms on the CPU. A task takes a block of rows, and makes all its passes over each row while
 //! the row is in cache.
 
-use super::{Backward, Forward, Grads, Normalized, STATS, rows_and_width};
+use super::{Backward, Forward, Grads, Normalized, STATS, rows_and_width, samples_of};
 use crate::kernels::Output;
 use crate::kernels::runtime::cpu::floats::{Floats, FloatsMut};
 use crate::kernels::runtime::cpu::simd::{sum, vectorized};
@@ -16,15 +16,24 @@ const MIN_BLOCK_ROWS: usize = 8;
 /// Weight gradients are summed in f32 over this many rows at a time, and in f64 beyond.
 const F32_RUN: usize = 64;
 
-fn rows_per_block(rows: usize) -> usize {
+/// A sample that has a weight of its own is one block.
+fn rows_per_block(rows: usize, samples: usize) -> usize {
+    if samples > 1 {
+        return rows / samples;
+    }
     rows.div_ceil(MAX_BLOCKS).max(MIN_BLOCK_ROWS)
 }
 
+/// The row of a weight or a bias that the block at `index` uses.
+fn row_for_block(values: &[f32], width: usize, index: usize) -> &[f32] {
+    &values[index * width % values.len()..][..width]
+}
+
 /// A weight or a bias in f32. If there is none, every element is `absent`.
-fn to_f32_or(values: Option<Floats>, width: usize, absent: f32) -> Vec<f32> {
-    let mut buffer = vec![absent; width];
+fn to_f32_or(values: Option<Floats>, len: usize, absent: f32) -> Vec<f32> {
+    let mut buffer = vec![absent; len];
     if let Some(values) = values {
-        values.read_into(0..width, &mut buffer);
+        values.read_into(0..len, &mut buffer);
     }
     buffer
 }
@@ -51,7 +60,8 @@ fn row_stats(x: &[f32], centered: bool, eps: f32) -> [f32; STATS] {
 
 pub fn forward(args: &Forward, out: &mut Normalized) -> Result<()> {
     let (rows, width) = rows_and_width(args.x);
-    let block_rows = rows_per_block(rows);
+    let samples = samples_of(args.weight);
+    let block_rows = rows_per_block(rows, samples);
     let outputs = [
         Some(FloatsMut::of_output(&mut out.y)?),
         out.sum.as_mut().map(FloatsMut::of_output).transpose()?,
@@ -74,15 +84,16 @@ pub fn forward(args: &Forward, out: &mut Normalized) -> Result<()> {
         let inputs = ForwardInputs {
             x: required(x)?,
             residual,
-            weight: to_f32_or(weight, width, 1.0),
-            bias: to_f32_or(bias, width, 0.0),
+            weight: to_f32_or(weight, samples * width, 1.0),
+            bias: to_f32_or(bias, samples * width, 0.0),
+            width,
             centered: args.centered,
             eps: args.eps,
         };
         spread(blocks, rows * width, |index, block| {
             vectorized(
                 #[inline(always)]
-                || inputs.run_block(index * block_rows, block),
+                || inputs.run_block(index, index * block_rows, block),
             )
         });
         Ok(())
@@ -94,6 +105,7 @@ struct ForwardInputs<'a> {
     residual: Option<Floats<'a>>,
     weight: Vec<f32>,
     bias: Vec<f32>,
+    width: usize,
     centered: bool,
     eps: f32,
 }
@@ -107,8 +119,10 @@ struct ForwardBlock<'a> {
 
 impl ForwardInputs<'_> {
     #[inline(always)]
-    fn run_block(&self, first_row: usize, mut block: ForwardBlock) {
-        let width = self.weight.len();
+    fn run_block(&self, index: usize, first_row: usize, mut block: ForwardBlock) {
+        let width = self.width;
+        let weight = row_for_block(&self.weight, width, index);
+        let bias = row_for_block(&self.bias, width, index);
         let mut x_buffer = vec![0.0; width];
         let mut residual_buffer = vec![0.0; width];
         let mut out_buffer = vec![0.0; width];
@@ -133,7 +147,7 @@ impl ForwardInputs<'_> {
             }
             *stats = row_stats(x, self.centered, self.eps);
             let [mean, rstd, shift, _] = *stats;
-            let affine = self.weight.iter().zip(&self.bias);
+            let affine = weight.iter().zip(bias);
             block.y.fill(
                 target,
                 &mut out_buffer,
@@ -150,7 +164,8 @@ impl ForwardInputs<'_> {
 
 pub fn backward(args: &Backward, grads: &mut Grads<Output>) -> Result<()> {
     let (rows, width) = rows_and_width(args.x);
-    let block_rows = rows_per_block(rows);
+    let samples = samples_of(args.weight);
+    let block_rows = rows_per_block(rows, samples);
     let dx_blocks = FloatsMut::of_output(&mut grads.dx)?.split(block_rows * width);
     let tensors = [
         Some(args.x),
@@ -164,7 +179,8 @@ pub fn backward(args: &Backward, grads: &mut Grads<Output>) -> Result<()> {
             x: required(x)?,
             dy: required(dy)?,
             dsum,
-            weight: to_f32_or(weight, width, 1.0),
+            weight: to_f32_or(weight, samples * width, 1.0),
+            width,
             centered: args.centered,
         };
         // The statistics are f32, so reading them needs no buffer.
@@ -176,7 +192,7 @@ pub fn backward(args: &Backward, grads: &mut Grads<Output>) -> Result<()> {
             let stats = &stats[first_row..rows.min(first_row + block_rows)];
             vectorized(
                 #[inline(always)]
-                || inputs.run_block(first_row, stats, dx),
+                || inputs.run_block(index, first_row, stats, dx),
             )
         }))
     })?;
@@ -194,6 +210,7 @@ struct BackwardInputs<'a> {
     dy: Floats<'a>,
     dsum: Option<Floats<'a>>,
     weight: Vec<f32>,
+    width: usize,
     centered: bool,
 }
 
@@ -207,9 +224,15 @@ impl BackwardInputs<'_> {
     /// Writes a block's rows of `dx = rstd · (q − mean(q) − h · mean(q · h))`, where `h` is the
     /// normalized input and `q = dy · weight`. RMSNorm has no `mean(q)`.
     #[inline(always)]
-    fn run_block(&self, first_row: usize, stats: &[[f32; STATS]], mut dx: FloatsMut) -> Partials {
-        let weight = &self.weight[..];
-        let width = weight.len();
+    fn run_block(
+        &self,
+        index: usize,
+        first_row: usize,
+        stats: &[[f32; STATS]],
+        mut dx: FloatsMut,
+    ) -> Partials {
+        let width = self.width;
+        let weight = row_for_block(&self.weight, width, index);
         let inverse_width = 1.0 / width as f32;
         let mut partials = Partials {
             dweight: vec![0.0; width],
@@ -275,8 +298,10 @@ fn drain_into(sums: &mut [f32], totals: &mut [f64]) {
 /// Adds up the blocks' partial sums in their order, and writes the total.
 fn write_total<'a>(grad: &mut Output, partials: impl Iterator<Item = &'a Vec<f64>>) -> Result<()> {
     let mut totals = vec![0f64; grad.shape.elem_count()];
-    for partial in partials {
-        for (total, part) in totals.iter_mut().zip(partial) {
+    for (index, partial) in partials.enumerate() {
+        // With several samples, each block has a row of its own.
+        let start = index * partial.len() % totals.len();
+        for (total, part) in totals[start..].iter_mut().zip(partial) {
             *total += part;
         }
     }

@@ -1,11 +1,12 @@
 //! Launches the norms' kernels. It chooses between the packed and the general ones, and how many
 //! threads share a row.
 
-use super::{Backward, Forward, Grads, Normalized, rows_and_width};
+use super::{Backward, Forward, Grads, Normalized, rows_and_width, samples_of};
 use crate::kernels::Output;
+use crate::kernels::elementwise::broadcast::Expression;
 use crate::kernels::reduce::columns::cuda::Finish;
 use crate::kernels::runtime::cuda::{Gpu, Launch, Module, WARP, dtype_code};
-use candle_core::{Result, Tensor};
+use candle_core::{DType, Result, Tensor};
 
 const MODULE: Module = module!("norm/layer_norm");
 const PACK_BYTES: usize = 16;
@@ -20,6 +21,8 @@ const MAX_STAGES: usize = 2;
 struct Shape {
     rows: usize,
     width: usize,
+    samples: usize,
+    sample_rows: usize,
     dtype: u32,
     weight_dtype: u32,
     centered: u32,
@@ -56,9 +59,12 @@ impl Shape {
         let (rows, width) = rows_and_width(x);
         let dtype = dtype_code(x.dtype());
         let weight_dtype = dtype_code(weight.unwrap_or(x).dtype());
+        let samples = samples_of(weight);
         Self {
             rows,
             width,
+            samples,
+            sample_rows: rows / samples,
             dtype,
             weight_dtype,
             centered: centered.into(),
@@ -85,44 +91,77 @@ impl Shape {
 struct Packing {
     threads: usize,
     packs: usize,
+    /// The elements in a pack.
+    pack_len: usize,
+    /// Whether a row is not a whole number of packs.
+    is_ragged: bool,
 }
 
 impl Packing {
-    /// Returns `None` if the row is not whole packs, or needs too many threads.
+    /// Returns `None` if the row needs too many threads.
     fn new(x: &Tensor, max_threads: usize) -> Option<Self> {
-        let row_bytes = rows_and_width(x).1 * x.dtype().size_in_bytes();
-        let row_packs = row_bytes / PACK_BYTES;
+        let width = rows_and_width(x).1;
+        let pack_len = PACK_BYTES / x.dtype().size_in_bytes();
+        let is_ragged = !width.is_multiple_of(pack_len);
+        // A ragged row may begin at a pack's last element.
+        let longest_lead = if is_ragged { pack_len - 1 } else { 0 };
+        let row_packs = (longest_lead + width).div_ceil(pack_len);
         // Few threads with many packs each have more loads in flight, and need fewer barriers.
         let threads = if row_packs <= WARP {
             row_packs.next_power_of_two()
         } else {
             row_packs.div_ceil(MAX_PACKS).next_multiple_of(WARP)
         };
-        if !row_bytes.is_multiple_of(PACK_BYTES) || threads > max_threads {
-            return None;
-        }
-        Some(Self {
+        let packs = if is_ragged {
+            MAX_PACKS
+        } else {
+            row_packs.div_ceil(threads)
+        };
+        (threads <= max_threads).then_some(Self {
             threads,
-            packs: row_packs.div_ceil(threads),
+            packs,
+            pack_len,
+            is_ragged,
         })
     }
 
     fn kernel(&self, direction: &str, x: &Tensor, weight: Option<&Tensor>) -> String {
         let dtype = x.dtype().as_str();
+        if self.is_ragged {
+            return format!("{direction}_{dtype}_ragged");
+        }
         let weight_dtype = weight.unwrap_or(x).dtype().as_str();
         format!("{direction}_{dtype}_{weight_dtype}_{}", self.packs)
     }
 }
 
+/// A weight or a bias as the kernel takes it. For ragged rows it is f32, and is repeated for as many
+/// rows as a pack has elements.
+fn weight_for(
+    packing: Option<&Packing>,
+    shape: &Shape,
+    weight: Option<&Tensor>,
+) -> Result<Option<Tensor>> {
+    let (Some(packing), Some(weight)) = (packing.filter(|packing| packing.is_ragged), weight)
+    else {
+        return Ok(weight.cloned());
+    };
+    let rows = weight.reshape((shape.samples, 1, shape.width))?;
+    let repeated = rows.broadcast_as((shape.samples, packing.pack_len, shape.width))?;
+    Ok(Some(Expression::of(&repeated)?.contiguous(DType::F32)?))
+}
+
 pub fn forward(gpu: &Gpu, call: &Forward, out: &mut Normalized) -> Result<()> {
     let shape = Shape::new(call.x, call.weight, call.centered, call.eps);
     let packing = Packing::new(call.x, MAX_THREADS);
+    let weight = weight_for(packing.as_ref(), &shape, call.weight)?;
+    let bias = weight_for(packing.as_ref(), &shape, call.bias)?;
     let args = ForwardArgs {
         shape,
         x: gpu.address(call.x)?,
         residual: gpu.address_or_null(call.residual)?,
-        weight: gpu.address_or_null(call.weight)?,
-        bias: gpu.address_or_null(call.bias)?,
+        weight: gpu.address_or_null(weight.as_ref())?,
+        bias: gpu.address_or_null(bias.as_ref())?,
         y: gpu.output_or_null(Some(&out.y))?,
         sum: gpu.output_or_null(out.sum.as_ref())?,
         stats: gpu.output_or_null(Some(&out.stats))?,
@@ -141,15 +180,17 @@ pub fn forward(gpu: &Gpu, call: &Forward, out: &mut Normalized) -> Result<()> {
 
 /// The launch of a packed backward kernel.
 struct PackedBackward {
-    kernel: String,
+    packing: Packing,
     launch: Launch,
+    /// The blocks of each sample.
+    slices: usize,
     /// How many rows each thread keeps in shared memory.
     stages: usize,
 }
 
 impl PackedBackward {
-    /// Returns `None` if the rows cannot be packed, or not even one stage fits in shared memory.
-    fn new(gpu: &Gpu, call: &Backward, rows: usize) -> Result<Option<Self>> {
+    /// Returns `None` if the rows are too wide, or not even one stage fits in shared memory.
+    fn new(gpu: &Gpu, call: &Backward, shape: &Shape) -> Result<Option<Self>> {
         let Some(packing) = Packing::new(call.x, BACKWARD_THREADS) else {
             return Ok(None);
         };
@@ -166,14 +207,25 @@ impl PackedBackward {
         if stages == 0 {
             return Ok(None);
         }
-        let blocks = rows.div_ceil(block_rows).min(gpu.multiprocessors()?);
+        let mut slices = (gpu.multiprocessors()? / shape.samples).max(1);
+        // A thread's ragged rows must all begin at the same place in a pack.
+        while packing.is_ragged && !(slices * block_rows).is_multiple_of(packing.pack_len) {
+            slices = if slices > packing.pack_len {
+                slices - 1
+            } else {
+                packing.pack_len
+            };
+        }
+        // Fewer slices than that give each thread only one row.
+        slices = slices.min(shape.sample_rows.div_ceil(block_rows));
         Ok(Some(Self {
-            kernel: packing.kernel("backward", call.x, call.weight),
             launch: Launch {
-                grid: (blocks, 1),
+                grid: (slices * shape.samples, 1),
                 block: (packing.threads, block_rows),
                 shared_bytes: stages * block_rows * row_bytes,
             },
+            packing,
+            slices,
             stages,
         }))
     }
@@ -185,24 +237,30 @@ pub fn backward(gpu: &Gpu, call: &Backward, grads: &mut Grads<Output>) -> Result
     const COLUMN_THREADS: usize = 128;
     const GENERAL_BLOCKS: usize = 2048;
     let shape = Shape::new(call.x, call.weight, call.centered, 0.0);
-    let packed = PackedBackward::new(gpu, call, shape.rows)?;
-    let column_blocks = shape.width.div_ceil(COLUMN_THREADS);
+    let packed = PackedBackward::new(gpu, call, &shape)?;
+    let weight = weight_for(
+        packed.as_ref().map(|packed| &packed.packing),
+        &shape,
+        call.weight,
+    )?;
+    let weights = shape.samples * shape.width;
+    let column_blocks = weights.div_ceil(COLUMN_THREADS);
     let slices = match &packed {
-        Some(packed) => packed.launch.grid.0,
+        Some(packed) => packed.slices,
         None => GENERAL_BLOCKS
             .div_ceil(column_blocks)
-            .min(shape.rows.div_ceil(8)),
+            .min(shape.sample_rows.div_ceil(8)),
     };
     let mut partials = None;
     if grads.dweight.is_some() || grads.dbias.is_some() {
-        partials = Some(gpu.scratch(slices * 2 * shape.width * size_of::<f32>())?);
+        partials = Some(gpu.scratch(slices * 2 * weights * size_of::<f32>())?);
     }
     let args = BackwardArgs {
         shape,
         x: gpu.address(call.x)?,
         dy: gpu.address(call.dy)?,
         dsum: gpu.address_or_null(call.dsum)?,
-        weight: gpu.address_or_null(call.weight)?,
+        weight: gpu.address_or_null(weight.as_ref())?,
         stats: gpu.address(call.stats)?,
         dx: gpu.output_or_null(Some(&grads.dx))?,
         partials: partials.as_ref().map_or(0, |all| gpu.slice_address(all)),
@@ -214,7 +272,10 @@ pub fn backward(gpu: &Gpu, call: &Backward, grads: &mut Grads<Output>) -> Result
         unsafe { gpu.launch(&MODULE, kernel, launch, &args) }
     };
     if let Some(packed) = packed {
-        run(&packed.kernel, packed.launch)?;
+        run(
+            &packed.packing.kernel("backward", call.x, call.weight),
+            packed.launch,
+        )?;
     } else {
         run("backward_general", shape.general_launch())?;
         if partials.is_some() {
@@ -230,7 +291,7 @@ pub fn backward(gpu: &Gpu, call: &Backward, grads: &mut Grads<Output>) -> Result
         return Ok(());
     }
     let finish = Finish {
-        width: shape.width,
+        width: weights,
         slices,
         partials: args.partials,
         sums: [

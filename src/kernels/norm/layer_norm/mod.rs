@@ -13,7 +13,8 @@ use candle_core::{DType, Result, Tensor};
 pub(in crate::kernels) const STATS: usize = 4;
 
 /// `residual` has the shape and dtype of `x`. `weight` and `bias` share a dtype, which is that of
-/// `x` or f32. A bias needs a weight.
+/// `x` or f32. A bias needs a weight. Both are `[width]`, or `[samples, width]` for rows that are
+/// those of one sample after another.
 pub struct Forward<'a> {
     pub x: &'a Tensor,
     pub residual: Option<&'a Tensor>,
@@ -109,4 +110,9 @@ pub fn backward(args: &Backward) -> Result<Grads<Tensor>> {
 pub(in crate::kernels) fn rows_and_width(x: &Tensor) -> (usize, usize) {
     let width = x.dims().last().copied().unwrap_or(1);
     (x.elem_count().checked_div(width).unwrap_or(0), width)
+}
+
+/// The number of samples that have a weight of their own, or 1.
+fn samples_of(weight: Option<&Tensor>) -> usize {
+    weight.map_or(1, |weight| rows_and_width(weight).0)
 }

@@ -47,6 +47,7 @@ impl<'a> Floats<'a> {
         }
     }
 
+    #[inline(always)]
     pub fn slice(self, range: Range<usize>) -> Self {
         match self {
             Self::F32(data) => Self::F32(&data[range]),
@@ -73,6 +74,30 @@ impl<'a> Floats<'a> {
             }
         }
         &buffer[..len]
+    }
+
+    /// [`read`](Self::read) of as many values as `buffer` holds, `stride` apart from `start` on.
+    #[inline(always)]
+    pub fn read_strided<'b>(self, start: usize, stride: usize, buffer: &'b mut [f32]) -> &'b [f32]
+    where
+        'a: 'b,
+    {
+        if stride == 1 {
+            return self.read(start..start + buffer.len(), buffer);
+        }
+        let value_at = |index: usize| match self {
+            Self::F32(data) => data[index],
+            Self::F16(data) => data[index].to_f32(),
+            Self::Bf16(data) => data[index].to_f32(),
+        };
+        if stride == 0 {
+            buffer.fill(value_at(start));
+            return buffer;
+        }
+        for (index, value) in buffer.iter_mut().enumerate() {
+            *value = value_at(start + index * stride);
+        }
+        buffer
     }
 
     /// Puts the values in `range` at the start of `buffer`, whatever their dtype.

@@ -28,7 +28,7 @@ const LANES: usize = 32;
 #[inline(always)]
 pub fn sum<T, const N: usize>(inputs: [&[f32]; N], term: impl Fn([f32; N]) -> T) -> T
 where
-    T: Copy + Default + std::ops::AddAssign,
+    T: num_traits::Float + Default + std::ops::AddAssign,
 {
     let len = inputs[0].len();
     let groups = inputs.map(|input| &input.as_chunks::<LANES>().0[..len / LANES]);
@@ -38,24 +38,43 @@ where
             *lane += term(groups.map(|groups| groups[group][i]));
         }
     }
-    let mut total = add_lanes(lanes);
+    let mut total = combine_lanes(lanes, |a, b| a + b);
     for i in len - len % LANES..len {
         total += term(inputs.map(|input| input[i]));
     }
     total
 }
 
-/// Adds the lanes in pairs. It is never inlined: a compiler that sees this tree shapes the caller's
+/// Combines the lanes in pairs. It is never inlined: a compiler that sees this tree shapes the caller's
 /// loop after it, into narrow vectors.
 #[inline(never)]
-fn add_lanes<T: Copy + std::ops::AddAssign>(mut lanes: [T; LANES]) -> T {
+fn combine_lanes<T: Copy>(mut lanes: [T; LANES], combine: impl Fn(T, T) -> T) -> T {
     for half in [16, 8, 4, 2, 1] {
         for i in 0..half {
-            let other = lanes[i + half];
-            lanes[i] += other;
+            lanes[i] = combine(lanes[i], lanes[i + half]);
         }
     }
     lanes[0]
+}
+
+/// The larger of two numbers. Unlike with `max`, a NaN wins.
+#[inline(always)]
+pub fn larger<T: num_traits::Float>(a: T, b: T) -> T {
+    if (a > b) | a.is_nan() { a } else { b }
+}
+
+/// The largest of the values, or NaN if there is one.
+#[inline(always)]
+pub fn largest(values: &[f32]) -> f32 {
+    let (groups, rest) = values.as_chunks::<LANES>();
+    let mut lanes = [f32::NEG_INFINITY; LANES];
+    for group in groups {
+        for (lane, &value) in lanes.iter_mut().zip(group) {
+            *lane = larger(*lane, value);
+        }
+    }
+    let total = combine_lanes(lanes, larger);
+    rest.iter().copied().fold(total, larger)
 }
 
 /// Sums in f64, where the square of a finite f32 neither overflows nor underflows.

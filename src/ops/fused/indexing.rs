@@ -1,0 +1,133 @@
+//! Ops that take indexes. Those on whole slices run on an embedding's kernels, with their dimension
+//! moved to the front.
+
+use super::{Fused, record, wide};
+use crate::autograd::span;
+use crate::device::check::Pair;
+use crate::kernels::elementwise::axpby::cast;
+use crate::kernels::index::embedding::{self, gather};
+use crate::kernels::index::indices::{Range, with_checked};
+use crate::kernels::matmul::product::narrowed;
+use crate::kernels::{self, dense};
+use crate::ops::lookup::look_up;
+use candle_core::{DType, Result, Tensor, bail};
+
+/// The length of a vector of indexes.
+fn count_of(op: &str, indexes: &Tensor) -> Result<usize> {
+    let &[count] = indexes.dims() else {
+        bail!(
+            "{op}: the indexes have shape {:?}; they must be a vector",
+            indexes.dims()
+        );
+    };
+    Ok(count)
+}
+
+/// A matrix with a row for each slice along `dim`.
+fn as_rows(xs: &Tensor, dim: usize) -> Result<Tensor> {
+    let moved = xs.transpose(0, dim)?;
+    // A matrix is passed as it is, so that a lookup can tell if it is a parameter.
+    if moved.rank() == 2 {
+        return Ok(moved);
+    }
+    let width: usize = moved.dims()[1..].iter().product();
+    moved.fused_reshape((moved.dims()[0], width))
+}
+
+/// Undoes [`as_rows`] of a tensor that is `like` another but for its size in `dim`.
+fn from_rows(rows: &Tensor, like: &Tensor, dim: usize) -> Result<Tensor> {
+    let mut dims = like.dims().to_vec();
+    dims.swap(0, dim);
+    dims[0] = rows.dims()[0];
+    rows.reshape(dims)?.transpose(0, dim)?.fused_contiguous()
+}
+
+pub fn index_select(xs: &Tensor, indexes: &Tensor, dim: usize) -> Result<Tensor> {
+    const OP: &str = "index_select";
+    count_of(OP, indexes)?;
+    let _span = span(OP, xs);
+    let rows = look_up(OP, "index_select: the index", &as_rows(xs, dim)?, indexes)?;
+    from_rows(&rows, xs, dim)
+}
+
+/// Checks what `index_add` and `scatter_add` have in common. Returns the range of the indexes.
+fn check_source(
+    op: &str,
+    what: &'static str,
+    [xs, indexes, source]: [&Tensor; 3],
+    dim: usize,
+) -> Result<Range> {
+    kernels::check_supported(xs, format_args!("{op}: the input"))?;
+    let pair = |given| Pair {
+        op,
+        given,
+        like: ("the input", xs),
+    };
+    pair(("the source", source)).same_dtype()?.same_device()?;
+    pair(("the index tensor", indexes)).same_device()?;
+    Ok(Range {
+        what,
+        limit: xs.dims()[dim],
+        ignored: None,
+        is_comparison: false,
+    })
+}
+
+pub fn index_add(xs: &Tensor, indexes: &Tensor, source: &Tensor, dim: usize) -> Result<Tensor> {
+    const OP: &str = "index_add";
+    let range = check_source(OP, "index_add: the index", [xs, indexes, source], dim)?;
+    let mut source_dims = xs.dims().to_vec();
+    source_dims[dim] = count_of(OP, indexes)?;
+    if source.dims() != source_dims {
+        bail!(
+            "{OP}: the source has shape {:?}; with this input and these indexes it must be {source_dims:?}",
+            source.dims()
+        );
+    }
+    let _span = span(OP, xs);
+    let table = as_rows(xs, dim)?;
+    let rows = as_rows(source, dim)?;
+    let rows_shape = rows.shape().clone();
+    let sums = with_checked(indexes, range, |checked| {
+        let total = cast(&table, DType::F32)?;
+        embedding::scatter_add(&total, &checked.indices, &dense(&rows)?)?;
+        record(
+            &[&table, &rows],
+            &[],
+            narrowed(total, xs.dtype())?,
+            move |index, dy| match index {
+                0 => Ok(dy.clone()),
+                _ => gather(&dense(dy)?, &checked.indices, rows_shape.clone()),
+            },
+        )
+    })?;
+    from_rows(&sums, xs, dim)
+}
+
+pub fn scatter_add(xs: &Tensor, indexes: &Tensor, source: &Tensor, dim: usize) -> Result<Tensor> {
+    const OP: &str = "scatter_add";
+    let range = check_source(OP, "scatter_add: the index", [xs, indexes, source], dim)?;
+    let _span = span(OP, xs);
+    let terms = dense(&wide(source)?)?;
+    with_checked(indexes, range, |checked| {
+        // candle's kernels pass over the mark that the check leaves for an index out of range.
+        let indexes = checked.indices.reshape(indexes.shape())?;
+        let total = cast(xs, DType::F32)?;
+        // They cannot be launched for no elements.
+        let is_empty = indexes.elem_count() == 0;
+        if !is_empty {
+            total.scatter_add_set(&indexes, &terms, dim)?;
+        }
+        let shape = source.shape().clone();
+        record(
+            &[xs, source],
+            &[],
+            narrowed(total, xs.dtype())?,
+            move |index, dy| match index {
+                0 => Ok(dy.clone()),
+                _ if is_empty => Tensor::zeros(&shape, dy.dtype(), dy.device()),
+                _ => dense(dy)?.gather(&indexes, dim),
+            },
+        )
+    })
+}

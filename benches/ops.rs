@@ -46,7 +46,11 @@ fn time_ops(bench: &Bench, rows: usize, dtype: DType) -> Result<()> {
     let narrow = x.narrow(1, 0, 1001)?.contiguous()?;
 
     let table: [(&str, Op, Op); 19] = [
-        ("gather", None, Some(&|| x.gather(&columns, 1))),
+        (
+            "gather",
+            Some(&|| x.fused_gather(&columns, 1)),
+            Some(&|| x.gather(&columns, 1)),
+        ),
         ("scatter", None, Some(&|| x.scatter(&columns, &picked, 1))),
         (
             "scatter_add",

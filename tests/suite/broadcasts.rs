@@ -19,7 +19,7 @@ on_each_device!(
     values_that_are_not_finite,
     running_sums_are_exact_at_any_length,
     the_largest_values_are_found_in_order,
-    slices_and_elements_are_added_by_index,
+    slices_and_elements_go_by_their_indexes,
     a_table_of_few_rows_takes_many_indexes,
     bad_arguments_are_named,
 );
@@ -318,7 +318,7 @@ fn the_largest_values_are_found_in_order(device: &Device) -> Result<()> {
     Ok(())
 }
 
-fn slices_and_elements_are_added_by_index(device: &Device) -> Result<()> {
+fn slices_and_elements_go_by_their_indexes(device: &Device) -> Result<()> {
     let chosen = [4u32, 0, 4, 2, 4, 0];
     let indexes = Tensor::new(&chosen, device)?;
     for (dim, dtype) in DTYPES.into_iter().enumerate() {
@@ -345,6 +345,17 @@ fn slices_and_elements_are_added_by_index(device: &Device) -> Result<()> {
             "scatter_add",
             &operands,
             |t: &[Tensor]| t[0].fused_scatter_add(&each, &t[1], dim),
+            stock,
+        )?;
+        let stock = |t: &[Tensor]| {
+            along(&t[0], dim, 6, |to, from| {
+                f64::from(chosen[to] == from as u32)
+            })
+        };
+        compare(
+            "gather",
+            &operands[..1],
+            |t: &[Tensor]| t[0].fused_gather(&each, dim),
             stock,
         )?;
     }
@@ -400,6 +411,8 @@ fn bad_arguments_are_named(device: &Device) -> Result<()> {
         &["the source", "[2, 2]"],
     );
     let each = beyond.unsqueeze(1)?.broadcast_as((2, 3))?;
+    assert_error(xs.fused_gather(&each, 0), &["gather", "is 7"]);
+    assert_error(xs.fused_gather(&beyond, 0), &["gather", "[2]", "[2, 3]"]);
     assert_error(
         xs.fused_scatter_add(&each, &xs, 0),
         &["scatter_add", "is 7"],

@@ -1,4 +1,5 @@
 //! Lookups by index, and the checks that keep them in bounds.
 
 pub mod embedding;
+pub mod gather;
 pub mod indices;

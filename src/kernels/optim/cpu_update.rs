@@ -63,6 +63,10 @@ fn update_chunk<const M: usize>(
         (Some(FloatsMut::Bf16(weights)), Some(FloatsMut::Bf16(remainders))) => {
             update.with_remainders(weights, remainders, f32_slices(moments)?);
         }
+        // With nothing to convert, one long loop is faster than tiles.
+        (Some(FloatsMut::F32(weights)), None) if matches!(update.grad, Floats::F32(_)) => {
+            update.apply(0..update.len, weights, f32_slices(moments)?);
+        }
         (weight, master) => update.in_f32(Param::new(weight, master)?, f32_slices(moments)?),
     }
     Ok(())
@@ -154,7 +158,8 @@ impl<R: Rule<M>, const M: usize> ChunkUpdate<'_, R, M> {
         }
     }
 
-    /// Runs the rule on one tile, whose values are at the start of `params` and of each moment.
+    /// Runs the rule on one tile, whose values are at the start of `params` and of each moment. If
+    /// the gradient is f32, the tile may have any length.
     #[inline(always)]
     fn apply(&self, tile: Range<usize>, params: &mut [f32], moments: [&mut [f32]; M]) {
         let c = &self.c;

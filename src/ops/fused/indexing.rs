@@ -1,12 +1,12 @@
 //! Ops that take indexes. Those on whole slices run on an embedding's kernels, with their dimension
 //! moved to the front.
 
-use super::{Fused, record, wide};
+use super::{Fused, record};
 use crate::autograd::span;
 use crate::device::check::Pair;
 use crate::kernels::elementwise::axpby::cast;
-use crate::kernels::index::embedding::{self, gather};
 use crate::kernels::index::indices::{Range, with_checked};
+use crate::kernels::index::{embedding, gather::gather as gather_along};
 use crate::kernels::matmul::product::narrowed;
 use crate::kernels::{self, dense};
 use crate::ops::lookup::look_up;
@@ -50,7 +50,7 @@ pub fn index_select(xs: &Tensor, indexes: &Tensor, dim: usize) -> Result<Tensor>
     from_rows(&rows, xs, dim)
 }
 
-/// Checks what `index_add` and `scatter_add` have in common. Returns the range of the indexes.
+/// Checks the dtypes and devices of an op that takes indexes. Returns the range of the indexes.
 fn check_source(
     op: &str,
     what: &'static str,
@@ -97,37 +97,73 @@ pub fn index_add(xs: &Tensor, indexes: &Tensor, source: &Tensor, dim: usize) -> 
             narrowed(total, xs.dtype())?,
             move |index, dy| match index {
                 0 => Ok(dy.clone()),
-                _ => gather(&dense(dy)?, &checked.indices, rows_shape.clone()),
+                _ => embedding::gather(&dense(dy)?, &checked.indices, rows_shape.clone()),
             },
         )
     })?;
     from_rows(&sums, xs, dim)
 }
 
-pub fn scatter_add(xs: &Tensor, indexes: &Tensor, source: &Tensor, dim: usize) -> Result<Tensor> {
-    const OP: &str = "scatter_add";
-    let range = check_source(OP, "scatter_add: the index", [xs, indexes, source], dim)?;
+/// Refuses indexes that differ from `xs` in a dimension other than `dim`.
+fn check_lined_up(op: &str, xs: &Tensor, indexes: &Tensor, dim: usize) -> Result<()> {
+    let differs = |axis: usize| axis != dim && indexes.dims()[axis] != xs.dims()[axis];
+    if indexes.rank() != xs.rank() || (0..xs.rank()).any(differs) {
+        bail!(
+            "{op}: the indexes have shape {:?} and the input {:?}; they may differ only in dimension {dim}",
+            indexes.dims(),
+            xs.dims()
+        );
+    }
+    Ok(())
+}
+
+pub fn gather(xs: &Tensor, indexes: &Tensor, dim: usize) -> Result<Tensor> {
+    const OP: &str = "gather";
+    let range = check_source(OP, "gather: the index", [xs, indexes, xs], dim)?;
+    check_lined_up(OP, xs, indexes, dim)?;
     let _span = span(OP, xs);
-    let terms = dense(&wide(source)?)?;
+    let shape = xs.shape().clone();
     with_checked(indexes, range, |checked| {
-        // candle's kernels pass over the mark that the check leaves for an index out of range.
         let indexes = checked.indices.reshape(indexes.shape())?;
-        let total = cast(xs, DType::F32)?;
-        // They cannot be launched for no elements.
-        let is_empty = indexes.elem_count() == 0;
-        if !is_empty {
-            total.scatter_add_set(&indexes, &terms, dim)?;
-        }
-        let shape = source.shape().clone();
         record(
-            &[xs, source],
+            &[xs],
             &[],
-            narrowed(total, xs.dtype())?,
-            move |index, dy| match index {
-                0 => Ok(dy.clone()),
-                _ if is_empty => Tensor::zeros(&shape, dy.dtype(), dy.device()),
-                _ => dense(dy)?.gather(&indexes, dim),
+            gather_along(xs, &indexes, dim)?,
+            move |_, dy| {
+                let total = Tensor::zeros(&shape, DType::F32, dy.device())?;
+                add_by_index(total, &indexes, dy, dim)
             },
         )
     })
+}
+
+pub fn scatter_add(xs: &Tensor, indexes: &Tensor, source: &Tensor, dim: usize) -> Result<Tensor> {
+    const OP: &str = "scatter_add";
+    let range = check_source(OP, "scatter_add: the index", [xs, indexes, source], dim)?;
+    check_lined_up(OP, xs, indexes, dim)?;
+    let pair = Pair {
+        op: OP,
+        given: ("the source", source),
+        like: ("the index tensor", indexes),
+    };
+    pair.same_shape()?;
+    let _span = span(OP, xs);
+    with_checked(indexes, range, |checked| {
+        let indexes = checked.indices.reshape(indexes.shape())?;
+        let sums = add_by_index(cast(xs, DType::F32)?, &indexes, source, dim)?;
+        record(&[xs, source], &[], sums, move |index, dy| match index {
+            0 => Ok(dy.clone()),
+            _ => gather_along(dy, &indexes, dim),
+        })
+    })
+}
+
+/// Adds `terms` to a new f32 `total`, and returns that in their dtype. candle's kernel adds in a fixed
+/// order, and passes over the mark that the check leaves for an index out of range.
+fn add_by_index(total: Tensor, indexes: &Tensor, terms: &Tensor, dim: usize) -> Result<Tensor> {
+    // It cannot be launched for no elements.
+    if indexes.elem_count() != 0 {
+        total.scatter_add_set(indexes, &narrowed(dense(terms)?, DType::F32)?, dim)?;
+    }
+    narrowed(total, terms.dtype())
 }

@@ -138,6 +138,9 @@ pub trait Fused: sealed::Sealed {
     /// The slices along `dim` that a vector of `indexes` names. An index that is out of range is an
     /// error.
     fn fused_index_select(&self, indexes: &Tensor, dim: impl Dim) -> Result<Tensor>;
+    /// For each of the `indexes`, the element that it names along `dim`. In the other dimensions they
+    /// have the tensor's sizes. An index that is out of range is an error.
+    fn fused_gather(&self, indexes: &Tensor, dim: impl Dim) -> Result<Tensor>;
     /// Adds each slice of `source` along `dim` to the slice that a vector of `indexes` names. An
     /// index that is out of range is an error.
     fn fused_index_add(&self, indexes: &Tensor, source: &Tensor, dim: impl Dim) -> Result<Tensor>;
@@ -314,6 +317,10 @@ impl Fused for Tensor {
 
     fn fused_index_select(&self, indexes: &Tensor, dim: impl Dim) -> Result<Tensor> {
         indexing::index_select(self, indexes, dim.to_index(self.shape(), "index_select")?)
+    }
+
+    fn fused_gather(&self, indexes: &Tensor, dim: impl Dim) -> Result<Tensor> {
+        indexing::gather(self, indexes, dim.to_index(self.shape(), "gather")?)
     }
 
     fn fused_index_add(&self, indexes: &Tensor, source: &Tensor, dim: impl Dim) -> Result<Tensor> {

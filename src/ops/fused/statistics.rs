@@ -1,8 +1,8 @@
 //! Ops that reduce an axis in several passes, or that give a result for each element from such a
 //! reduction. What lies between their passes stays f32.
 
-use super::record;
 use super::reduce::{Reduced, collapsed};
+use super::{Fused, record};
 use crate::autograd::span;
 use crate::device::check;
 use crate::kernels;
@@ -186,16 +186,11 @@ pub fn top_k(xs: &Tensor, k: usize, dim: usize) -> Result<(Tensor, Tensor)> {
     }
     let _span = span("topk", xs);
     let last = xs.rank() - 1;
-    let rows = super::gather::contiguous(&xs.transpose(dim, last)?)?;
+    let rows = xs.transpose(dim, last)?.fused_contiguous()?;
     let indexes = top_indexes(&rows, k)?;
-    // candle's kernel cannot be launched for an empty result.
-    let values = if indexes.elem_count() == 0 {
-        rows.narrow(last, 0, k)?
-    } else {
-        rows.gather(&indexes, last)?
-    };
+    let values = rows.fused_gather(&indexes, last)?;
     Ok((
-        values.transpose(dim, last)?.contiguous()?,
+        values.transpose(dim, last)?.fused_contiguous()?,
         indexes.transpose(dim, last)?.contiguous()?,
     ))
 }

@@ -9,6 +9,14 @@ pub fn with_checked<R>(
     _: Checked,
     work: impl FnOnce(Checked) -> Result<R>,
 ) -> Result<R> {
+    // The usual case needs no conversion, and its check vectorises.
+    if indices.dtype() == DType::U32 && range.ignored.is_none() {
+        let given = indices.to_vec1::<u32>()?;
+        if (given.iter().fold(0, |a, &b| a.max(b)) as usize) < range.limit {
+            let counted = given.len();
+            return work(on_cpu(given, counted)?);
+        }
+    }
     let given = indices.to_dtype(DType::I64)?.to_vec1::<i64>()?;
     let mut checked = Vec::with_capacity(given.len());
     let mut counted = 0usize;
@@ -22,8 +30,13 @@ pub fn with_checked<R>(
             return Err(range.error(position, index));
         }
     }
-    work(Checked {
-        indices: Tensor::new(checked, &Device::Cpu)?,
+    work(on_cpu(checked, counted)?)
+}
+
+fn on_cpu(indices: Vec<u32>, counted: usize) -> Result<Checked> {
+    let len = indices.len();
+    Ok(Checked {
+        indices: Tensor::from_vec(indices, len, &Device::Cpu)?,
         counted: Tensor::new(counted.max(1) as f32, &Device::Cpu)?,
     })
 }

@@ -76,6 +76,15 @@ impl<'a> Floats<'a> {
         &buffer[..len]
     }
 
+    #[inline(always)]
+    pub fn at(self, index: usize) -> f32 {
+        match self {
+            Self::F32(data) => data[index],
+            Self::F16(data) => data[index].to_f32(),
+            Self::Bf16(data) => f32::from_bits(u32::from(data[index].to_bits()) << 16),
+        }
+    }
+
     /// [`read`](Self::read) of as many values as `buffer` holds, `stride` apart from `start` on.
     #[inline(always)]
     pub fn read_strided<'b>(self, start: usize, stride: usize, buffer: &'b mut [f32]) -> &'b [f32]
@@ -85,17 +94,12 @@ impl<'a> Floats<'a> {
         if stride == 1 {
             return self.read(start..start + buffer.len(), buffer);
         }
-        let value_at = |index: usize| match self {
-            Self::F32(data) => data[index],
-            Self::F16(data) => data[index].to_f32(),
-            Self::Bf16(data) => data[index].to_f32(),
-        };
         if stride == 0 {
-            buffer.fill(value_at(start));
+            buffer.fill(self.at(start));
             return buffer;
         }
         for (index, value) in buffer.iter_mut().enumerate() {
-            *value = value_at(start + index * stride);
+            *value = self.at(start + index * stride);
         }
         buffer
     }

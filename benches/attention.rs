@@ -91,6 +91,24 @@ impl<'a> Problem<'a> {
         }
     }
 
+    /// Times calls that follow each other without a pause, so that the card is at its power limit.
+    fn in_a_row(&self) -> Result<()> {
+        const CALLS: usize = 10;
+        let attention = self.causal();
+        let ms = self.bench.wall(|_| {
+            for _ in 0..CALLS {
+                autograd::backward(&attention.forward(&self.q, &self.k, &self.v)?, &self.dy)?;
+            }
+            Ok(())
+        })?;
+        println!(
+            "  {:<50} {:>9.3}",
+            "wall, of ten calls in a row",
+            ms / CALLS as f64
+        );
+        Ok(())
+    }
+
     /// The share of causal attention's tiles in which some query sees some key.
     fn share_of_tiles(&self, sees: impl Fn(usize, usize, usize) -> bool) -> f64 {
         let mut seen = 0;
@@ -225,6 +243,7 @@ fn time_shape(bench: &Bench, shape: Shape, masks: Masks) -> Result<()> {
         return Ok(());
     }
     let problem = Problem::new(bench, shape)?;
+    problem.in_a_row()?;
     if bench.is_brief {
         return Ok(());
     }

@@ -85,11 +85,7 @@ fn time_ops(bench: &Bench, rows: usize, dtype: DType) -> Result<()> {
             Some(&|| x.fused_clamp(-0.5, 0.5)),
             Some(&|| x.clamp(-0.5, 0.5)),
         ),
-        (
-            "pad",
-            Some(&|| x.fused_pad_with_zeros(1, 3, 5)),
-            Some(&|| x.pad_with_zeros(1, 3, 5)),
-        ),
+        ("pad", None, Some(&|| x.pad_with_zeros(1, 3, 5))),
         ("softplus", Some(&|| x.fused_softplus()), None),
         ("normalize", Some(&|| x.fused_normalize(1, 1e-12)), None),
         (

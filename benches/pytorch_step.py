@@ -174,7 +174,8 @@ def time_attention_at(batch: int, heads: int, kv_heads: int, length: int, size: 
         with nn.attention.sdpa_kernel(backend):
             work(0)
             print(
-                f"{batch}x{heads}/{kv_heads}x{length}x{size}, {backend.name}: {kernel_ms(work):.3f} ms",
+                f"{batch}x{heads}/{kv_heads}x{length}x{size}, {backend.name}: {kernel_ms(work):.3f} ms;",
+                f"{steady_ms(work, 10):.3f} ms of wall time in ten calls in a row",
                 flush=True,
             )
 

@@ -121,9 +121,10 @@ __device__ __forceinline__ void forward(const ForwardArgs& args) {
 
   const RowStats stats = row_stats(shape, [&](auto visit) {
     packs.for_each([&](int p, u32 place) {
+      const u32 own = packs.own_bits(place);
 #pragma unroll
       for (int i = 0; i < N; ++i) {
-        if (packs.has(place + i)) visit(x[p][i]);
+        if (own >> i & 1) visit(x[p][i]);
       }
     });
   });
@@ -294,19 +295,17 @@ __device__ __forceinline__ void backward(const BackwardArgs& args) {
 #define KERNELS(suffix, ...)                                                   \
   KERNEL(forward_##suffix, ForwardArgs, 1024) { forward<__VA_ARGS__>(args); } \
   KERNEL(backward_##suffix, BackwardArgs, BACKWARD_THREADS, 1) { backward<__VA_ARGS__>(args); }
-#define PACKED(T, W)                     \
+#define PACKED(T, W)                   \
   KERNELS(T##_##W##_1, T, W, 1, false) \
   KERNELS(T##_##W##_2, T, W, 2, false) \
   KERNELS(T##_##W##_3, T, W, 3, false) \
-  KERNELS(T##_##W##_4, T, W, 4, false)
+  KERNELS(T##_##W##_4, T, W, 4, false) \
+  KERNELS(T##_##W##_ragged, T, W, 4, true)
 PACKED(f32, f32)
 PACKED(f16, f16)
 PACKED(f16, f32)
 PACKED(bf16, bf16)
 PACKED(bf16, f32)
-KERNELS(f32_ragged, f32, f32, 4, true)
-KERNELS(f16_ragged, f16, f32, 4, true)
-KERNELS(bf16_ragged, bf16, f32, 4, true)
 
 // Calls `body(index in the weight, index in the rows)` for this thread's share of its row.
 template <class Body>

@@ -41,6 +41,13 @@ struct RowPacks {
     return has(place) && has(place + N - 1);
   }
 
+  // Bit i is set if the row has element i of the pack.
+  __device__ __forceinline__ u32 own_bits(u32 place) const {
+    if (!RAGGED) return ~0u;
+    const u32 before_end = (1u << min(lead + width - place, u32(N))) - 1;
+    return place == 0 ? before_end >> lead << lead : before_end;
+  }
+
   __device__ __forceinline__ Values load(const void* tensor, u32 place) const {
     if (!overhangs(place)) return Values::load(tensor, start + place);
     float values[N];

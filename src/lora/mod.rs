@@ -197,6 +197,8 @@ impl Lora {
         for weight in &weights {
             if let Some(adapted) = &weight.adapted
                 && !adapted.is_in_a_layer()
+                // A table with trained rows may also go straight to the loss, with no layer.
+                && adapted.token_rows().is_none()
             {
                 outside_a_layer.push(&weight.name);
             }

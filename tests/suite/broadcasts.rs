@@ -151,7 +151,7 @@ fn long_sums_lose_no_term(device: &Device) -> Result<()> {
 
 fn ops_along_one_dimension(device: &Device) -> Result<()> {
     type Along = fn(&Tensor, usize) -> Outcome;
-    let ops: [(Along, Along); 7] = [
+    let ops: [(Along, Along); 6] = [
         (
             |xs, dim| xs.fused_log_softmax(dim),
             |xs, dim| candle_nn::ops::log_softmax(xs, dim),
@@ -165,10 +165,6 @@ fn ops_along_one_dimension(device: &Device) -> Result<()> {
         (
             |xs, dim| xs.fused_cumsum(dim),
             |xs, dim| along(xs, dim, xs.dim(dim)?, |sum, term| f64::from(term <= sum)),
-        ),
-        (
-            |xs, dim| xs.fused_pad_with_zeros(dim, 2, 3),
-            |xs, dim| xs.pad_with_zeros(dim, 2, 3),
         ),
         (
             |xs, _| xs.fused_softplus(),

@@ -179,7 +179,7 @@ fn a_file_that_would_be_misread_is_refused() -> Result<()> {
         (
             "\u{feff}12 “34” 56\n".repeat(100).into(),
             "--token-type u16",
-            "--text",
+            "it is text",
         ),
         (
             llmc(&all, 2),

@@ -75,17 +75,26 @@ __device__ __forceinline__ Panel<T> with_bias(Sums& sums, const GemmArgs& args, 
   return Panel<T>::round(sums.values);
 }
 
-// Replaces x with its GELU, and returns the slope there. The hardware's approximate tanh takes half
-// the instructions, and is precise enough for bf16.
+// Replaces x with its GELU, and returns the slope there.
+//
+// In bf16 the gate is (1 + tanh(x·p(x²))) / 2 with the hardware's approximate tanh, which takes far
+// fewer instructions and is precise enough. For the tanh form, p is its own polynomial. For the exact
+// form it is fitted: the value is then within 4e-5 and the slope within 2e-4.
 template <class T, Gelu KIND>
 __device__ __forceinline__ float to_gelu(float& x) {
-  if constexpr (KIND == GELU_TANH && std::is_same_v<T, bf16>) {
-    const float square = fminf(x * x, 400);
-    float tanh = x * fmaf(0.03567740814f, square, 0.7978845608f);
+  if constexpr (std::is_same_v<T, bf16>) {
+    constexpr bool IS_EXACT = KIND == GELU_ERF;
+    constexpr float P0 = IS_EXACT ? 0.797611273f : 0.7978845608f;
+    constexpr float P1 = IS_EXACT ? 0.036935111f : 0.03567740814f;
+    constexpr float P2 = -0.000341757f;
+    // Beyond this the tanh is ±1, and the fitted polynomial would turn back.
+    const float square = fminf(x * x, IS_EXACT ? 36 : 400);
+    const float upper = IS_EXACT ? fmaf(P2, square, P1) : P1;
+    const float upper_slope = IS_EXACT ? fmaf(2.5f * P2, square, 1.5f * P1) : 1.5f * P1;
+    float tanh = x * fmaf(upper, square, P0);
     asm("tanh.approx.f32 %0, %0;" : "+f"(tanh));
     const float gate = fmaf(0.5f, tanh, 0.5f);
-    const float slope =
-        fmaf(x * fmaf(-tanh, tanh, 1), fmaf(0.0535161122f, square, 0.3989422804f), gate);
+    const float slope = fmaf(x * fmaf(-tanh, tanh, 1), fmaf(upper_slope, square, 0.5f * P0), gate);
     x *= gate;
     return slope;
   } else {

@@ -2,7 +2,7 @@
 //!
 //! A short step drowns in the loss's rounding, and a long one meets its curvature. So a gradient agrees if it does at any
 //! step that stands out from the rounding. It differs only if steps of several lengths agree with one another, and not
-//! with it.
+//! with it, and no other step tells against them.
 
 use super::Finding;
 use super::weight::{Weight, dot, epsilon, rms};
@@ -130,37 +130,46 @@ impl<F: FnMut() -> Result<f64>> Differences<F> {
         let doublings = if self.epsilon > 1e-6 { 9 } else { 3 };
         let halvings = if resolving > longest { 8 } else { 3 };
 
-        let mut estimates = Vec::new();
+        let mut estimates: Vec<(i32, Estimate)> = Vec::new();
         for power in (0..=doublings).chain((-halvings..0).rev()) {
             let length = first * 2f64.powi(power);
             if (shortest..=longest).contains(&length) {
                 let estimate = self.estimate(weight, grad, direction, length, usual)?;
-                if estimate.agrees() {
+                // A noisy step overrules a steady difference only if it is unlike what that measured.
+                let is_in_doubt = self.steady_difference(&estimates).is_some_and(|steady| {
+                    (estimate.measured - steady.measured).abs() <= estimate.noise
+                });
+                if estimate.agrees() && !is_in_doubt {
                     return Ok(Finding::Agrees);
                 }
-                estimates.push((power, estimate));
+                let place = estimates.partition_point(|(earlier, _)| *earlier < power);
+                estimates.insert(place, (power, estimate));
             }
         }
-        estimates.sort_by_key(|(power, _)| *power);
+        Ok(match self.steady_difference(&estimates) {
+            Some(Estimate {
+                backward, measured, ..
+            }) => Finding::Differs { backward, measured },
+            None => Finding::Unresolved,
+        })
+    }
+
+    /// The middle one of three neighbouring lengths that differ alike from the gradient. The estimates
+    /// are sorted by their lengths.
+    fn steady_difference(&self, estimates: &[(i32, Estimate)]) -> Option<Estimate> {
         // Rounding in a half type flips ReLUs, which puts noise into the gradient itself.
         let least = if self.epsilon > 1e-6 {
             HALF_TOLERANCE
         } else {
             TOLERANCE
         };
-        let confirmed = |run: &[(i32, Estimate)]| {
-            let middle @ Estimate {
-                backward, measured, ..
-            } = run[1].1;
+        estimates.windows(3).find_map(|run| {
+            let (_, middle) = run[1];
             let is_steady = run
                 .iter()
                 .all(|(_, other)| other.differs(least) && other.is_like(&middle));
-            is_steady.then_some(Finding::Differs { backward, measured })
-        };
-        Ok(estimates
-            .windows(3)
-            .find_map(confirmed)
-            .unwrap_or(Finding::Unresolved))
+            is_steady.then_some(middle)
+        })
     }
 
     fn estimate(

@@ -10,14 +10,14 @@ use crate::models::init::{INIT_STDEV, normal};
 use crate::ops::Fused;
 use candle_core::{DType, Module, Result, Tensor};
 use candle_nn::VarBuilder;
-use std::sync::Arc;
 
 /// Capped logits exist in several f32 copies, so no more than this many are made at a time.
 const MAX_CAPPED_LOGITS: usize = 1 << 26;
 
 #[derive(Clone)]
 pub struct Head {
-    layer: Arc<Linear>,
+    /// `[vocabulary, width]`, or this rank's rows of that under tensor parallelism.
+    pub weight: Tensor,
     vocabulary: usize,
     cap: Option<f64>,
 }
@@ -26,22 +26,17 @@ impl Head {
     pub fn new(config: &DecoderConfig, vb: &VarBuilder) -> Result<Self> {
         let sizes = config.sizes;
         let name = if sizes.tied { EMBEDDINGS } else { "lm_head" };
-        let weight = normal((sizes.vocabulary, sizes.width), INIT_STDEV, &vb.pp(name))?;
         Ok(Self {
-            layer: Arc::new(Linear::new(weight, None).fp8(false)),
+            weight: normal((sizes.vocabulary, sizes.width), INIT_STDEV, &vb.pp(name))?,
             vocabulary: sizes.vocabulary,
             cap: config.logit_cap,
         })
     }
 
-    /// `[vocabulary, width]`, or this rank's rows of that under tensor parallelism.
-    pub fn weight(&self) -> &Tensor {
-        self.layer.weight()
-    }
-
     /// The f32 logits. A cap turns each into `cap · tanh(logit / cap)`.
     pub fn logits(&self, hidden: &Tensor) -> Result<Tensor> {
-        let logits = self.layer.forward(hidden)?.fused_to_dtype(DType::F32)?;
+        let layer = Linear::new(self.weight.clone(), None).fp8(false);
+        let logits = layer.forward(hidden)?.fused_to_dtype(DType::F32)?;
         let Some(cap) = self.cap else {
             return Ok(logits);
         };
@@ -52,7 +47,7 @@ impl Head {
     /// The mean cross-entropy of the targets that are not ignored.
     pub fn loss(&self, hidden: &Tensor, targets: &Tensor) -> Result<Tensor> {
         if self.cap.is_none() {
-            return cross_entropy().forward_linear(hidden, self.weight(), None, targets);
+            return cross_entropy().forward_linear(hidden, &self.weight, None, targets);
         }
 
         // Under sequence parallelism each rank has a share of every row's hidden states, but the

@@ -57,7 +57,7 @@ impl Parts for DecoderConfig {
     }
 
     fn head(&self, vb: &VarBuilder) -> Result<Tensor> {
-        Ok(Head::new(self, vb)?.weight().clone())
+        Ok(Head::new(self, vb)?.weight)
     }
 
     fn tied_weight(&self) -> Option<&'static str> {

@@ -65,15 +65,21 @@ impl Saved {
             qkv: &self.qkv,
             out: &self.layout.by_head(out)?,
         };
+        // A softmax does not change if all of a query's scores move alike. So a mask that is the same
+        // for all keys has no gradient, and a sum of rounded terms would be only noise.
+        let sides = self.learned_mask.as_ref().map(sides_of);
         let dmask = flash.backward(&FlashGrads {
             lse,
             dout,
             grads: &self.layout.split(&grads)?,
             rope,
-            mask_sides: self.learned_mask.as_ref().map(sides_of),
+            mask_sides: sides.filter(|[.., keys]| *keys > 1),
         })?;
-        if let (Some(dmask), Some(mask)) = (dmask, &self.learned_mask) {
-            grads.push(narrowed(dmask, mask.dtype())?.reshape(mask.shape())?);
+        if let Some(mask) = &self.learned_mask {
+            grads.push(match dmask {
+                Some(dmask) => narrowed(dmask, mask.dtype())?.reshape(mask.shape())?,
+                None => mask.zeros_like()?,
+            });
         }
         Ok(grads)
     }

@@ -151,15 +151,3 @@ pub fn split(xs: &Tensor, sizes: &[usize], dim: usize) -> Result<Vec<Tensor>> {
     };
     attach_many(&[Some(xs)], &[], parts, backward)
 }
-
-pub fn pad(xs: &Tensor, dim: usize, left: usize, right: usize) -> Result<Tensor> {
-    const OP: &str = "pad_with_zeros";
-    kernels::check_supported(xs, "pad_with_zeros: the input")?;
-    if left.max(right) > u32::MAX as usize {
-        bail!("{OP}: the padding is {left} and {right}; each must be below 2^32");
-    }
-    let _span = span(OP, xs);
-    let cut = Cut::new(xs, dim, &[left, xs.dims()[dim], right]);
-    let whole = cut.join(&[None, Some(xs.detach()), None], xs)?;
-    record(&[xs], &[], whole, move |_, dy| cut.part_of(&dense(dy)?, 1))
-}

@@ -147,8 +147,6 @@ pub trait Fused: sealed::Sealed {
     /// Adds each element of `source` to the one that its index along `dim` names.
     fn fused_scatter_add(&self, indexes: &Tensor, source: &Tensor, dim: impl Dim)
     -> Result<Tensor>;
-    /// Puts so many zeros before and after the elements of `dim`.
-    fn fused_pad_with_zeros(&self, dim: impl Dim, left: usize, right: usize) -> Result<Tensor>;
     /// `on_true` where these integers are not 0, and `on_false` elsewhere.
     fn fused_where_cond(&self, on_true: &Tensor, on_false: &Tensor) -> Result<Tensor>;
     /// `reshape`. If the tensor is strided, this crate's kernel makes the copy.
@@ -343,15 +341,6 @@ impl Fused for Tensor {
             indexes,
             source,
             dim.to_index(self.shape(), "scatter_add")?,
-        )
-    }
-
-    fn fused_pad_with_zeros(&self, dim: impl Dim, left: usize, right: usize) -> Result<Tensor> {
-        gather::pad(
-            self,
-            dim.to_index(self.shape(), "pad_with_zeros")?,
-            left,
-            right,
         )
     }
 

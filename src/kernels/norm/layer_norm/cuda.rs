@@ -6,7 +6,7 @@ use crate::kernels::Output;
 use crate::kernels::elementwise::broadcast::Expression;
 use crate::kernels::reduce::columns::cuda::Finish;
 use crate::kernels::runtime::cuda::{Gpu, Launch, Module, WARP, dtype_code};
-use candle_core::{DType, Result, Tensor};
+use candle_core::{Result, Tensor};
 
 const MODULE: Module = module!("norm/layer_norm");
 const PACK_BYTES: usize = 16;
@@ -127,15 +127,15 @@ impl Packing {
 
     fn kernel(&self, direction: &str, x: &Tensor, weight: Option<&Tensor>) -> String {
         let dtype = x.dtype().as_str();
-        if self.is_ragged {
-            return format!("{direction}_{dtype}_ragged");
-        }
         let weight_dtype = weight.unwrap_or(x).dtype().as_str();
+        if self.is_ragged {
+            return format!("{direction}_{dtype}_{weight_dtype}_ragged");
+        }
         format!("{direction}_{dtype}_{weight_dtype}_{}", self.packs)
     }
 }
 
-/// A weight or a bias as the kernel takes it. For ragged rows it is f32, and is repeated for as many
+/// A weight or a bias as the kernel takes it. For ragged rows it is repeated for as many
 /// rows as a pack has elements.
 fn weight_for(
     packing: Option<&Packing>,
@@ -148,7 +148,7 @@ fn weight_for(
     };
     let rows = weight.reshape((shape.samples, 1, shape.width))?;
     let repeated = rows.broadcast_as((shape.samples, packing.pack_len, shape.width))?;
-    Ok(Some(Expression::of(&repeated)?.contiguous(DType::F32)?))
+    Ok(Some(Expression::of(&repeated)?.contiguous(weight.dtype())?))
 }
 
 pub fn forward(gpu: &Gpu, call: &Forward, out: &mut Normalized) -> Result<()> {

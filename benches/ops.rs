@@ -51,7 +51,11 @@ fn time_ops(bench: &Bench, rows: usize, dtype: DType) -> Result<()> {
             Some(&|| x.fused_gather(&columns, 1)),
             Some(&|| x.gather(&columns, 1)),
         ),
-        ("scatter", None, Some(&|| x.scatter(&columns, &picked, 1))),
+        (
+            "scatter",
+            Some(&|| x.fused_scatter(&columns, &picked, 1)),
+            Some(&|| x.scatter(&columns, &picked, 1)),
+        ),
         (
             "scatter_add",
             Some(&|| x.fused_scatter_add(&columns, &picked, 1)),

@@ -26,7 +26,8 @@ use candle_core::{Result, Tensor};
 
 pub(crate) use attach::{attach, attach_image, attach_many};
 pub(crate) use engine::{
-    Backward, PendingGrads, Sink, Wanted, only, variables_of, variables_read_by_candle,
+    Backward, PendingGrads, Sink, Wanted, only, scatter_source, scatter_target, variables_of,
+    variables_read_by_candle,
 };
 pub(crate) use grad_mode::{is_training, wants_grad, with_recording};
 pub(crate) use nested::{StandIn, nest};

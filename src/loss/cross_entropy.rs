@@ -65,6 +65,9 @@ impl CrossEntropy {
 
     /// Weighs each class, as PyTorch's `weight` does: a row counts by the weight of its target, in a
     /// mean's divisor too. The weights are `[classes]`.
+    ///
+    /// So each micro-batch and each replica has a divisor of its own, as in PyTorch. For a loss that
+    /// is the same in any split, give each target's weight to [`sample_weights`](Self::sample_weights).
     #[must_use]
     pub fn class_weights(self, weights: &Tensor) -> Self {
         Self {

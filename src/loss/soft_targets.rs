@@ -3,6 +3,7 @@
 use super::CrossEntropy;
 use crate::device::check::Pair;
 use crate::kernels;
+use crate::kernels::index::indices::with_checked;
 use crate::ops::Fused;
 use candle_core::{D, DType, Result, Tensor, bail};
 
@@ -68,22 +69,23 @@ impl CrossEntropy {
         unweighted.ignore_index = self.ignore_index;
         let losses = unweighted.forward(logits, targets)?;
 
-        let targets = targets.to_dtype(DType::I64)?;
-        let counts = match self.ignore_index {
-            Some(ignored) => targets.ne(ignored)?,
-            None => targets.ones_like()?.to_dtype(DType::U8)?,
-        };
-        let classes = counts.where_cond(&targets, &targets.zeros_like()?)?;
-        let counts = counts.to_dtype(DType::F32)?;
+        // An ignored target is marked by an index above all classes, and takes the weight 0.
+        let classes = weights.elem_count();
+        let range = self.check(logits, classes, targets)?;
+        let indexes = with_checked(targets, range, |checked| Ok(checked.indices))?;
+        let counts = indexes
+            .lt(classes as u32)?
+            .to_dtype(DType::F32)?
+            .reshape(targets.shape())?;
         let target_weights = weights
-            .fused_index_select(&classes.flatten_all()?, 0)?
+            .fused_index_select(&indexes.minimum(classes as u32 - 1)?, 0)?
             .reshape(targets.shape())?
             .fused_mul(&counts)?;
 
         let mut terms = losses.fused_mul(&target_weights)?;
         let smoothing = self.label_smoothing;
         if smoothing != 0.0 {
-            let spread = weights.fused_affine(smoothing / weights.elem_count() as f64, 0.0)?;
+            let spread = weights.fused_affine(smoothing / classes as f64, 0.0)?;
             let kept = terms.fused_affine(1.0 - smoothing, 0.0)?;
             terms = surprise(logits, &spread)?.fused_mul_add(&counts, &kept)?;
         }

@@ -199,6 +199,7 @@ impl Part for Ema {
     }
 
     fn save(&self, out: &mut Saver) -> Result<()> {
+        out.value("decay", self.decay);
         for entry in &self.entries {
             if let Some(average) = &entry.average {
                 out.is_split |= !entry.parameter.shard.is_whole();
@@ -209,12 +210,17 @@ impl Part for Ema {
     }
 
     fn restore<'a>(&'a mut self, input: &mut Restorer<'a>) -> Result<()> {
+        // The decay stays the program's. Asking for it refuses a file that has no average at all.
+        input.value::<f64>("decay");
         for entry in &mut self.entries {
             if !entry.is_here() {
                 input.pass_over(&entry.key);
+            } else if input.layout(&entry.key).is_none() {
+                // The saved run never trained the weight. Its average starts at the next update.
+                input.assign(|| entry.average = None);
             } else if let Some(average) = &entry.average {
                 input.fill_shard(&entry.key, &entry.shard, average)?;
-            } else if input.layout(&entry.key).is_some() {
+            } else {
                 // The weight is frozen now, and was trained in the saved run.
                 let average = zeros_like(&entry.exact_value()?)?;
                 input.fill_shard(&entry.key, &entry.shard, &average)?;

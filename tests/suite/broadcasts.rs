@@ -216,6 +216,11 @@ fn values_that_are_not_finite(device: &Device) -> Result<()> {
         [0.0, 0.0]
     );
 
+    assert_eq!(
+        values(&of(&[-INF, 3.0])?.fused_clamp(-INF, 1.0)?),
+        [-INF, 1.0]
+    );
+
     let mut numbers = noise(100, 1);
     numbers[37] = f64::NAN;
     let xs = of(&numbers)?;
@@ -341,6 +346,22 @@ fn slices_and_elements_go_by_their_indexes(device: &Device) -> Result<()> {
             "scatter_add",
             &operands,
             |t: &[Tensor]| t[0].fused_scatter_add(&each, &t[1], dim),
+            stock,
+        )?;
+        // Of the values for one place, the last stays.
+        let last_for = |to: usize| chosen.iter().rposition(|&index| index == to as u32);
+        let stock = |t: &[Tensor]| {
+            let kept = along(&t[0], dim, 5, |to, from| {
+                f64::from(to == from && last_for(to).is_none())
+            })?;
+            kept + along(&t[1], dim, 5, |to, from| {
+                f64::from(last_for(to) == Some(from))
+            })?
+        };
+        compare(
+            "scatter",
+            &operands,
+            |t: &[Tensor]| t[0].fused_scatter(&each, &t[1], dim),
             stock,
         )?;
         let stock = |t: &[Tensor]| {

@@ -121,6 +121,19 @@ fn it_is_saved_and_exported(device: &Device) -> Result<()> {
             .flat_map(|name| values(&tensors[name])),
     );
     assert_eq!(in_file, expected);
+
+    // A weight that the saved run never trained has no average there, and may be trained now.
+    checkpoint::save(&saved, &[("ema", &Ema::new(&*other.optimizer, 0.9)?)])?;
+    let frozen_bias = other.vars.master("out.bias")?;
+    checkpoint::load(&saved, &mut [("ema", &mut loaded)])?;
+    let bias = loaded.with_weights(|| other.vars.master("out.bias"))?;
+    assert_eq!(values(&bias), values(&frozen_bias));
+
+    checkpoint::save(&saved, &[("step", &1u64)])?;
+    assert_error(
+        checkpoint::load(&saved, &mut [("ema", &mut loaded), ("step", &mut 0u64)]),
+        &["ema/decay"],
+    );
     Ok(())
 }
 

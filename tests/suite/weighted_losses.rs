@@ -114,7 +114,7 @@ fn the_other_ways_to_give_logits_take_the_same_settings(device: &Device) -> Resu
 fn no_terms_give_zero_and_bad_weights_are_named(device: &Device) -> Result<()> {
     let logits = random(&[2, 3], 1, F32, device)?;
     let by_class = Tensor::ones(3, F32, device)?;
-    let ignored = Tensor::new(&[-100i64, -100], device)?;
+    let ignored = Tensor::new(&[-100i32, -100], device)?;
     let criterion = CrossEntropy::new()
         .ignore_index(-100)
         .class_weights(&by_class);

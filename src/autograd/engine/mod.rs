@@ -20,5 +20,6 @@ pub use math::rounded;
 pub use rule::{
     Backward, ImageBackward, PendingGrads, Rule, Sink, Wanted, image_rule, only, plain_rule,
 };
+pub use rules::{scatter_source, scatter_target};
 pub use survey::{frontier, variables_of, variables_read_by_candle};
 pub use walk::Walk;

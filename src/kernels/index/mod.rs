@@ -3,3 +3,4 @@
 pub mod embedding;
 pub mod gather;
 pub mod indices;
+pub mod scatter;

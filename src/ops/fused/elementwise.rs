@@ -11,6 +11,7 @@ use crate::kernels::elementwise::pointwise;
 use crate::kernels::elementwise::pointwise::Op;
 use crate::kernels::matmul::product::narrowed;
 use candle_core::{Context, DType, Result, Shape, Tensor, bail};
+use std::cmp::Ordering;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Binary {
@@ -241,12 +242,11 @@ pub fn affine(xs: &Tensor, mul: f64, add: f64, dtype: DType) -> Result<Tensor> {
 }
 
 pub fn clamp(xs: &Tensor, min: f64, max: f64) -> Result<Tensor> {
-    check::number(
-        "clamp: the minimum",
-        min,
-        &format!("at most the maximum, {max}"),
-        min <= max,
-    )?;
+    if min.partial_cmp(&max).is_none_or(Ordering::is_gt) {
+        bail!(
+            "clamp: the minimum is {min} and the maximum {max}; the minimum must be at most the maximum"
+        );
+    }
     function(
         "clamp",
         [Formula::Clamp, Formula::ClampGrad],

@@ -2,10 +2,11 @@
 //! moved to the front.
 
 use super::{Fused, record};
-use crate::autograd::span;
+use crate::autograd::{scatter_source, scatter_target, span};
 use crate::device::check::Pair;
 use crate::kernels::elementwise::axpby::cast;
 use crate::kernels::index::indices::{Range, with_checked};
+use crate::kernels::index::scatter::{Mode, scatter as scatter_along};
 use crate::kernels::index::{embedding, gather::gather as gather_along};
 use crate::kernels::matmul::product::narrowed;
 use crate::kernels::{self, dense};
@@ -130,40 +131,44 @@ pub fn gather(xs: &Tensor, indexes: &Tensor, dim: usize) -> Result<Tensor> {
             &[],
             gather_along(xs, &indexes, dim)?,
             move |_, dy| {
-                let total = Tensor::zeros(&shape, DType::F32, dy.device())?;
-                add_by_index(total, &indexes, dy, dim)
+                let zeros = Tensor::zeros(&shape, dy.dtype(), dy.device())?;
+                scatter_along(Mode::Add, &zeros, &indexes, dy, dim)
             },
         )
     })
 }
 
-pub fn scatter_add(xs: &Tensor, indexes: &Tensor, source: &Tensor, dim: usize) -> Result<Tensor> {
-    const OP: &str = "scatter_add";
-    let range = check_source(OP, "scatter_add: the index", [xs, indexes, source], dim)?;
-    check_lined_up(OP, xs, indexes, dim)?;
+pub fn scatter(
+    mode: Mode,
+    xs: &Tensor,
+    indexes: &Tensor,
+    source: &Tensor,
+    dim: usize,
+) -> Result<Tensor> {
+    let (op, what) = match mode {
+        Mode::Write => ("scatter", "scatter: the index"),
+        Mode::Add => ("scatter_add", "scatter_add: the index"),
+    };
+    let range = check_source(op, what, [xs, indexes, source], dim)?;
+    check_lined_up(op, xs, indexes, dim)?;
     let pair = Pair {
-        op: OP,
+        op,
         given: ("the source", source),
         like: ("the index tensor", indexes),
     };
     pair.same_shape()?;
-    let _span = span(OP, xs);
+    let _span = span(op, xs);
     with_checked(indexes, range, |checked| {
         let indexes = checked.indices.reshape(indexes.shape())?;
-        let sums = add_by_index(cast(xs, DType::F32)?, &indexes, source, dim)?;
-        record(&[xs, source], &[], sums, move |index, dy| match index {
-            0 => Ok(dy.clone()),
-            _ => gather_along(dy, &indexes, dim),
+        let result = scatter_along(mode, xs, &indexes, source, dim)?;
+        let overwrites = mode == Mode::Write && indexes.elem_count() != 0;
+        record(&[xs, source], &[], result, move |index, dy| {
+            match (index, overwrites) {
+                (0, true) => scatter_target(&indexes, dim, dy),
+                (_, true) => scatter_source(&indexes, dim, dy),
+                (0, false) => Ok(dy.clone()),
+                (_, false) => gather_along(dy, &indexes, dim),
+            }
         })
     })
-}
-
-/// Adds `terms` to a new f32 `total`, and returns that in their dtype. candle's kernel adds in a fixed
-/// order, and passes over the mark that the check leaves for an index out of range.
-fn add_by_index(total: Tensor, indexes: &Tensor, terms: &Tensor, dim: usize) -> Result<Tensor> {
-    // It cannot be launched for no elements.
-    if indexes.elem_count() != 0 {
-        total.scatter_add_set(indexes, &narrowed(dense(terms)?, DType::F32)?, dim)?;
-    }
-    narrowed(total, terms.dtype())
 }

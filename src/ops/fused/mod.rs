@@ -13,6 +13,7 @@ pub(crate) use matmul::matmul;
 use super::Gelu;
 use crate::autograd::{Wanted, attach, attach_image, only};
 use crate::kernels::Output;
+use crate::kernels::index::scatter::Mode;
 use crate::kernels::layout::channels::{to_last, view_first};
 use crate::kernels::norm::channel_norm::Upstream;
 use candle_core::shape::{Dim, Dims, ShapeWithOneHole};
@@ -55,7 +56,7 @@ pub trait Fused: sealed::Sealed {
     fn fused_mul(&self, rhs: &Tensor) -> Result<Tensor>;
     /// `self / rhs`.
     fn fused_div(&self, rhs: &Tensor) -> Result<Tensor>;
-    /// `self · mul + add` of three tensors, rounded once. A residual connection with a gate is
+    /// `self · mul + add` of three tensors, computed in f32. A residual connection with a gate is
     /// `branch.fused_mul_add(&gate, &residual)`.
     fn fused_mul_add(&self, mul: &Tensor, add: &Tensor) -> Result<Tensor>;
     /// `self · mul + add`. Unlike candle's, it does not round the two numbers to the tensor's
@@ -144,6 +145,9 @@ pub trait Fused: sealed::Sealed {
     /// Adds each slice of `source` along `dim` to the slice that a vector of `indexes` names. An
     /// index that is out of range is an error.
     fn fused_index_add(&self, indexes: &Tensor, source: &Tensor, dim: impl Dim) -> Result<Tensor>;
+    /// Writes each element of `source` over the one that its index along `dim` names. Where an index
+    /// repeats, the last value stays.
+    fn fused_scatter(&self, indexes: &Tensor, source: &Tensor, dim: impl Dim) -> Result<Tensor>;
     /// Adds each element of `source` to the one that its index along `dim` names.
     fn fused_scatter_add(&self, indexes: &Tensor, source: &Tensor, dim: impl Dim)
     -> Result<Tensor>;
@@ -330,18 +334,19 @@ impl Fused for Tensor {
         )
     }
 
+    fn fused_scatter(&self, indexes: &Tensor, source: &Tensor, dim: impl Dim) -> Result<Tensor> {
+        let dim = dim.to_index(self.shape(), "scatter")?;
+        indexing::scatter(Mode::Write, self, indexes, source, dim)
+    }
+
     fn fused_scatter_add(
         &self,
         indexes: &Tensor,
         source: &Tensor,
         dim: impl Dim,
     ) -> Result<Tensor> {
-        indexing::scatter_add(
-            self,
-            indexes,
-            source,
-            dim.to_index(self.shape(), "scatter_add")?,
-        )
+        let dim = dim.to_index(self.shape(), "scatter_add")?;
+        indexing::scatter(Mode::Add, self, indexes, source, dim)
     }
 
     fn fused_where_cond(&self, on_true: &Tensor, on_false: &Tensor) -> Result<Tensor> {

@@ -9,6 +9,8 @@ mod images;
 mod indexing;
 mod views;
 
+pub use indexing::{scatter_source, scatter_target};
+
 use super::math::{multiply, rounded, scale, sum_to, zeros};
 use super::rule::{Rule, Wanted};
 use super::sum::{Gradient, GradientSum, inverse};

@@ -12,11 +12,10 @@ use crate::kernels::index::indices::{Checked, with_checked};
 use crate::kernels::loss::cross_entropy::{Grads, Rows, Share, mean, rows, shared_rows, summarize};
 use crate::kernels::matmul::product::{Product, operand};
 use crate::kernels::runtime::device::empty;
-use crate::layers::linear::Linear;
 use crate::ops::Fused;
 use crate::ops::linear::{check_linear, linear};
 use crate::param::{Adapted, LayerPart, Marks};
-use candle_core::{D, DType, Module, Result, Tensor};
+use candle_core::{D, DType, Result, Tensor, bail};
 
 impl CrossEntropy {
     /// The loss of the logits `xs · weightᵀ + bias`. At most 144 million logits exist at a time, or
@@ -34,10 +33,6 @@ impl CrossEntropy {
         bias: Option<&Tensor>,
         targets: &Tensor,
     ) -> Result<Tensor> {
-        if !self.weighting.is_plain_mean() || self.class_weights.is_some() {
-            let layer = Linear::new(weight.clone(), bias.cloned()).fp8(false);
-            return self.forward(&layer.forward(xs)?, targets);
-        }
         let adapted = Adapted::claim_table(weight);
         if let Some((adapter, rows)) = adapted.as_deref().and_then(Adapted::token_rows) {
             // The changes to the logits of the trained rows become a few more inputs of the layer.
@@ -50,6 +45,15 @@ impl CrossEntropy {
         Adapted::refuse("cross_entropy", weight)?;
         // Under tensor parallelism, this rank's weight has only some of the classes.
         let split = Marks::of(weight).part;
+        if !self.weighting.is_plain_mean() || self.class_weights.is_some() {
+            if split.is_some() {
+                bail!(
+                    "cross_entropy: with the classes split over ranks, `forward_linear` gives only the \
+                     plain mean; for weights or another reduction, give the layer's logits to `forward`"
+                );
+            }
+            return self.forward(&linear(xs, weight, bias, None)?, targets);
+        }
         let xs = match &split {
             Some(split) => {
                 split.check_vocabulary("cross_entropy")?;

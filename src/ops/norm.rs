@@ -5,7 +5,7 @@ use crate::autograd::{Wanted, attach, span};
 use crate::device::check;
 use crate::device::check::Pair;
 use crate::kernels;
-use crate::kernels::elementwise::broadcast::{Expression, Formula};
+use crate::kernels::layout::broadcast::{Expression, Formula};
 use crate::kernels::norm::layer_norm;
 use crate::kernels::{Output, dense};
 use candle_core::{DType, Module, Result, Tensor, bail};

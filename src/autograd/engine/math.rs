@@ -1,8 +1,8 @@
 //! Arithmetic on gradients. It runs on this crate's kernels, and for f64 on candle's.
 
 use crate::kernels::elementwise::axpby::{Factors, Term, accumulate, cast, combine};
-use crate::kernels::elementwise::broadcast;
 use crate::kernels::elementwise::pointwise::{self, Op};
+use crate::kernels::layout::broadcast;
 use crate::kernels::layout::channels::{are_last, to_last, view_first};
 use crate::kernels::{self, Workspace, dense};
 use candle_core::{DType, Result, Shape, Tensor};

@@ -1,7 +1,7 @@
 //! The kinds of activation, and their values and derivatives on the CPU.
 //! `cuda/elementwise/activation.cuh` has the same for the GPU.
 
-use super::math::{exp, sigmoid, tanh};
+use crate::kernels::runtime::cpu::math::{exp, sigmoid, tanh};
 
 /// The two forms of GELU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

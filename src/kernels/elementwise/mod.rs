@@ -2,8 +2,6 @@
 
 pub mod activation;
 pub mod axpby;
-pub mod broadcast;
-pub mod math;
 pub mod noise;
 pub mod pointwise;
 pub mod random;

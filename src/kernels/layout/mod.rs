@@ -1,13 +1,15 @@
-//! Copies that change how a tensor lies in memory. [`dense`] picks the fastest one for a view.
+//! Copies that change how a tensor lies in memory, and formulas that take operands in any layout.
+//! [`dense`] picks the fastest copy for a view.
 
+pub mod broadcast;
 pub mod channels;
 pub mod copies;
 #[cfg(feature = "cuda")]
 pub mod strided;
 
-use crate::kernels::elementwise::broadcast::Expression;
 use crate::kernels::runtime::storage::check_present;
 use crate::kernels::{check_copyable, check_dtype};
+use broadcast::Expression;
 use candle_core::{Result, Tensor, bail};
 
 /// The tensor's values, outside any graph, laid out as kernels need: contiguous, and on a GPU

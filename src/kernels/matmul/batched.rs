@@ -1,7 +1,7 @@
 //! Products of batches of matrices in any layout, whose leading dimensions broadcast.
 
 use super::product::{narrowed, operand, product};
-use crate::kernels::elementwise::broadcast::sum_to;
+use crate::kernels::layout::broadcast::sum_to;
 use crate::kernels::{check_supported, dense};
 use candle_core::{DType, Result, Shape, Tensor};
 

@@ -3,7 +3,7 @@
 use super::record;
 use crate::autograd::span;
 use crate::kernels;
-use crate::kernels::elementwise::broadcast::{Expression, Formula, Reducer};
+use crate::kernels::layout::broadcast::{Expression, Formula, Reducer};
 use candle_core::shape::Dims;
 use candle_core::{Result, Shape, Tensor};
 

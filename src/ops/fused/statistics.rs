@@ -6,7 +6,7 @@ use super::{Fused, record};
 use crate::autograd::span;
 use crate::device::check;
 use crate::kernels;
-use crate::kernels::elementwise::broadcast::{Expression, Formula, Reducer};
+use crate::kernels::layout::broadcast::{Expression, Formula, Reducer};
 use crate::kernels::reduce::{scan::running_sums, top_k::top_indexes};
 use candle_core::shape::Dims;
 use candle_core::{DType, Result, Shape, Tensor, bail};

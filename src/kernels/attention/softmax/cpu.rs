@@ -1,9 +1,9 @@
 //! The softmax on the CPU. Each row goes through all its steps while it is in cache.
 
 use super::{Scores, Softmax};
-use crate::kernels::elementwise::math::{exponentiate, tanh};
 use crate::kernels::runtime::cpu::bands::for_each_band;
 use crate::kernels::runtime::cpu::floats::{Floats, FloatsMut};
+use crate::kernels::runtime::cpu::math::{exponentiate, tanh};
 use crate::kernels::runtime::cpu::simd::sum;
 use crate::kernels::runtime::cpu::table::{reading, required, writing};
 use candle_core::{CpuStorage, Result, Storage, Tensor};

@@ -4,9 +4,9 @@
 use super::{Gelu, Glu, Op};
 use crate::kernels::Output;
 use crate::kernels::elementwise::activation::{activate, activate_backward, gelu, gelu_backward};
-use crate::kernels::elementwise::math::sigmoid;
 use crate::kernels::runtime::cpu::bands::for_each_band;
 use crate::kernels::runtime::cpu::floats::{FloatsMut, TILE, tiles};
+use crate::kernels::runtime::cpu::math::sigmoid;
 use crate::kernels::runtime::cpu::table::reading;
 use candle_core::{Result, Tensor};
 

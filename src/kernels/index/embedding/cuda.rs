@@ -2,7 +2,7 @@
 
 use super::SEGMENT;
 use crate::kernels::elementwise::axpby::{Factors, combine_into};
-use crate::kernels::elementwise::broadcast::Expression;
+use crate::kernels::layout::broadcast::Expression;
 use crate::kernels::runtime::cuda::{Gpu, Launch, Module, WARP, dtype_code};
 use crate::kernels::runtime::device::empty;
 use candle_core::{DType, Result, Tensor};

@@ -1,9 +1,9 @@
 //! Cross-entropy on the CPU, a row at a time in f32.
 
 use super::{Grads, Rows, SUMMARY, Share};
-use crate::kernels::elementwise::math::exponentiate;
 use crate::kernels::index::indices::IGNORED;
 use crate::kernels::runtime::cpu::bands::for_each_band;
+use crate::kernels::runtime::cpu::math::exponentiate;
 use crate::kernels::runtime::cpu::simd::sum;
 use crate::kernels::runtime::cpu::table::{reading, required, writing};
 use candle_core::{Result, Tensor};

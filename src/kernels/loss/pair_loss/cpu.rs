@@ -1,8 +1,8 @@
 //! The pair losses on the CPU.
 
 use super::{Kind, PairLoss};
-use crate::kernels::elementwise::math::sigmoid;
 use crate::kernels::runtime::cpu::floats::{TILE, tiles};
+use crate::kernels::runtime::cpu::math::sigmoid;
 use crate::kernels::runtime::cpu::simd::sum;
 use crate::kernels::runtime::cpu::table::{for_each_chunk, required, writing};
 use candle_core::{Result, Tensor};

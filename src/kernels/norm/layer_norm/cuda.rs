@@ -3,7 +3,7 @@
 
 use super::{Backward, Forward, Grads, Normalized, rows_and_width, samples_of};
 use crate::kernels::Output;
-use crate::kernels::elementwise::broadcast::Expression;
+use crate::kernels::layout::broadcast::Expression;
 use crate::kernels::reduce::columns::cuda::Finish;
 use crate::kernels::runtime::cuda::{Gpu, Launch, Module, WARP, dtype_code};
 use candle_core::{Result, Tensor};

@@ -7,6 +7,7 @@
 
 pub mod bands;
 pub mod floats;
+pub mod math;
 pub mod pool;
 pub mod rows;
 pub mod simd;

@@ -5,8 +5,8 @@ mod plan;
 
 use super::{Flash, FlashGrads, MAX_STORED_SCORES, Scoring};
 use crate::kernels::attention::rope::cuda::Angles;
-use crate::kernels::elementwise::broadcast::{Expression, Reducer};
 use crate::kernels::elementwise::pointwise;
+use crate::kernels::layout::broadcast::{Expression, Reducer};
 use crate::kernels::runtime::cuda::tensor_map::TILE;
 use crate::kernels::runtime::cuda::{Gpu, Launch, Module};
 use crate::kernels::runtime::device::empty;

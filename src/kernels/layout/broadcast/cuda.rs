@@ -1,11 +1,11 @@
-//! Launches the kernels of `cuda/elementwise/broadcast.cu`, which explains how threads share a run.
+//! Launches the kernels of `cuda/layout/broadcast.cu`, which explains how threads share a run.
 
 use super::walk::{Axis, TARGET};
 use super::{Job, Reducer};
 use crate::kernels::runtime::cuda::{Gpu, Launch, Module, WARP, dtype_code};
 use candle_core::{Result, Tensor, bail};
 
-const MODULE: Module = module!("elementwise/broadcast");
+const MODULE: Module = module!("layout/broadcast");
 const THREADS: usize = 256;
 /// The elements that a thread takes at a time.
 const PACK: usize = 8;

@@ -1,4 +1,4 @@
-// The formulas of the broadcasting kernels. src/kernels/elementwise/broadcast/formula.rs has the
+// The formulas of the broadcasting kernels. src/kernels/layout/broadcast/formula.rs has the
 // same list, and explains each.
 #pragma once
 #include "runtime/pack.cuh"

@@ -1,10 +1,10 @@
 //! The formulas that a broadcasting kernel can evaluate, and their values on the CPU.
 
-use crate::kernels::elementwise::math::{exp, sigmoid, softplus};
+use crate::kernels::runtime::cpu::math::{exp, sigmoid, softplus};
 
 /// A function of the operands `a`, `b`, `c` and `d`, and of two numbers `p` and `q`.
 ///
-/// `cuda/elementwise/formula.cuh` has the same list, in the same order.
+/// `cuda/layout/formula.cuh` has the same list, in the same order.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 #[repr(u32)]
 pub enum Formula {

@@ -4,7 +4,7 @@
 // A thread takes N elements at a time along one axis, the run. They are neighbours if N divides the
 // run, so that they can move as a pack. Otherwise they lie far apart, so that the elements of
 // neighbouring threads are neighbours.
-#include "elementwise/formula.cuh"
+#include "layout/formula.cuh"
 #include "reduce/reduce.cuh"
 
 constexpr u32 THREADS = 256;

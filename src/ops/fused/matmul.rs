@@ -1,6 +1,6 @@
 //! Batched matrix products.
 
-use super::layout::broadcast;
+use super::elementwise::broadcast;
 use super::record;
 use crate::autograd::{span, wants_grad};
 use crate::device::check::Pair;

@@ -6,13 +6,14 @@ use crate::error::list;
 use crate::kernels;
 use crate::kernels::optim::step::Update;
 use crate::kernels::runtime::device::check_bf16;
-use crate::param::Parameter;
+use crate::param::{Parameter, is_stack};
 use candle_core::{Result, bail};
 use std::sync::Arc;
 
 /// Muon, as in PyTorch: momentum, made nearly orthogonal by Newton–Schulz iterations in bf16.
 ///
-/// It is for the matrices of hidden layers. Give embeddings, the output layer and all vectors to
+/// It is for the matrices of hidden layers, and takes each of [a mixture's experts](crate::moe::Experts)
+/// as a matrix of its own. Give embeddings, the output layer and all vectors to
 /// another optimizer, and step both with `LossScaler::step_all`:
 ///
 /// ```
@@ -106,7 +107,7 @@ impl Rule for Muon {
         }
         let mut others = Vec::new();
         for parameter in parameters {
-            if parameter.var.rank() != 2 {
+            if parameter.var.rank() != 2 && !is_stack(&parameter.name, parameter.var.dims()) {
                 others.push(&parameter.name);
             }
         }
@@ -137,8 +138,9 @@ impl Rule for Muon {
     }
 
     fn update_scale(&self, shape: &[usize]) -> f64 {
-        let rows = shape[0] as f64;
-        let columns = shape[1].max(1) as f64;
+        // A stack of experts has its matrices in the last two dimensions.
+        let rows = shape[shape.len() - 2] as f64;
+        let columns = shape[shape.len() - 1].max(1) as f64;
         if self.match_rms_adamw {
             0.2 * rows.max(columns).sqrt()
         } else {

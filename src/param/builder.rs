@@ -3,7 +3,8 @@
 use super::placement::sharded::add_to_block;
 use super::rules::Rules;
 use super::storage::adapted::{
-    Adapted, Adapter, AdapterRules, Quantized, TOKEN_ROWS_SUFFIX, TokenRows, quantize,
+    Adapted, Adapter, AdapterRules, Quantized, TOKEN_ROWS_SUFFIX, TokenRows, is_stack, layer_of,
+    quantize,
 };
 use super::{Maker, Marks, MixedVarMap, Parameter, Replicas, Role, Sharded, Style, init};
 use crate::device;
@@ -46,6 +47,11 @@ impl Request<'_> {
     /// Whether the tensor could be the weight of a linear layer.
     fn is_matrix(&self) -> bool {
         self.dtype.is_float() && self.shape.rank() == 2 && self.shape.elem_count() != 0
+    }
+
+    /// Whether the tensor is the weights of a mixture's experts, `[experts, out, in]`.
+    fn is_stack(&self) -> bool {
+        self.dtype.is_float() && is_stack(self.name, self.shape.dims())
     }
 
     /// Refuses a parameter of the same name that is not what is asked for.
@@ -109,7 +115,12 @@ impl SimpleBackend for Backend {
         for hook in &rules.on_request {
             hook(&parameter)?;
         }
-        Ok(parameter.hand_out())
+        match &parameter.adapted {
+            Some(adapted) if self.map.leaves_out_adapter_of(&parameter) => {
+                adapted.handed_without_adapter()
+            }
+            _ => Ok(parameter.hand_out()),
+        }
     }
 
     fn get_unchecked(&self, name: &str, dtype: DType, device: &Device) -> Result<Tensor> {
@@ -131,8 +142,12 @@ impl Backend {
             check_bf16(request.device, &what, "use the precision f16")?;
         }
 
+        if request.is_stack() && rules.is_fp8(name) {
+            bail!("{name:?} is to be in FP8, which experts lack; leave it out of those names");
+        }
+
         let mut parameter;
-        if request.is_matrix() && rules.is_nf4(name) {
+        if (request.is_matrix() || request.is_stack()) && rules.is_nf4(name) {
             parameter = self.make_quantized(rules, request)?;
         } else {
             parameter = self.make_plain(rules, request, rules.sharding_replicas())?;
@@ -282,11 +297,17 @@ impl Backend {
         let Some(adapter_rules) = &rules.adapters else {
             return Ok(None);
         };
-        let Some(layer) = weight.name.strip_suffix(".weight") else {
+        let Some(layer) = layer_of(weight.name, weight.shape.dims()) else {
             return Ok(None);
         };
-        if !weight.is_matrix() || !(adapter_rules.targets)(layer) {
+        if !(weight.is_matrix() || weight.is_stack()) || !(adapter_rules.targets)(layer) {
             return Ok(None);
+        }
+        if weight.is_stack() && adapter_rules.dropout != 0.0 {
+            bail!(
+                "{layer:?} holds experts, whose adapters can have no dropout, as in PEFT; set \
+                 LoRA's dropout to 0"
+            );
         }
         let style = rules.layers.as_ref().and_then(|plan| plan.style_of(layer));
         if adapter_rules.dropout != 0.0 && style == Some(Style::Rows) {
@@ -306,8 +327,12 @@ impl Backend {
             let parameter = self.make_plain(rules, request, None)?;
             Ok(parameter.register(Maker::MixedVarMap))
         };
-        let (outputs, inputs) = weight.shape.dims2()?;
-        let rank = adapter_rules.rank;
+        // The adapters of a stack's experts lie side by side along the rank.
+        let (experts, outputs, inputs) = match *weight.shape.dims() {
+            [outputs, inputs] => (1, outputs, inputs),
+            _ => weight.shape.dims3()?,
+        };
+        let rank = experts * adapter_rules.rank;
         let bound = (inputs as f64).sqrt().recip();
         let uniform = Init::Uniform {
             lo: -bound,

@@ -27,7 +27,9 @@ pub use placement::peers::Peers;
 pub use placement::sharded::{Replicas, Sharded, build_block};
 pub use precision::Precision;
 pub use registry::Maker;
-pub use storage::adapted::{Adapted, Adapter, AdapterRules, Mode, TOKEN_ROWS_SUFFIX, merge};
+pub use storage::adapted::{
+    Adapted, Adapter, AdapterRules, Mode, TOKEN_ROWS_SUFFIX, is_stack, layer_of, merge,
+};
 pub use storage::marks::{Marks, suits_fp8};
 pub use var_map::MixedVarMap;
 
@@ -60,8 +62,15 @@ impl Role {
     pub fn by_convention(name: &str, dtype: DType) -> Self {
         let last_component = name.rsplit('.').next();
         let is_statistic = matches!(last_component, Some("running_mean" | "running_var"));
+        // transformers keeps these as buffers that nothing updates.
+        let is_fixed = matches!(
+            last_component,
+            Some("e_score_correction_bias" | "layer_scalar")
+        );
         if is_statistic || dtype.is_int() {
             Self::Buffer
+        } else if is_fixed {
+            Self::Constant
         } else {
             Self::Weight
         }

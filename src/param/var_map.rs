@@ -148,6 +148,9 @@ impl MixedVarMap {
 
     /// A map that shares the present parameters whose names pass `test` with this one. Use it to
     /// give parts of a model to different optimizers.
+    ///
+    /// If it has a weight and neither matrix of that weight's adapter, its builders and its exports
+    /// give the weight without the adapter.
     #[must_use]
     pub fn subset(&self, test: impl Fn(&str) -> bool) -> Self {
         // The lock is released before `test` runs, since that may use the map.
@@ -157,6 +160,14 @@ impl MixedVarMap {
             precision: self.precision,
             contents: Arc::new(Mutex::new(contents)),
         }
+    }
+
+    /// Whether the weight has an adapter, and this map is a subset that has none of its matrices.
+    pub(crate) fn leaves_out_adapter_of(&self, weight: &Parameter) -> bool {
+        let is_absent = |matrix: &Parameter| self.find(&matrix.name).is_none();
+        weight
+            .adapter()
+            .is_some_and(|adapter| is_absent(&adapter.a) && is_absent(&adapter.b))
     }
 
     /// The names of all parameters, sorted.

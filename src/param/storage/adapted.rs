@@ -12,7 +12,7 @@ use crate::state::random::Generator;
 use candle_core::{DType, Device, Result, Tensor, TensorId, bail};
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
 pub type TokenChoice = Arc<dyn Fn(&str) -> Option<Vec<u32>> + Send + Sync>;
 
@@ -81,9 +81,9 @@ impl AdapterRules {
 
 /// Adds `scale · b · a` to a weight.
 pub struct Adapter {
-    /// Of shape `[rank, in]`.
+    /// Of shape `[rank, in]`, or for a stack of experts `[experts·rank, in]`.
     pub a: Arc<Parameter>,
-    /// Of shape `[out, rank]`.
+    /// Of shape `[out, rank]`, or for a stack of experts `[out, rank·experts]`.
     pub b: Arc<Parameter>,
     pub rules: Arc<AdapterRules>,
     pub token_rows: Option<TokenRows>,
@@ -136,6 +136,8 @@ pub struct Adapted {
     pub adapter: Option<Adapter>,
     /// Whether a `Linear` has been made of the weight. No other layer would apply the adapter.
     is_in_a_layer: AtomicBool,
+    /// The same weight without its adapter, once a model has asked for that.
+    without_adapter: OnceLock<Arc<Self>>,
 }
 
 fn adapted_weights() -> MutexGuard<'static, HashMap<TensorId, Weak<Adapted>>> {
@@ -157,6 +159,7 @@ impl Adapted {
             quantized,
             adapter,
             is_in_a_layer: AtomicBool::new(false),
+            without_adapter: OnceLock::new(),
         });
         adapted_weights().insert(adapted.handed.id(), Arc::downgrade(&adapted));
         adapted
@@ -212,6 +215,27 @@ impl Adapted {
         }
     }
 
+    /// A tensor on the weight's storage, in which a layer finds no adapter.
+    pub fn handed_without_adapter(&self) -> Result<Tensor> {
+        // Unlike `detach`, this always gives a new id.
+        let view = self.handed.broadcast_as(self.handed.shape())?;
+        let Some(quantized) = &self.quantized else {
+            return Ok(view);
+        };
+        let base = self.without_adapter.get_or_init(|| {
+            let shared = Quantized {
+                weight: Nf4 {
+                    codes: quantized.weight.codes.clone(),
+                    absmax: quantized.weight.absmax.clone(),
+                },
+                absmax: quantized.absmax.clone(),
+                original: Mutex::default(),
+            };
+            Self::new(&self.name, view, Some(shared), None)
+        });
+        Ok(base.handed.clone())
+    }
+
     /// The parameters that exist only for this weight: the adapter's factors and the NF4 scales.
     pub fn companions(&self) -> impl Iterator<Item = &Arc<Parameter>> {
         let mut companions = Vec::new();
@@ -247,10 +271,30 @@ pub fn quantize(name: &str, values: &Tensor) -> Result<Nf4> {
     Ok(quantized)
 }
 
-/// Adds `scale · b · a` in place to a `weight` on the host. All three tensors are f32.
+/// Whether a tensor of this name and shape is the weights of a mixture's experts.
+pub fn is_stack(name: &str, shape: &[usize]) -> bool {
+    shape.len() == 3 && !shape.contains(&0) && name.rsplit('.').nth(1) == Some("experts")
+}
+
+/// The name of the layer that a weight belongs to. A stack of experts is a layer by itself.
+pub fn layer_of<'a>(name: &'a str, shape: &[usize]) -> Option<&'a str> {
+    if is_stack(name, shape) {
+        return Some(name);
+    }
+    name.strip_suffix(".weight")
+}
+
+/// Adds `scale · b · a` in place to a `weight` on the host, or to each expert of a stack its own
+/// part of that. All three tensors are f32.
 pub fn merge(weight: &Tensor, a: &Tensor, b: &Tensor, scale: f64) -> Result<()> {
-    let scaled_a = (a.to_device(&Device::Cpu)? * scale)?;
-    let b = b.to_device(&Device::Cpu)?;
+    let mut scaled_a = (a.to_device(&Device::Cpu)? * scale)?;
+    let mut b = b.to_device(&Device::Cpu)?;
+    if let [experts, outputs, inputs] = *weight.dims() {
+        let rank = a.dim(0)? / experts;
+        scaled_a = scaled_a.reshape((experts, rank, inputs))?;
+        let by_expert = b.reshape((outputs, rank, experts))?.permute((2, 0, 1))?;
+        b = by_expert.contiguous()?;
+    }
     let product = Product {
         a: &b,
         b: &scaled_a,

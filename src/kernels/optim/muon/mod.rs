@@ -29,7 +29,7 @@ const BATCH_ELEMENTS: usize = 1 << 26;
 /// A direction for each row that takes part in the step.
 pub(in crate::kernels) type Directions = Vec<Option<Tensor>>;
 
-/// Every row must be of matrices, and have a first moment.
+/// Every row must be of matrices or of stacks of them, and have a first moment.
 pub fn muon(update: Update, nesterov: bool, iterations: usize) -> Result<()> {
     let rows = update.rows;
     let device = update.device;
@@ -93,6 +93,12 @@ fn orthogonalize_all(
     let mut results = vec![None; rows.len()];
     for group in groups.values() {
         let dtype = group[0].weight_dtype;
+        if group[0].direction.rank() == 3 {
+            for member in group {
+                results[member.row] = Some(orthogonalize_stack(member, iterations)?);
+            }
+            continue;
+        }
         let batch_len = (BATCH_ELEMENTS / group[0].direction.elem_count()).max(1);
         for batch in group.chunks(batch_len) {
             let matrices: Vec<_> = batch.iter().map(|member| member.direction).collect();
@@ -106,6 +112,24 @@ fn orthogonalize_all(
         }
     }
     Ok(results)
+}
+
+/// Orthogonalises each matrix of a direction `[matrices, rows, columns]`.
+fn orthogonalize_stack(member: &Member, iterations: usize) -> Result<Tensor> {
+    let (count, rows, columns) = member.direction.dims3()?;
+    let mut matrices = Vec::new();
+    for index in 0..count {
+        matrices.push(dense(&member.direction.get(index)?)?);
+    }
+    let mut batches = Vec::new();
+    for batch in matrices.chunks((BATCH_ELEMENTS / (rows * columns)).max(1)) {
+        batches.push(newton_schulz(&Vec::from_iter(batch), iterations)?);
+    }
+    let stack = Tensor::cat(&batches, 0)?;
+    if member.weight_dtype == DType::BF16 {
+        return Ok(stack);
+    }
+    cast(&stack, member.weight_dtype)
 }
 
 /// Stacks bf16 matrices of one shape, and brings the singular values of each close to 1.

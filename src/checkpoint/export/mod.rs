@@ -1,14 +1,17 @@
 //! Writes a model's weights for other programs: as one file, or as a Hugging Face folder.
 
+mod like;
 mod weights;
 
 use super::disk::{self, AtomicFile, AtomicFolder};
+use super::import::stored::FileTensor;
 use super::tensor_file::{Infos, Metadata};
 use super::writer::{Writer, arrange, size_in_bytes};
-use super::{NameTest, Rename, Tie};
+use super::{Import, NameTest, Rename, Tie};
 use crate::param::MixedVarMap;
 use crate::state::Layout;
 use candle_core::{DType, Result, Tensor, bail};
+use like::Original;
 use serde_json::json;
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -46,6 +49,7 @@ pub struct Export<'a> {
     rename: Option<Rename<'a>>,
     transpose: Option<NameTest<'a>>,
     ties: Vec<Tie>,
+    original: Option<Original<'a>>,
     max_shard_bytes: usize,
     /// The contents of the files that go beside the weights, by name.
     files: BTreeMap<String, Vec<u8>>,
@@ -61,7 +65,11 @@ struct Entry {
 
 enum Source {
     /// The model's weight of this name.
-    Weight(String),
+    Weight { name: String, transposed: bool },
+    /// One of the equal matrices that the model's stack of this name is cut into.
+    Piece { name: String, index: usize },
+    /// A tensor of another file.
+    Copy(FileTensor),
     /// A value on the host that the model does not have.
     Constant(Tensor),
 }
@@ -81,6 +89,7 @@ impl<'a> Export<'a> {
             rename: None,
             transpose: None,
             ties: Vec::new(),
+            original: None,
             max_shard_bytes: 5_000_000_000,
             files: BTreeMap::new(),
         }
@@ -108,6 +117,20 @@ impl<'a> Export<'a> {
             alias: alias.into(),
             name: name.into(),
         });
+        self
+    }
+
+    /// Writes the weights as the pretrained model at `path` has them, which `import` reads: under its
+    /// names, transposed as there, and with its experts in as many tensors. What the import leaves
+    /// out, such as a vision tower, is copied bit for bit. It takes the place of
+    /// [`rename`](Self::rename) and [`transpose`](Self::transpose).
+    ///
+    /// A weight that a model in half precision stores in f32 stays so. Experts in MXFP4 are written
+    /// expanded, so take `quantization_config` out of the config.
+    #[must_use]
+    pub fn like(mut self, path: impl AsRef<Path>, import: Import<'a>) -> Self {
+        let path = path.as_ref().into();
+        self.original = Some(Original { path, import });
         self
     }
 
@@ -257,18 +280,13 @@ impl<'a> Export<'a> {
                 self.dtype.as_str()
             );
         }
-        let mut entries = Vec::new();
-        for name in weights.names() {
-            let name_in_file = match &self.rename {
-                Some(rename) => rename(name),
-                None => Some(name.clone()),
-            };
-            if let Some(name_in_file) = name_in_file {
-                entries.push(self.entry(name_in_file, name, weights)?);
-            }
-        }
+        let mut entries = match &self.original {
+            Some(original) => self.entries_like(original, weights)?,
+            None => self.renamed_entries(weights)?,
+        };
         for tie in &self.ties {
-            entries.push(self.entry(tie.alias.clone(), &tie.name, weights)?);
+            let transposed = self.is_transposed(&tie.name);
+            entries.push(self.entry(tie.alias.clone(), &tie.name, transposed, weights)?);
         }
         if entries.is_empty() {
             bail!(
@@ -279,23 +297,47 @@ impl<'a> Export<'a> {
         Ok(entries)
     }
 
-    fn entry(&self, name_in_file: String, name: &str, weights: &Weights) -> Result<Entry> {
+    fn renamed_entries(&self, weights: &Weights) -> Result<Vec<Entry>> {
+        let mut entries = Vec::new();
+        for name in weights.names() {
+            let name_in_file = match &self.rename {
+                Some(rename) => rename(name),
+                None => Some(name.clone()),
+            };
+            if let Some(name_in_file) = name_in_file {
+                entries.push(self.entry(name_in_file, name, self.is_transposed(name), weights)?);
+            }
+        }
+        Ok(entries)
+    }
+
+    fn entry(
+        &self,
+        name_in_file: String,
+        name: &str,
+        transposed: bool,
+        weights: &Weights,
+    ) -> Result<Entry> {
         let mut layout = weights.layout(name)?;
-        if self.is_transposed(name) {
-            if layout.shape.len() != 2 {
+        if transposed {
+            let ([rows, columns] | [_, rows, columns]) = &mut layout.shape[..] else {
                 bail!(
-                    "Export: {name:?} has shape {:?}; only matrices can be transposed",
+                    "Export: {name:?} has shape {:?}; only matrices and stacks of them can be \
+                     transposed",
                     layout.shape
                 );
-            }
-            layout.shape.reverse();
+            };
+            std::mem::swap(rows, columns);
         }
         if !layout.dtype.is_int() {
             layout.dtype = self.dtype;
         }
         Ok(Entry {
             name_in_file,
-            source: Source::Weight(name.into()),
+            source: Source::Weight {
+                name: name.into(),
+                transposed,
+            },
             layout,
         })
     }
@@ -312,27 +354,44 @@ impl<'a> Export<'a> {
         let metadata = Metadata::from([("format".into(), "pt".into())]);
         let infos = infos_of(entries)?;
         let writer = Writer::new(file, path, &infos, &metadata)?;
+        // The pieces of a stack follow one another, so each stack is fetched once.
+        let mut stack: Option<(&str, Tensor)> = None;
         for entry in entries {
+            let layout = &entry.layout;
             let tensor = match &entry.source {
-                Source::Weight(name) => self.converted(name, weights)?,
+                Source::Weight { name, transposed } => {
+                    let value = converted(name, layout.dtype, weights)?;
+                    if *transposed {
+                        value.t()?.contiguous()?
+                    } else {
+                        value
+                    }
+                }
+                Source::Piece { name, index } => {
+                    let whole = match stack.take() {
+                        Some((fetched, whole)) if fetched == name => whole,
+                        _ => converted(name, layout.dtype, weights)?,
+                    };
+                    let pieces = whole.reshape(((), layout.shape[0], layout.shape[1]))?;
+                    stack = Some((name, whole));
+                    pieces.get(*index)?.force_contiguous()?
+                }
+                Source::Copy(tensor) => tensor.read_exactly()?,
                 Source::Constant(tensor) => tensor.clone(),
             };
             writer.put(&entry.name_in_file, &tensor)?;
         }
         writer.finish(&metadata)
     }
+}
 
-    /// The weight `name` as the file is to have it.
-    fn converted(&self, name: &str, weights: &Weights) -> Result<Tensor> {
-        let mut tensor = weights.value_for(name, self.dtype)?;
-        if !tensor.dtype().is_int() {
-            tensor = tensor.to_dtype(self.dtype)?;
-        }
-        if self.is_transposed(name) {
-            tensor = tensor.t()?.contiguous()?;
-        }
-        Ok(tensor)
+/// The model's weight `name` in `dtype`, unless it has integers.
+fn converted(name: &str, dtype: DType, weights: &Weights) -> Result<Tensor> {
+    let tensor = weights.value_for(name, dtype)?;
+    if tensor.dtype().is_int() {
+        return Ok(tensor);
     }
+    tensor.to_dtype(dtype)
 }
 
 fn infos_of(entries: &[Entry]) -> Result<Infos> {

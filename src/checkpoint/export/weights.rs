@@ -2,7 +2,7 @@
 
 use crate::device::check;
 use crate::kernels::runtime::bytes;
-use crate::param::{Coordinator, MixedVarMap, OneProcess, Parameter, Role, merge};
+use crate::param::{Adapter, Coordinator, MixedVarMap, OneProcess, Parameter, Role, merge};
 use crate::state::{Deferred, Layout, Saver};
 use candle_core::{DType, Device, Error, Result, Tensor, bail};
 use serde::{Deserialize, Serialize};
@@ -43,12 +43,15 @@ impl Weights {
             offer(&mut own, &parameter);
         }
         for parameter in vars.model_parameters() {
-            // A subset of a map may have a weight without its adapter's matrices.
-            if let Some(adapter) = parameter.adapter() {
+            let adapter = parameter
+                .adapter()
+                .filter(|_| !vars.leaves_out_adapter_of(&parameter));
+            // A subset of a map may have only one of an adapter's matrices.
+            if let Some(adapter) = adapter {
                 offer(&mut own, &adapter.a);
                 offer(&mut own, &adapter.b);
             }
-            let description = json!(describe(&parameter)).to_string();
+            let description = json!(describe(&parameter, adapter)).to_string();
             own.values.insert(parameter.name.clone(), description);
         }
 
@@ -140,8 +143,8 @@ fn coordinator_of(vars: &MixedVarMap) -> Arc<dyn Coordinator> {
     Arc::new(OneProcess)
 }
 
-fn describe(parameter: &Parameter) -> Description {
-    let adapter = parameter.adapter().map(|adapter| AdapterNames {
+fn describe(parameter: &Parameter, adapter: Option<&Adapter>) -> Description {
+    let adapter = adapter.map(|adapter| AdapterNames {
         a: adapter.a.name.clone(),
         b: adapter.b.name.clone(),
         scale_bits: adapter.rules.scale.to_bits(),

@@ -1,6 +1,8 @@
 //! The tensors of a pretrained model under the model's own names, and how they compare with it.
 
+use super::experts::ExpertTensors;
 use super::source::Source;
+use super::stored::{FileTensor, Stored};
 use super::{Import, index, quantized};
 use crate::checkpoint::Tie;
 use crate::checkpoint::error::LoadReport;
@@ -19,8 +21,8 @@ pub struct Catalog {
     ties: Vec<Tie>,
     /// The tensors by their canonical name in the model. Several are tied, and must be equal.
     sources: BTreeMap<String, Vec<Source>>,
-    /// The names in the file of the tensors that `rename` leaves out.
-    dropped: BTreeSet<String>,
+    /// The tensors that `rename` leaves out, by their names in the file.
+    dropped: BTreeMap<String, FileTensor>,
 }
 
 impl Catalog {
@@ -31,31 +33,72 @@ impl Catalog {
             partial: import.partial,
             ties: import.ties.clone(),
             sources: BTreeMap::new(),
-            dropped: BTreeSet::new(),
+            dropped: BTreeMap::new(),
         };
+        let mut experts = ExpertTensors::default();
         for file in index::open(path)? {
             file.verify()?;
             let file = Arc::new(file);
             for name in file.tensors().keys() {
+                let tensor = FileTensor {
+                    file: file.clone(),
+                    name: name.clone(),
+                };
                 let renamed = match &import.rename {
                     Some(rename) => rename(name),
                     None => Some(name.clone()),
                 };
                 let Some(renamed) = renamed else {
-                    catalog.dropped.insert(name.clone());
+                    catalog.dropped.insert(name.clone(), tensor);
                     continue;
                 };
-                let canonical = catalog.canonical_name(&renamed).to_owned();
-                let source = Source {
-                    min_rows: import.grown.get(&canonical).copied().unwrap_or(0),
-                    file: file.clone(),
-                    name: name.clone(),
-                    transposed: import.transpose.as_ref().is_some_and(|test| test(&renamed)),
+                let whole = if import.stack_experts {
+                    experts.take(&renamed, tensor)
+                } else {
+                    Some(tensor)
                 };
-                catalog.sources.entry(canonical).or_default().push(source);
+                if let Some(tensor) = whole {
+                    catalog.add(import, &renamed, Stored::Whole(tensor));
+                }
             }
         }
+        match experts.into_stacks() {
+            Ok(stacks) => {
+                for (name, stored) in stacks {
+                    catalog.add(import, &name, stored);
+                }
+            }
+            Err(conflict) => catalog.refuse(conflict)?,
+        }
         Ok(catalog)
+    }
+
+    fn add(&mut self, import: &Import, name: &str, stored: Stored) {
+        let canonical = self.canonical_name(name).to_owned();
+        // A stack that is stored in parts has each matrix as `[out, in]`, as the model does.
+        let is_whole = matches!(stored, Stored::Whole(_));
+        let source = Source {
+            stored,
+            transposed: is_whole && import.is_transposed(name),
+            min_rows: import.grown.get(&canonical).copied().unwrap_or(0),
+        };
+        self.sources.entry(canonical).or_default().push(source);
+    }
+
+    fn refuse(&self, conflict: String) -> Result<()> {
+        LoadReport::default().check(&self.path, &[conflict], self.partial, OPTIONS)?;
+        Ok(())
+    }
+
+    /// The tensors that `rename` leaves out.
+    pub fn dropped(&self) -> impl Iterator<Item = &FileTensor> {
+        self.dropped.values()
+    }
+
+    /// All that the files have for the model's weight `name`. Several sources are tied.
+    pub fn sources_of(&self, name: &str) -> &[Source] {
+        let sources = self.sources.get(self.canonical_name(name));
+        sources.map_or(&[], Vec::as_slice)
     }
 
     /// The name that stands for all names that are tied with `name`.
@@ -77,13 +120,12 @@ impl Catalog {
 
     /// The tensor that the model's weight `name` is loaded from, if the file has one.
     pub fn source_of(&self, name: &str) -> Option<&Source> {
-        self.sources.get(self.canonical_name(name))?.first()
+        self.sources_of(name).first()
     }
 
     /// Why the file's tensor cannot be loaded into `parameter`. `None` if it can, or is absent.
     fn conflict(&self, parameter: &Parameter) -> Result<Option<String>> {
-        let sources = self.sources.get(self.canonical_name(&parameter.name));
-        match sources.and_then(|sources| sources.split_first()) {
+        match self.sources_of(&parameter.name).split_first() {
             Some((source, twins)) => source.conflict(twins, &parameter.full_layout()),
             None => Ok(None),
         }
@@ -92,7 +134,7 @@ impl Catalog {
     /// Refuses the file if its tensor does not fit `parameter`.
     pub fn check_one(&self, parameter: &Parameter) -> Result<()> {
         if let Some(conflict) = self.conflict(parameter)? {
-            LoadReport::default().check(&self.path, &[conflict], self.partial, OPTIONS)?;
+            self.refuse(conflict)?;
         }
         Ok(())
     }
@@ -113,10 +155,10 @@ impl Catalog {
             }
         }
         for source in unused.iter().flat_map(|name| &self.sources[name]) {
-            report.unexpected.push(source.name.clone());
+            report.unexpected.push(source.name().clone());
         }
 
-        let mut unused_in_file = self.dropped.clone();
+        let mut unused_in_file = BTreeSet::from_iter(self.dropped.keys().cloned());
         unused_in_file.extend(report.unexpected.iter().cloned());
         let mut conflicts = Vec::new();
         for parameter in parameters {
@@ -145,7 +187,7 @@ impl Catalog {
         match self.source_of(name) {
             // Without its scale an 8-bit float is wrong, even if `rename` has left the scale out.
             Some(source) if source.is_8_bit_float() => {
-                quantized::find_companion(&source.name, true, unused_in_file)
+                quantized::find_companion(source.name(), true, unused_in_file)
                     .or_else(|| quantized::find_companion(name, true, unused))
             }
             // A wider float called `logit` may well have an unrelated `logit_scale` beside it.

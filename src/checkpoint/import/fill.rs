@@ -217,13 +217,17 @@ impl Read {
     }
 
     fn run(self) -> Result<()> {
-        let file = &self.source.file;
-        file.read_into(&self.source.name, &self.shard, &self.target)
+        // Only a weight that is one tensor of its file has a raw layout.
+        let tensor = self.source.stored.first();
+        tensor
+            .file
+            .read_into(&tensor.name, &self.shard, &self.target)
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use super::super::stored::{FileTensor, Stored};
     use super::super::weight_file::WeightFile;
     use super::*;
     use crate::state::Slice;
@@ -241,8 +245,10 @@ mod tests {
         };
         let read = Read {
             source: Source {
-                file: WeightFile::open(file.path())?.into(),
-                name: "w".into(),
+                stored: Stored::Whole(FileTensor {
+                    file: WeightFile::open(file.path())?.into(),
+                    name: "w".into(),
+                }),
                 transposed: false,
                 min_rows: 0,
             },

@@ -1,13 +1,16 @@
 //! Loads pretrained weights into a model.
 
 mod building;
-mod catalog;
+pub(super) mod catalog;
+mod experts;
 mod fill;
 mod index;
 mod json;
+mod mxfp4;
 mod pickle;
 mod quantized;
 mod source;
+pub(super) mod stored;
 mod weight_file;
 
 pub(crate) use json::read_json;
@@ -51,6 +54,7 @@ pub struct Import<'a> {
     /// The tables that may grow, each with the number of rows that it is to have.
     grown: BTreeMap<String, usize>,
     partial: bool,
+    stack_experts: bool,
 }
 
 impl<'a> Import<'a> {
@@ -66,7 +70,8 @@ impl<'a> Import<'a> {
         self
     }
 
-    /// Transposes the matrices whose names, after renaming, pass `test`.
+    /// Transposes the matrices whose names, after renaming, pass `test`. Of a stack of matrices, it
+    /// transposes each.
     #[must_use]
     pub fn transpose(mut self, test: impl Fn(&str) -> bool + 'a) -> Self {
         self.transpose = Some(Box::new(test));
@@ -95,6 +100,14 @@ impl<'a> Import<'a> {
     setters! {
         /// Skips and reports the names that only one side has, instead of refusing the file.
         partial: bool,
+        /// Also takes [a mixture's experts](crate::moe::Experts) in the two other forms that
+        /// transformers stores: a `gate_proj`, `up_proj` and `down_proj` for each `experts.INDEX`, or
+        /// each stack as `_blocks` and `_scales` in MXFP4.
+        stack_experts: bool,
+    }
+
+    pub(super) fn is_transposed(&self, name: &str) -> bool {
+        self.transpose.as_ref().is_some_and(|test| test(name))
     }
 
     /// Loads from a file, from a `*.index.json` with its shards, or from a folder with one of

@@ -1,72 +1,54 @@
-//! One tensor of a pretrained model's file: whether it fits a weight, and its values.
+//! One weight of a pretrained model's files: whether it fits the model's, and its values.
 
-use super::weight_file::WeightFile;
+use super::stored::{Stored, exact_dtype};
 use crate::device::check;
 use crate::state::Layout;
-use candle_core::{DType, Device, Error, Result, Tensor};
-use half::f16;
+use candle_core::{DType, Result, Tensor};
 use safetensors::Dtype;
-use safetensors::tensor::TensorInfo;
-use std::sync::Arc;
 
 #[derive(Clone)]
 pub struct Source {
-    pub file: Arc<WeightFile>,
-    /// The tensor's name in the file.
-    pub name: String,
-    /// Whether the model has the transpose of the file's matrix.
+    pub stored: Stored,
+    /// Whether the model has the transpose of the file's matrix, or of each matrix of its stack.
     pub transposed: bool,
     /// A matrix that has fewer rows gets more.
     pub min_rows: usize,
 }
 
 impl Source {
-    fn info(&self) -> &TensorInfo {
-        &self.file.tensors()[&self.name]
+    /// The name in the file.
+    pub fn name(&self) -> &String {
+        &self.stored.first().name
     }
 
     /// The number of rows that the model's matrix has more than the file's.
     fn added_rows(&self) -> usize {
-        match self.info().shape[..] {
+        match self.stored.shape()[..] {
             [rows, _] if rows > 0 && !self.transposed => self.min_rows.saturating_sub(rows),
             _ => 0,
         }
     }
 
     pub fn is_8_bit_float(&self) -> bool {
-        matches!(self.info().dtype, Dtype::F8_E4M3 | Dtype::F8_E5M2)
+        matches!(self.stored.dtype(), Dtype::F8_E4M3 | Dtype::F8_E5M2)
+    }
+
+    fn is_float(&self) -> bool {
+        let dtype = self.stored.dtype();
+        matches!(dtype, Dtype::F64 | Dtype::F32 | Dtype::F16 | Dtype::BF16) || self.is_8_bit_float()
     }
 
     /// The layout of a tensor that can take the file's bytes as they are, if there is one.
     pub fn raw_layout(&self) -> Option<Layout> {
-        if self.transposed || self.added_rows() > 0 || !self.file.is_contiguous(&self.name) {
+        let Stored::Whole(tensor) = &self.stored else {
+            return None;
+        };
+        if self.transposed || self.added_rows() > 0 || !tensor.file.is_contiguous(&tensor.name) {
             return None;
         }
-        let dtype = self.stored_dtype()?;
-        let shape = self.info().shape.clone();
+        let dtype = exact_dtype(self.stored.dtype())?;
+        let shape = self.stored.shape();
         Some(Layout { dtype, shape })
-    }
-
-    /// `None` if candle has no such dtype.
-    fn stored_dtype(&self) -> Option<DType> {
-        let stored = self.info().dtype;
-        let dtype = DType::try_from(stored).ok()?;
-        // candle maps several of safetensors' dtypes to one of its own.
-        (stored == dtype.into()).then_some(dtype)
-    }
-
-    /// The dtype in which a float's bytes are read. `None` if it is no float of 8 bits or more.
-    fn float_dtype(&self) -> Option<DType> {
-        match self.info().dtype {
-            Dtype::F64 => Some(DType::F64),
-            Dtype::F32 => Some(DType::F32),
-            Dtype::F16 => Some(DType::F16),
-            Dtype::BF16 => Some(DType::BF16),
-            Dtype::F8_E4M3 => Some(DType::F8E4M3),
-            // candle lacks E5M2.
-            Dtype::F8_E5M2 => Some(DType::U8),
-            _ => None,
-        }
     }
 
     /// Why the tensor cannot be loaded into `weight`, or `None` if it can. `twins` are the file's
@@ -81,16 +63,16 @@ impl Source {
             }
         }
 
-        let name = &self.name;
+        let name = self.name();
         for twin in twins {
             if !are_equal(&self.read()?, &twin.read()?)? {
-                let twin = &twin.name;
+                let twin = twin.name();
                 return Ok(Some(format!(
                     "{name:?} and {twin:?} differ there but are one weight here"
                 )));
             }
         }
-        let stored = self.info().dtype;
+        let stored = self.stored.dtype();
         let may_overflow =
             stored == Dtype::F64 || (weight.dtype == DType::F16 && stored != Dtype::F16);
         if may_overflow && check::too_large(&self.read()?, weight.dtype)?.is_some() {
@@ -102,32 +84,33 @@ impl Source {
 
     /// Integers are never converted or transposed.
     fn conflict_with_integers(&self, weight: &Layout) -> Option<String> {
-        let info = self.info();
-        if info.dtype == weight.dtype.into() && info.shape == weight.shape && !self.transposed {
+        let dtype = self.stored.dtype();
+        let shape = self.stored.shape();
+        if dtype == weight.dtype.into() && shape == weight.shape && !self.transposed {
             return None;
         }
         Some(format!(
-            "{:?} is {} {:?} there but {weight} here",
-            self.name, info.dtype, info.shape
+            "{:?} is {dtype} {shape:?} there but {weight} here",
+            self.name()
         ))
     }
 
     fn conflict_with_floats(&self, wanted_shape: &[usize]) -> Option<String> {
-        let name = &self.name;
-        if self.float_dtype().is_none() {
-            let dtype = self.info().dtype;
+        let name = self.name();
+        if !self.is_float() {
+            let dtype = self.stored.dtype();
             return Some(format!(
                 "{name:?} is {dtype} there, which is not a float of 8 bits or more"
             ));
         }
-        let mut shape = self.info().shape.clone();
+        let mut shape = self.stored.shape();
         if self.transposed {
-            if shape.len() != 2 {
+            let ([rows, columns] | [_, rows, columns]) = &mut shape[..] else {
                 return Some(format!(
                     "{name:?} has shape {shape:?}, so it cannot be transposed"
                 ));
-            }
-            shape.reverse();
+            };
+            std::mem::swap(rows, columns);
         }
         if self.added_rows() > 0 {
             shape[0] = self.min_rows;
@@ -142,15 +125,7 @@ impl Source {
 
     /// The values on the host, in the model's shape. An 8-bit float is widened.
     fn read(&self) -> Result<Tensor> {
-        let Some(dtype) = self.float_dtype().or(self.stored_dtype()) else {
-            return Err(Error::msg(format!("{:?} cannot be read", self.name)));
-        };
-        let raw = self.file.read(&self.name, dtype)?;
-        let values = match self.info().dtype {
-            Dtype::F8_E4M3 => raw.to_dtype(DType::F32)?,
-            Dtype::F8_E5M2 => e5m2_to_f16(&raw)?,
-            _ => raw,
-        };
+        let values = self.stored.read()?;
         if self.transposed {
             return values.t()?.contiguous();
         }
@@ -172,14 +147,6 @@ impl Source {
         }
         Ok(values)
     }
-}
-
-/// An E5M2 float is the upper byte of an f16.
-fn e5m2_to_f16(bytes: &Tensor) -> Result<Tensor> {
-    let elements: Vec<u8> = bytes.flatten_all()?.to_vec1()?;
-    let widen = |byte: u8| f16::from_bits(u16::from(byte) << 8);
-    let halves = elements.into_iter().map(widen).collect();
-    Tensor::from_vec(halves, bytes.shape(), &Device::Cpu)
 }
 
 /// Whether two tensors of one shape on the host have the same values, bit for bit in f64. It

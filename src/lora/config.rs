@@ -13,7 +13,8 @@ pub struct LoraConfig {
     /// The inner width of an adapter.
     pub rank: usize,
     /// The layers that get an adapter. Each is a full name or its last components, as `q_proj` is
-    /// of `model.layers.0.self_attn.q_proj`.
+    /// of `model.layers.0.self_attn.q_proj`. A stack of [experts](crate::moe::Experts), such as
+    /// `experts.down_proj`, is a layer too.
     pub targets: Vec<String>,
     /// The modules that are trained in full beside the adapters, named as the targets are.
     pub modules_to_save: Vec<String>,
@@ -122,6 +123,12 @@ impl LoraConfig {
             Some(start) => start.is_empty() || start.ends_with('.'),
             None => false,
         }
+    }
+
+    /// Whether `layer` gets an adapter.
+    pub(super) fn is_target(&self, layer: &str) -> bool {
+        let mut targets = self.targets.iter();
+        targets.any(|target| self.names_layer(target, layer))
     }
 
     /// The tokens whose rows are trained in the table of `layer`, if any are.

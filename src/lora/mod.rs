@@ -18,6 +18,7 @@
 mod config;
 mod peft;
 mod peft_config;
+mod peft_experts;
 mod saved;
 mod saved_modules;
 mod token_rows;
@@ -26,7 +27,7 @@ pub use config::LoraConfig;
 
 use crate::device::check;
 use crate::error::list;
-use crate::param::{AdapterRules, MixedVarMap, Mode, Parameter, TOKEN_ROWS_SUFFIX};
+use crate::param::{self, AdapterRules, MixedVarMap, Mode, Parameter, Role, TOKEN_ROWS_SUFFIX};
 use crate::state::random::Generator;
 use candle_core::{Result, bail};
 use std::collections::BTreeSet;
@@ -93,6 +94,26 @@ impl Lora {
             let parameter = self.vars.parameter(name);
             parameter.is_ok_and(|parameter| !parameter.is_untrained())
         })
+    }
+
+    /// A map of the base model, which shares its weights with this one and has no adapters. A model
+    /// that is built from it is the reference that DPO and KTO need, with no second copy.
+    ///
+    /// It is an error if a weight of the base has itself been trained or merged into.
+    pub fn base(&self) -> Result<MixedVarMap> {
+        self.check_unmerged("Lora::base")?;
+        let mut trained = self.vars.model_parameters();
+        trained.retain(|parameter| parameter.role == Role::Weight && !parameter.is_untrained());
+        if !trained.is_empty() {
+            bail!(
+                "Lora::base: {} are trained in full, so the base is not kept; load it into a map \
+                 of its own",
+                list(trained.iter().map(|parameter| &parameter.name))
+            );
+        }
+        Ok(self
+            .vars
+            .subset(|name| !is_adapter_matrix(name) && !name.contains(".token_rows.")))
     }
 
     /// Turns the config's dropout on, with draws from `generator`. If the config has a dropout,
@@ -217,7 +238,7 @@ impl Lora {
     fn possible_targets(&self) -> BTreeSet<String> {
         let mut targets = BTreeSet::new();
         for parameter in self.vars.model_parameters() {
-            if parameter.like().rank() == 2
+            if (2..=3).contains(&parameter.like().rank())
                 && let Some(layer) = layer_of(&parameter)
                 && let Some(last_component) = layer.rsplit('.').next()
             {
@@ -245,10 +266,7 @@ impl Lora {
 
 fn adapter_rules(config: &LoraConfig) -> AdapterRules {
     let names = config.clone();
-    let is_target = move |layer: &str| {
-        let mut targets = names.targets.iter();
-        targets.any(|target| names.names_layer(target, layer))
-    };
+    let is_target = move |layer: &str| names.is_target(layer);
     let mut rules = AdapterRules::new(
         Arc::new(is_target),
         config.rank,
@@ -260,9 +278,9 @@ fn adapter_rules(config: &LoraConfig) -> AdapterRules {
     rules
 }
 
-/// The name of the layer whose `weight` the parameter is.
+/// The name of the layer whose weight the parameter is.
 fn layer_of(parameter: &Parameter) -> Option<&str> {
-    parameter.name.strip_suffix(".weight")
+    param::layer_of(&parameter.name, parameter.like().dims())
 }
 
 fn is_adapter_matrix(name: &str) -> bool {

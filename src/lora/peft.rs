@@ -1,8 +1,10 @@
 //! Saves and loads adapters in PEFT's folders.
 
-use super::peft_config::{CONFIG_FILE, TENSOR_PREFIX, TOKEN_ROWS_TENSOR, WEIGHTS_FILE, weights_in};
+use super::peft_config::{
+    CONFIG_FILE, TENSOR_PREFIX, TOKEN_ROWS_TENSOR, WEIGHTS_FILE, full_names_in, weights_in,
+};
 use super::saved_modules::{can_be_replaced, modules_holding};
-use super::{Lora, LoraConfig, is_adapter_matrix};
+use super::{Lora, LoraConfig, is_adapter_matrix, peft_experts};
 use crate::checkpoint::{AdapterExtras, Export, Import};
 use candle_core::{DType, Device, Result, Tensor, bail};
 use std::collections::BTreeSet;
@@ -73,9 +75,11 @@ impl Lora {
             in_full.insert(parameter.name.clone());
         }
         let is_loaded = |name: &str| is_adapter_matrix(name) || in_full.contains(name);
-        let prefix = self.name_in_peft("");
+        let full_names = full_names_in(folder)?;
         let rename = |stored_name: &str| {
-            let name = stored_name.strip_prefix(&prefix).unwrap_or(stored_name);
+            let full_name = full_names.get(stored_name).map(String::as_str);
+            let name = full_name.and_then(|name| name.strip_prefix(&self.config.prefix));
+            let name = name.unwrap_or(stored_name);
             let is_counter = name.ends_with(BATCH_COUNTER) && !in_full.contains(name);
             if is_counter || name.ends_with(TOKEN_ROWS_TENSOR) {
                 return None;
@@ -92,7 +96,8 @@ impl Lora {
     }
 
     pub(super) fn name_in_peft(&self, name: &str) -> String {
-        format!("{TENSOR_PREFIX}{}", self.config.full_name(name))
+        let name = peft_experts::to_peft(name, |layer| self.config.is_target(layer));
+        format!("{TENSOR_PREFIX}{}", self.config.full_name(&name))
     }
 
     /// What PEFT needs beside the parameters `names`.
@@ -117,6 +122,16 @@ impl Lora {
         if config.task_type.is_none() && self.is_on_a_language_model() {
             config.task_type = Some("CAUSAL_LM".into());
         }
+        // A short target would also name layers of other towers, and PEFT takes one such as
+        // `down_proj` for the experts alone.
+        let layers = names
+            .iter()
+            .filter_map(|name| name.strip_suffix(".lora_A.weight"));
+        let is_ambiguous =
+            |layer: &str| layer.contains("language_model.") || peft_experts::is_stack(layer);
+        if layers.clone().any(is_ambiguous) {
+            config.targets = layers.map(|layer| self.config.full_name(layer)).collect();
+        }
         Ok(AdapterExtras {
             config: config.to_peft_json(&modules)?,
             constants,
@@ -130,6 +145,11 @@ impl Lora {
         let has_other_head = ["score.", "classifier.", "qa_outputs."]
             .into_iter()
             .any(has);
-        (has("model.embed_tokens.") || has("wte.")) && !has_other_head
+        let embeddings = [
+            "model.embed_tokens.",
+            "model.language_model.embed_tokens.",
+            "wte.",
+        ];
+        embeddings.into_iter().any(has) && !has_other_head
     }
 }

@@ -1,7 +1,7 @@
 //! The layout of PEFT's folders, and their `adapter_config.json`.
 
 use super::config::enclosing_modules;
-use super::{LoraConfig, is_adapter_matrix};
+use super::{LoraConfig, is_adapter_matrix, peft_experts};
 use crate::checkpoint::{read_json, tensor_names};
 use candle_core::{Error, Result, bail};
 use serde_json::{Map, Value, json};
@@ -14,6 +14,7 @@ pub const WEIGHTS_FILE: &str = "adapter_model.safetensors";
 pub const TENSOR_PREFIX: &str = "base_model.model.";
 /// PEFT's name for the trained rows of a table, after the name of its layer.
 pub const TOKEN_ROWS_TENSOR: &str = ".token_adapter.trainable_tokens_delta";
+const TARGET_PARAMETERS_KEY: &str = "target_parameters";
 const TOKEN_ROWS_KEY: &str = "trainable_token_indices";
 
 /// The settings that are read, that the tensors' names make needless, or that mean nothing without
@@ -36,6 +37,7 @@ const UNDERSTOOD: &[&str] = &[
     "r",
     "revision",
     "target_modules",
+    TARGET_PARAMETERS_KEY,
     "task_type",
     TOKEN_ROWS_KEY,
     "use_rslora",
@@ -52,6 +54,23 @@ pub fn weights_in(folder: &Path) -> PathBuf {
     }
 }
 
+/// For each tensor of the adapter in `folder`, its name within transformers' model. The adapter of a
+/// stack of experts is named after that stack.
+pub fn full_names_in(folder: &Path) -> Result<BTreeMap<String, String>> {
+    let target_parameters = Settings::read(folder)?.names(TARGET_PARAMETERS_KEY)?;
+    let stored_names = tensor_names(&weights_in(folder))?;
+    let within_model = stored_names
+        .iter()
+        .filter_map(|name| name.strip_prefix(TENSOR_PREFIX));
+    let all_names = BTreeSet::from_iter(within_model);
+    let mut full_names = BTreeMap::new();
+    for name in &all_names {
+        let full_name = peft_experts::from_peft(name, &all_names, &target_parameters);
+        full_names.insert(format!("{TENSOR_PREFIX}{name}"), full_name);
+    }
+    Ok(full_names)
+}
+
 impl LoraConfig {
     /// The config of the adapter in one of PEFT's folders. Each layer that it adapts is a target,
     /// and each module that it holds in full is a module to save. A setting that this crate lacks,
@@ -62,15 +81,11 @@ impl LoraConfig {
         if rank.fract() != 0.0 {
             return Err(settings.refusal("r", "it must be a whole number"));
         }
-        let stored_names = tensor_names(&weights_in(folder.as_ref()))?;
-        let mut names = Vec::new();
-        let mut layers = Vec::new();
-        for stored_name in &stored_names {
-            if let Some(name) = stored_name.strip_prefix(TENSOR_PREFIX) {
-                names.push(name);
-                layers.extend(name.strip_suffix(".lora_A.weight"));
-            }
-        }
+        let full_names = full_names_in(folder.as_ref())?;
+        let names = Vec::from_iter(full_names.values().map(String::as_str));
+        let layers = names
+            .iter()
+            .filter_map(|name| name.strip_suffix(".lora_A.weight"));
 
         let config = Self {
             modules_to_save: settings.saved_modules(&names)?,
@@ -97,7 +112,10 @@ impl LoraConfig {
         };
         // The f32 is widened by way of its digits, or 0.1 would be written as 0.10000000149.
         let dropout: f64 = self.dropout.to_string().parse().map_err(Error::wrap)?;
-        let targets: BTreeSet<_> = self.targets.iter().collect();
+        let targets = BTreeSet::from_iter(&self.targets);
+        let (stacks, targets): (Vec<_>, Vec<_>) = targets
+            .into_iter()
+            .partition(|target| peft_experts::is_stack(target));
         let mut json = json!({
             "peft_type": "LORA",
             "task_type": self.task_type,
@@ -110,6 +128,9 @@ impl LoraConfig {
             "bias": "none",
             "inference_mode": true,
         });
+        if !stacks.is_empty() {
+            json[TARGET_PARAMETERS_KEY] = json!(stacks);
+        }
         if !saved_modules.is_empty() {
             json["modules_to_save"] = json!(saved_modules);
         }
@@ -167,6 +188,13 @@ impl Settings {
         Some(self.values.get(key)?.as_str()?.into())
     }
 
+    fn names(&self, key: &str) -> Result<Vec<String>> {
+        let listed = self.values.get(key).cloned().unwrap_or_default();
+        let listed: Option<Vec<String>> = serde_json::from_value(listed)
+            .map_err(|_| self.refusal(key, "it must be a list of names"))?;
+        Ok(listed.unwrap_or_default())
+    }
+
     /// The tokens of each table that has trained rows among the tensors `names`. The setting is one
     /// list for the embeddings, or a list for each layer.
     fn token_rows(&self, names: &[&str]) -> Result<BTreeMap<String, Vec<u32>>> {
@@ -197,10 +225,7 @@ impl Settings {
     /// modules that the model lacks, such as `score` beside `classifier`.
     fn saved_modules(&self, names: &[&str]) -> Result<Vec<String>> {
         const KEY: &str = "modules_to_save";
-        let listed = self.values.get(KEY).cloned().unwrap_or_default();
-        let listed: Option<Vec<String>> = serde_json::from_value(listed)
-            .map_err(|_| self.refusal(KEY, "it must be a list of names"))?;
-        let listed = listed.unwrap_or_default();
+        let listed = self.names(KEY)?;
 
         let mut modules = BTreeSet::new();
         for name in names {

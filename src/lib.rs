@@ -33,6 +33,7 @@ mod layers;
 pub mod loss;
 
 mod inspect;
+pub mod moe;
 pub mod optim;
 
 pub mod amp;
@@ -74,8 +75,10 @@ pub mod rotary_emb {
 }
 
 pub use candle_nn::LayerNormConfig;
+pub use layers::delta_net::{GatedDeltaNet, GatedDeltaNetConfig};
 pub use layers::dropout::Dropout;
 pub use layers::embedding::{Embedding, embedding};
+pub use layers::gated_mlp::GatedMlp;
 pub use layers::linear::{Linear, linear, linear_b, linear_no_bias};
 pub use layers::norm::{LayerNorm, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm};
 pub use state::random::Generator;

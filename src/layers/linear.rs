@@ -7,7 +7,7 @@ use crate::ops::linear::{
 use crate::ops::rope::Rope;
 use crate::ops::{self, Attention, Fused, Gelu};
 use crate::param::{Adapted, LayerPart, Marks, Style, suits_fp8};
-use candle_core::{Module, Result, Tensor, bail};
+use candle_core::{DType, Module, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 use std::sync::Arc;
 
@@ -83,6 +83,15 @@ impl Linear {
         &self.layer.weight
     }
 
+    /// The width of its result. That differs from the weight's rows if the layer is split by
+    /// vocabulary, since it then gathers all ranks' results.
+    pub fn out_dim(&self) -> Result<usize> {
+        match &self.part {
+            Some(part) if part.style == Style::Vocabulary => Ok(part.total()),
+            _ => self.weight().dim(0),
+        }
+    }
+
     /// The bias, if there is one.
     pub fn bias(&self) -> Option<&Tensor> {
         self.layer.bias.as_ref().or(self.late_bias.as_ref())
@@ -142,7 +151,7 @@ impl Linear {
     ) -> Result<Tensor> {
         let are_alike = all_equal(qkv.map(Self::style)) && all_equal(qkv.map(Self::is_fp8));
         let needs_collective = matches!(qkv[0].style(), Some(Style::Rows | Style::Vocabulary));
-        if are_alike && !needs_collective && attention.learned_mask().is_none() {
+        if are_alike && !needs_collective && !attention.has_own_weights() {
             let plan =
                 |shape: &[usize], heads| rope.plan_flat("forward_attention", xs, shape, heads);
             let layers = qkv.map(|layer| &layer.layer);
@@ -206,6 +215,16 @@ impl Linear {
             down.own_product(&hidden)?
         };
         down.finish(product)
+    }
+
+    /// The layer's result in f32. A plain layer computes it from operands in f32.
+    pub(crate) fn forward_in_f32(&self, xs: &Tensor) -> Result<Tensor> {
+        if !self.is_plain() || self.part.is_some() {
+            return self.forward(xs)?.fused_to_dtype(DType::F32);
+        }
+        let wide = |tensor: &Tensor| tensor.fused_to_dtype(DType::F32);
+        let bias = self.bias().map(wide).transpose()?;
+        plain_linear(&wide(xs)?, &wide(self.weight())?, bias.as_ref(), None)
     }
 
     /// Whether it is an ordinary product: with no adapter, and in neither NF4 nor FP8.

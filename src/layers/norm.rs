@@ -49,7 +49,8 @@ impl LayerNorm {
         self.op().forward_residual(xs, residual)
     }
 
-    fn op(&self) -> Norm {
+    /// The layer as an op, which has more options.
+    pub fn op(&self) -> Norm {
         let norm = if self.remove_mean() {
             Norm::layer(self.eps())
         } else {
@@ -103,6 +104,11 @@ impl RmsNorm {
     /// What is added to the mean square.
     pub fn eps(&self) -> f64 {
         self.0.eps()
+    }
+
+    /// The layer as an op, which has more options.
+    pub fn op(&self) -> Norm {
+        self.0.op()
     }
 
     /// The same as `forward`. candle needs this method because its `forward` has no backward.

@@ -96,6 +96,11 @@ impl Rope {
         })
     }
 
+    /// The cosines and the sines. After [`at`](Self::at), they have a row for each token.
+    pub fn tables(&self) -> [&Tensor; 2] {
+        [&self.cos, &self.sin]
+    }
+
     /// Rotates `[batch, heads, time, size]`. A transposed view of a projection is not copied, and
     /// the result is then such a view too.
     pub fn forward(&self, xs: &Tensor) -> Result<Tensor> {

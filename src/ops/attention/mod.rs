@@ -5,6 +5,7 @@ mod layout;
 mod masks;
 mod saved;
 mod scoring;
+mod sinks;
 
 use crate::autograd::{Wanted, attach, only, span, wants_grad};
 use crate::device::check::Pair;
@@ -43,6 +44,7 @@ pub struct Attention {
     key_mask: Option<Tensor>,
     mask: Option<Tensor>,
     dropout: Option<(f32, Generator)>,
+    sinks: Option<Tensor>,
 }
 
 impl Attention {
@@ -59,6 +61,7 @@ impl Attention {
             key_mask: None,
             mask: None,
             dropout: None,
+            sinks: None,
         }
     }
 
@@ -137,6 +140,17 @@ impl Attention {
         }
     }
 
+    /// A learned score for each head, `[heads]`, that joins every query's softmax and adds nothing to
+    /// the result, as gpt-oss has it. It takes a mask with a byte for each query and key, and cannot
+    /// be combined with [`mask`](Self::mask) or [`soft_cap`](Self::soft_cap).
+    #[must_use]
+    pub fn sinks(self, scores: &Tensor) -> Self {
+        Self {
+            sinks: Some(scores.clone()),
+            ..self
+        }
+    }
+
     /// Takes `[batch, time, heads·size]`, as projections give, or `[batch, heads, time, size]`. The
     /// result has `q`'s shape, and is contiguous. Transposed and sliced views are not copied.
     pub fn forward(&self, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<Tensor> {
@@ -169,11 +183,19 @@ impl Attention {
     }
 
     /// The mask, if it wants a gradient.
-    pub(crate) fn learned_mask(&self) -> Option<&Tensor> {
+    fn learned_mask(&self) -> Option<&Tensor> {
         self.mask.as_ref().filter(|mask| wants_grad(mask))
     }
 
+    /// Whether a gradient goes to anything besides q, k and v.
+    pub(crate) fn has_own_weights(&self) -> bool {
+        self.learned_mask().is_some() || self.sinks.is_some()
+    }
+
     fn run(&self, inputs: &[&Tensor]) -> Result<Tensor> {
+        if let Some(sinks) = &self.sinks {
+            return self.run_with_sinks(inputs, sinks);
+        }
         let _span = span("attention", inputs[0]);
         let (out, saved) = self.compute(inputs)?;
         let mut graph_inputs = Vec::from_iter(inputs.iter().copied().map(Some));

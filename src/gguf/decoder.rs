@@ -6,9 +6,9 @@
 use super::layout::{Change, Entry, Layout, Source, sensitivity_in_block};
 use super::types::Sensitivity::{Exact, High, Usual};
 use crate::models::DecoderConfig;
-use crate::models::decoder::config::{Activation, NormWeight};
-use crate::models::decoder::rope::{Frequencies, Scaling};
-use crate::ops::Gelu;
+use crate::models::decoder::config::{NormWeight, QkNorms};
+use crate::models::decoder::frequencies::{Frequencies, Scaling};
+use crate::ops::{GatedActivation, Gelu};
 use candle_core::{Result, bail};
 
 /// The architectures of llama.cpp's that a decoder can be.
@@ -50,7 +50,7 @@ pub fn layout(model_type: &str, config: &DecoderConfig) -> Result<Layout> {
         layout.set(key, size as u32);
     }
     layout.set("attention.layer_norm_rms_epsilon", sizes.norm_eps as f32);
-    if let Some(cap) = config.attention_cap {
+    if let Some(cap) = config.attention.cap {
         layout.set("attn_logit_softcapping", cap as f32);
     }
     if let Some(cap) = config.logit_cap {
@@ -89,9 +89,9 @@ fn is_gemma(architecture: Architecture) -> bool {
 fn check(architecture: Architecture, config: &DecoderConfig) -> Result<()> {
     let sizes = config.sizes;
     let activation = if is_gemma(architecture) {
-        Activation::Gelu(Gelu::Tanh)
+        GatedActivation::Gelu(Gelu::Tanh)
     } else {
-        Activation::Silu
+        GatedActivation::Silu
     };
     if config.activation != activation {
         bail!(
@@ -109,7 +109,7 @@ fn check(architecture: Architecture, config: &DecoderConfig) -> Result<()> {
         );
     }
     if architecture == Gemma2
-        && (!sizes.tied || config.attention_cap.and(config.logit_cap).is_none())
+        && (!sizes.tied || config.attention.cap.and(config.logit_cap).is_none())
     {
         bail!("llama.cpp takes a Gemma 2 only with tied embeddings and both of its soft caps");
     }
@@ -123,7 +123,7 @@ fn describe_windows(
     layout: &mut Layout,
 ) -> Result<usize> {
     let sizes = config.sizes;
-    let windows = Vec::from_iter((0..sizes.layers).map(|layer| config.window(layer)));
+    let windows = Vec::from_iter((0..sizes.layers).map(|layer| config.layer(layer).window));
     let window = windows.iter().flatten().next().copied();
     // For the other families llama.cpp has no window, which is the same up to the window's length.
     if !is_gemma(architecture) {
@@ -216,7 +216,8 @@ fn query_factor(architecture: Architecture, config: &DecoderConfig) -> f64 {
         _ => sizes.head_size,
     };
     config
-        .attention_scale
+        .attention
+        .scale
         .map_or(1.0, |scale| scale * (divisor as f64).sqrt())
 }
 
@@ -237,7 +238,7 @@ fn add_block(
         query.interleaved_heads = Some(sizes.heads);
         key.interleaved_heads = Some(sizes.kv_heads);
     }
-    if config.has_qk_norms {
+    if config.attention.qk_norms == QkNorms::EachHead {
         query_norm.factor = query_factor(architecture, config);
     } else {
         query.factor = query_factor(architecture, config);
@@ -272,7 +273,7 @@ fn add_block(
             by_depth,
         ),
     ];
-    if config.has_qk_norms {
+    if config.attention.qk_norms == QkNorms::EachHead {
         layers.push(("attn_q_norm", "self_attn.q_norm", false, query_norm, Exact));
         layers.push(("attn_k_norm", "self_attn.k_norm", false, norm, Exact));
     }

@@ -27,21 +27,12 @@ pub fn dropout_rates(config: &str, named_rates: &[(&str, f32)]) -> Result<()> {
 
 /// Refuses tokens that are not `[batch, time]`, or that are longer than the model's `context`.
 pub fn tokens(tokens: &Tensor, context: usize) -> Result<()> {
-    only_tokens(std::slice::from_ref(tokens), context)?;
-    Ok(())
-}
-
-/// Returns the checked [`tokens`], which must be the only input of a model's first part.
-pub fn only_tokens(inputs: &[Tensor], context: usize) -> Result<&Tensor> {
-    if let [tokens] = inputs
-        && let [_batch, time] = *tokens.dims()
-        && time <= context
-    {
-        return Ok(tokens);
+    match *tokens.dims() {
+        [_batch, time] if time <= context => Ok(()),
+        _ => bail!(
+            "the model was given tokens of shape {:?}; it takes [batch, time], with a time of at \
+             most its context of {context}",
+            tokens.dims()
+        ),
     }
-    let shapes: Vec<_> = inputs.iter().map(Tensor::dims).collect();
-    bail!(
-        "the model was given tensors of shapes {shapes:?}; it takes tokens [batch, time], with a \
-         time of at most its context of {context}"
-    )
 }

@@ -1,16 +1,12 @@
 //! GPT-2.
 
-use super::chain::{self, Chain, Part, Parts};
-use super::dropout::DropoutMode;
 use super::init::{INIT_STDEV, linear, normal};
-use super::{LanguageModel, check};
+use super::{Architecture, Decoder, LanguageModel, OutputLayer, Part, PartContext, Stream, check};
 use crate::distributed::TensorParallel;
-use crate::ops::{self, Attention, Gelu};
+use crate::ops::{Attention, Fused, Gelu};
 use crate::{Embedding, Generator, LayerNorm, Linear, layer_norm};
 use candle_core::{Module, Result, Tensor, bail};
 use candle_nn::VarBuilder;
-use std::ops::Range;
-use std::sync::Arc;
 
 /// The sizes of a [`Gpt2`]. Start from a preset, and change what differs.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -85,65 +81,104 @@ impl Gpt2Config {
 
 /// GPT-2. Its output layer is its token embeddings. Its linear weights are `[out, in]`, whereas
 /// transformers keeps them transposed.
-#[derive(Clone)]
-pub struct Gpt2 {
-    chain: Chain,
-    head: Tensor,
-}
+#[derive(Clone, Debug)]
+pub struct Gpt2(Decoder);
 
 impl Gpt2 {
     /// Builds the model with the weights of `vb`. Dropout is off.
     pub fn new(config: Gpt2Config, vb: VarBuilder) -> Result<Self> {
-        config.check()?;
-        let all_parts = 0..config.costs().len();
-        Ok(Self {
-            chain: Chain::new(&config, all_parts, &vb)?,
-            head: config.head(&vb)?,
-        })
+        Ok(Self(Decoder::from_architecture(&config, vb)?))
     }
 
     /// A model on the same weights that applies the config's dropout, for training.
     #[must_use]
     pub fn with_dropout(&self, generator: &Generator) -> Self {
-        Self {
-            chain: self.chain.with_dropout(generator),
-            head: self.head.clone(),
-        }
+        Self(self.0.with_dropout(generator))
     }
 
-    /// A model on the same weights that keeps only each block's inputs, and
+    /// A model on the same weights that keeps only each block's input, and
     /// [runs the block again](crate::autograd::recompute) in backward.
     #[must_use]
     pub fn with_recomputation(&self) -> Self {
-        Self {
-            chain: self.chain.with_recomputation(),
-            head: self.head.clone(),
-        }
+        Self(self.0.with_recomputation())
     }
 
-    fn hidden(&self, tokens: &Tensor) -> Result<Tensor> {
-        let mut outputs = self.chain.forward(std::slice::from_ref(tokens))?;
-        Ok(outputs.remove(0))
+    /// The same model with all that a [`Decoder`] can do, such as packed rows and generation.
+    pub fn decoder(&self) -> &Decoder {
+        &self.0
     }
 }
 
 impl LanguageModel for Gpt2 {
     fn logits(&self, tokens: &Tensor) -> Result<Tensor> {
-        chain::logits(&self.hidden(tokens)?, &self.head)
+        self.0.logits(tokens)
     }
 
     fn loss(&self, tokens: &Tensor, targets: &Tensor) -> Result<Tensor> {
-        chain::loss(&self.hidden(tokens)?, &self.head, targets)
+        self.0.loss(tokens, targets)
     }
 }
 
-impl std::fmt::Debug for Gpt2 {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_tuple("Gpt2").field(&self.chain).finish()
+impl Gpt2Config {
+    fn token_table(&self, vb: &VarBuilder) -> Result<Tensor> {
+        normal((self.vocabulary, self.width), INIT_STDEV, &vb.pp("wte"))
     }
 }
 
-impl Parts for Gpt2Config {
+impl Architecture for Gpt2Config {
+    fn block_count(&self) -> usize {
+        self.layers
+    }
+
+    fn max_length(&self) -> usize {
+        self.context
+    }
+
+    fn embeddings(&self, vb: &VarBuilder) -> Result<Part> {
+        let width = self.width;
+        let dropout_rate = self.embedding_dropout;
+        let token_table = Embedding::new(self.token_table(vb)?, width);
+        let position_weight = normal((self.context, width), INIT_STDEV, &vb.pp("wpe"))?;
+        let position_table = Embedding::new(position_weight, width);
+        let all_positions = Tensor::arange(0, self.context as u32, vb.device())?;
+
+        Ok(Part::new(move |stream, context| {
+            let tokens = stream.get(Stream::TOKENS)?.clone();
+            let positions = match stream.remove(Stream::POSITIONS) {
+                Some(positions) => positions,
+                None => all_positions.narrow(0, 0, tokens.dim(1)?)?,
+            };
+            let of_positions = position_table.forward(&positions.broadcast_as(tokens.shape())?)?;
+            stream.set_hidden(token_table.forward(&tokens)?);
+            stream.add_branch(of_positions)?;
+            if context.dropout.drops(dropout_rate) {
+                let dropped = context.dropout(stream.hidden()?, dropout_rate)?;
+                stream.set_hidden(dropped);
+            }
+            Ok(())
+        }))
+    }
+
+    fn block(&self, index: usize, vb: &VarBuilder) -> Result<Part> {
+        let block = Block::new(self, vb.pp("h").pp(index))?;
+        Ok(Part::new(move |stream, context| {
+            block.forward(stream, context)
+        }))
+    }
+
+    fn final_norm(&self, vb: &VarBuilder) -> Result<Part> {
+        let norm = layer_norm(self.width, self.norm_eps, vb.pp("ln_f"))?;
+        Ok(Part::new(move |stream, _| {
+            let hidden = stream.normalize(&norm.op())?;
+            stream.set_hidden(hidden);
+            Ok(())
+        }))
+    }
+
+    fn output_layer(&self, vb: &VarBuilder) -> Result<OutputLayer> {
+        Ok(OutputLayer::new(self.token_table(vb)?))
+    }
+
     fn check(&self) -> Result<()> {
         let Self { width, heads, .. } = *self;
         let sizes = [
@@ -166,34 +201,19 @@ impl Parts for Gpt2Config {
         Ok(())
     }
 
+    fn tied_weight(&self) -> Option<String> {
+        Some("wte.weight".into())
+    }
+
     /// The multiplications for one token, divided by the width.
-    fn costs(&self) -> Vec<f64> {
+    fn block_cost(&self, _index: usize) -> f64 {
         let projections = 12 * self.width;
         let attention = self.context;
-        chain::costs(self.layers, projections + attention, self.vocabulary)
+        (projections + attention) as f64
     }
 
-    fn parts(&self, indices: Range<usize>, vb: &VarBuilder) -> Result<Vec<Part>> {
-        let mut parts = Vec::new();
-        for index in indices {
-            let part = if index == 0 {
-                embedding_part(self, vb)?
-            } else if index <= self.layers {
-                block_part(self, index - 1, vb)?
-            } else {
-                norm_part(self, vb)?
-            };
-            parts.push(part);
-        }
-        Ok(parts)
-    }
-
-    fn head(&self, vb: &VarBuilder) -> Result<Tensor> {
-        normal((self.vocabulary, self.width), INIT_STDEV, &vb.pp("wte"))
-    }
-
-    fn tied_weight(&self) -> Option<&'static str> {
-        Some("wte.weight")
+    fn output_cost(&self) -> f64 {
+        self.vocabulary as f64
     }
 
     fn tensor_parallel(&self) -> TensorParallel {
@@ -208,52 +228,6 @@ impl Parts for Gpt2Config {
             .vocabulary("wte")
             .vocabulary("wpe")
     }
-}
-
-// The parts hand on `[branch, stream]`: the residual stream, and a branch that is still to be added
-// to it. The next norm adds the two in the pass that normalizes their sum.
-
-fn embedding_part(config: &Gpt2Config, vb: &VarBuilder) -> Result<Part> {
-    let Gpt2Config {
-        context,
-        width,
-        embedding_dropout,
-        ..
-    } = *config;
-    let token_table = Embedding::new(config.head(vb)?, width);
-    let position_weight = normal((context, width), INIT_STDEV, &vb.pp("wpe"))?;
-    let position_table = Embedding::new(position_weight, width);
-    let all_positions = Tensor::arange(0, context as u32, vb.device())?;
-
-    chain::unsharded(Arc::new(move |inputs, dropout| {
-        let tokens = check::only_tokens(inputs, context)?;
-        let positions = all_positions.narrow(0, 0, tokens.dim(1)?)?;
-        let branch = position_table.forward(&positions.broadcast_as(tokens.shape())?)?;
-        let stream = token_table.forward(tokens)?;
-        if !dropout.drops(embedding_dropout) {
-            return Ok(vec![branch, stream]);
-        }
-        // Dropout applies to the sum, which leaves nothing for the first norm to add.
-        let stream = dropout.apply(ops::add(&branch, &stream)?, embedding_dropout)?;
-        Ok(vec![stream.zeros_like()?, stream])
-    }))
-}
-
-fn block_part(config: &Gpt2Config, layer: usize, vb: &VarBuilder) -> Result<Part> {
-    Part::new(|| {
-        let block = Block::new(config, vb.pp("h").pp(layer))?;
-        Ok(Arc::new(move |inputs: &[Tensor], dropout: &DropoutMode| {
-            block.forward(&inputs[0], &inputs[1], dropout)
-        }))
-    })
-}
-
-fn norm_part(config: &Gpt2Config, vb: &VarBuilder) -> Result<Part> {
-    let norm = layer_norm(config.width, config.norm_eps, vb.pp("ln_f"))?;
-    chain::unsharded(Arc::new(move |inputs, _| {
-        let (hidden, _) = norm.forward_residual(&inputs[0], &inputs[1])?;
-        Ok(vec![hidden])
-    }))
 }
 
 struct Block {
@@ -282,34 +256,39 @@ impl Block {
         })
     }
 
-    /// Returns the next `[branch, stream]`.
-    fn forward(
-        &self,
-        branch: &Tensor,
-        stream: &Tensor,
-        dropout: &DropoutMode,
-    ) -> Result<Vec<Tensor>> {
+    fn forward(&self, stream: &mut Stream, context: &mut PartContext) -> Result<()> {
+        let rate = self.config.residual_dropout;
+        let xs = stream.normalize(&self.attention_norm.op())?;
+        let mixed = self.attend(&self.qkv.forward(&xs)?, context)?;
+        let branch = self.attention_output.forward(&mixed)?;
+        stream.add_branch(context.dropout(branch, rate)?)?;
+
+        let xs = stream.normalize(&self.mlp_norm.op())?;
+        let branch = Linear::forward_mlp([&self.mlp_up, &self.mlp_down], &xs, Gelu::Tanh)?;
+        stream.add_branch(context.dropout(branch, rate)?)
+    }
+
+    fn attend(&self, qkv: &Tensor, context: &mut PartContext) -> Result<Tensor> {
         let config = &self.config;
         // Tensor parallelism hands out only this rank's share, so the weight tells its heads.
-        let heads = config.heads * self.attention_output.weight().dim(1)? / config.width;
+        let own_width = self.attention_output.weight().dim(1)?;
+        let heads = config.heads * own_width / config.width;
         if heads != config.heads {
-            dropout.refuse_under_tensor_parallelism(&[
+            context.dropout.refuse_under_tensor_parallelism(&[
                 config.attention_dropout,
                 config.residual_dropout,
                 config.embedding_dropout,
             ])?;
         }
-        let attention = Attention::new(heads).causal(true);
-        let attention = dropout.apply_to_attention(attention, config.attention_dropout);
-
-        let (xs, stream) = self.attention_norm.forward_residual(branch, stream)?;
-        let mixed = attention.forward_packed(&self.qkv.forward(&xs)?)?;
-        let branch = self.attention_output.forward(&mixed)?;
-        let branch = dropout.apply(branch, config.residual_dropout)?;
-
-        let (xs, stream) = self.mlp_norm.forward_residual(&branch, &stream)?;
-        let branch = Linear::forward_mlp([&self.mlp_up, &self.mlp_down], &xs, Gelu::Tanh)?;
-        let branch = dropout.apply(branch, config.residual_dropout)?;
-        Ok(vec![branch, stream])
+        let attention = context.causal(Attention::new(heads), None)?;
+        let attention = context
+            .dropout
+            .apply_to_attention(attention, config.attention_dropout);
+        if !context.is_generating() {
+            return attention.forward_packed(qkv);
+        }
+        let qkv = qkv.fused_split(&[own_width; 3], 2)?;
+        let (k, v) = context.keys_and_values(qkv[1].clone(), qkv[2].clone())?;
+        attention.forward(&qkv[0], &k, &v)
     }
 }

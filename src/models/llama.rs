@@ -1,11 +1,9 @@
 //! Llama: the plainest [`Decoder`], with a config that is written in code.
 
-use super::chain::{Part, Parts};
-use super::{Decoder, DecoderConfig, LanguageModel, LlamaConfig};
+use super::{Architecture, Decoder, DecoderConfig, LanguageModel, LlamaConfig, OutputLayer, Part};
 use crate::distributed::TensorParallel;
 use candle_core::{Result, Tensor};
 use candle_nn::VarBuilder;
-use std::ops::Range;
 
 /// Llama, with grouped queries and plain rotary embeddings. [`Decoder`] has more options.
 #[derive(Debug)]
@@ -29,25 +27,49 @@ impl LanguageModel for Llama {
     }
 }
 
-impl Parts for LlamaConfig {
+impl Architecture for LlamaConfig {
+    fn block_count(&self) -> usize {
+        self.layers
+    }
+
+    fn max_length(&self) -> usize {
+        self.context
+    }
+
+    fn embeddings(&self, vb: &VarBuilder) -> Result<Part> {
+        DecoderConfig::from(*self).embeddings(vb)
+    }
+
+    fn block(&self, index: usize, vb: &VarBuilder) -> Result<Part> {
+        DecoderConfig::from(*self).block(index, vb)
+    }
+
+    fn final_norm(&self, vb: &VarBuilder) -> Result<Part> {
+        DecoderConfig::from(*self).final_norm(vb)
+    }
+
+    fn output_layer(&self, vb: &VarBuilder) -> Result<OutputLayer> {
+        DecoderConfig::from(*self).output_layer(vb)
+    }
+
     fn check(&self) -> Result<()> {
         DecoderConfig::from(*self).check()
     }
 
-    fn costs(&self) -> Vec<f64> {
-        DecoderConfig::from(*self).costs()
-    }
-
-    fn parts(&self, indices: Range<usize>, vb: &VarBuilder) -> Result<Vec<Part>> {
-        DecoderConfig::from(*self).parts(indices, vb)
-    }
-
-    fn head(&self, vb: &VarBuilder) -> Result<Tensor> {
-        DecoderConfig::from(*self).head(vb)
-    }
-
-    fn tied_weight(&self) -> Option<&'static str> {
+    fn tied_weight(&self) -> Option<String> {
         DecoderConfig::from(*self).tied_weight()
+    }
+
+    fn stream_names(&self) -> Vec<&'static str> {
+        DecoderConfig::from(*self).stream_names()
+    }
+
+    fn block_cost(&self, index: usize) -> f64 {
+        DecoderConfig::from(*self).block_cost(index)
+    }
+
+    fn output_cost(&self) -> f64 {
+        DecoderConfig::from(*self).output_cost()
     }
 
     fn tensor_parallel(&self) -> TensorParallel {

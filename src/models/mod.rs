@@ -1,8 +1,8 @@
 //! Trainable language and vision models, with the tensor names of their usual checkpoints.
 //!
-//! They are built from this crate's public API alone, so each can be copied and changed. A model
-//! knows nothing of devices or ranks: a [`Split`] cuts a language model into a pipeline's stages
-//! from outside.
+//! They are built from this crate's public API alone, so each can be copied and changed. A
+//! language model is an [`Architecture`], which knows nothing of devices or ranks: a [`Decoder`] runs
+//! it whole, and a [`Split`] cuts it into a pipeline's stages.
 //!
 //! ```
 //! use candle_apex::amp::{MixedVarMap, Precision};
@@ -17,29 +17,45 @@
 //! # Ok::<(), candle_core::Error>(())
 //! ```
 
+mod architecture;
 mod bert;
+mod cache;
 mod chain;
 mod check;
+mod classifier;
 pub(crate) mod decoder;
 mod dropout;
+mod generation;
 mod gpt2;
 mod init;
 mod llama;
+mod output_layer;
 mod packing;
+mod part;
+mod recorder;
 mod resnet;
 mod split;
+mod stream;
 mod unet;
 mod vit;
+mod whole;
 
+pub use architecture::Architecture;
 pub use bert::{Bert, BertClassifier, BertConfig, BertInput, BertMaskedLm};
-pub use decoder::{Decoder, DecoderCache, DecoderConfig, LlamaConfig};
+pub use classifier::DecoderClassifier;
+pub use decoder::{DecoderConfig, LlamaConfig};
+pub use generation::{Completion, DecoderCache, Prompt, SamplingConfig};
 pub use gpt2::{Gpt2, Gpt2Config};
 pub use llama::Llama;
+pub use output_layer::{LogProbConfig, LogProbs, OutputLayer};
 pub use packing::{Documents, Packed};
+pub use part::{Part, PartContext};
 pub use resnet::{ResNet, ResNetConfig};
 pub use split::Split;
+pub use stream::Stream;
 pub use unet::{UNet, UNetConfig};
 pub use vit::{Vit, VitConfig};
+pub use whole::Decoder;
 
 use candle_core::{Result, Tensor};
 
@@ -52,11 +68,6 @@ pub trait LanguageModel {
     /// out a target of [`Packed::IGNORED`].
     fn loss(&self, tokens: &Tensor, targets: &Tensor) -> Result<Tensor>;
 }
-
-/// The config of one of these language models. It cannot be implemented elsewhere.
-pub trait Architecture: chain::Parts {}
-
-impl<T: chain::Parts> Architecture for T {}
 
 /// The plan that splits a model over ranks: its attention by heads, its MLPs by hidden units, and
 /// its embeddings and output layer by vocabulary.

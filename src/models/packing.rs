@@ -24,6 +24,12 @@ pub struct Packed {
 impl Packed {
     /// The target that a loss leaves out.
     pub const IGNORED: i64 = -100;
+
+    /// The inputs of a pipeline whose stages are those of a [`Split`](super::Split).
+    pub fn inputs(&self) -> Vec<Tensor> {
+        let inputs = [&self.tokens, &self.positions, &self.documents];
+        inputs.map(Tensor::clone).into()
+    }
 }
 
 /// Tokenized documents, stored at four bytes a token.

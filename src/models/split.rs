@@ -1,13 +1,22 @@
 //! Cuts a language model into a pipeline's stages.
 
 use super::chain::{self, Chain};
-use super::{Architecture, LanguageModel};
+use super::{Architecture, LanguageModel, OutputLayer, Stream};
 use crate::distributed::DataParallelConfig;
+use crate::ops::Fused;
 use crate::pipeline::{self, Stage, transfer};
-use candle_core::{Device, Result, Tensor, bail};
+use candle_core::{DType, Device, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 
+/// The names of a pipeline's inputs, in their order.
+const INPUT_NAMES: [&str; 3] = [Stream::TOKENS, Stream::POSITIONS, Stream::DOCUMENTS];
+/// The rank of the u8 tensor that stands for an absent one. No model sends such a tensor.
+const GAP_RANK: usize = 7;
+
 /// A model in stages of about equal cost. Its weights have the names of the whole model's.
+///
+/// A pipeline of its stages takes tokens `[batch, time]`, or the [`inputs`](super::Packed::inputs) of
+/// packed rows.
 ///
 /// ```
 /// use candle_apex::models::{Gpt2Config, Split};
@@ -24,10 +33,10 @@ pub struct Split {
     local_stages: Vec<LocalStage>,
     /// The number of stages in all processes together.
     stage_count: usize,
-    /// The output layer's weight, if this process has it.
-    head: Option<Tensor>,
-    /// The name of that weight, if it is also the embeddings.
-    tied_weight: Option<&'static str>,
+    /// The output layer, if this process has it.
+    output_layer: Option<OutputLayer>,
+    /// The name of that layer's weight, if it is also the embeddings.
+    tied_weight: Option<String>,
 }
 
 /// A stage that this process runs.
@@ -48,8 +57,11 @@ impl Split {
             bail!("Split::new: the list of builders is empty; give one for each stage");
         }
 
-        let costs = config.costs();
-        let part_count = costs.len();
+        // A lookup costs next to nothing, and the last part's cost is that of the output layer.
+        let mut costs = vec![0.0];
+        costs.extend((0..config.block_count()).map(|index| config.block_cost(index)));
+        costs.push(config.output_cost());
+        let part_count = chain::part_count(config);
         let mut ranges = pipeline::balance(&costs, stage_count.min(part_count))?;
         ranges.resize(stage_count, part_count..part_count);
 
@@ -71,33 +83,34 @@ impl Split {
         } else {
             &builders[stage_count - 1]
         };
-        let head = match head_builder {
-            Some(vb) => Some(config.head(vb)?),
+        let output_layer = match head_builder {
+            Some(vb) => Some(config.output_layer(vb)?),
             None => None,
         };
         Ok(Self {
             local_stages,
             stage_count,
-            head,
+            output_layer,
             tied_weight,
         })
     }
 
-    /// This process's stages. The model's last stage returns the hidden states, and has the output
-    /// layer's weight [tied](Stage::tie) to it.
+    /// This process's stages. The model's last stage has the output layer's weight
+    /// [tied](Stage::tie) to it. Its first output is the hidden states, and any others are for
+    /// [`stage_loss`](Self::stage_loss).
     pub fn stages(&self) -> Vec<Stage<'_>> {
         let mut stages = Vec::new();
         for local in &self.local_stages {
-            let chain = &local.chain;
             let is_last = local.index + 1 == self.stage_count;
-            if is_last && let Some(head) = &self.head {
+            if is_last && let Some(output_layer) = &self.output_layer {
                 // The pipeline appends the tied weight to the inputs, and only the loss uses it.
                 let stage = Stage::new(&local.device, |inputs| {
-                    chain.forward(&inputs[..inputs.len() - 1])
+                    let stream = local.forward(&inputs[..inputs.len() - 1])?;
+                    last_outputs(stream, output_layer)
                 });
-                stages.push(stage.tie(head));
+                stages.push(stage.tie(output_layer.weight()));
             } else {
-                stages.push(Stage::new(&local.device, |inputs| chain.forward(inputs)));
+                stages.push(Stage::new(&local.device, |inputs| local.outputs(inputs)));
             }
         }
         stages
@@ -107,9 +120,19 @@ impl Split {
     /// targets.
     pub fn stage_loss(outputs: &[Tensor], targets: &[Tensor]) -> Result<Tensor> {
         // The pipeline appends the last stage's tied weight to the targets.
-        match (outputs, targets) {
-            ([hidden], [targets, head]) => chain::loss(hidden, head, targets),
-            _ => bail!("Split::stage_loss is for the stages of a Split, and one tensor of targets"),
+        let ([hidden, others @ ..], [targets, weight]) = (outputs, targets) else {
+            bail!("Split::stage_loss is for the stages of a Split, and one tensor of targets");
+        };
+        let other = |index: usize| others.get(index).filter(|tensor| !is_gap(tensor));
+        let mut output_layer = OutputLayer::new(weight.clone());
+        if let Some(cap) = other(1) {
+            // `Pipeline::forward` has joined one copy for each micro-batch.
+            output_layer.cap = Some(cap.detach().narrow(0, 0, 1)?);
+        }
+        let loss = output_layer.loss(hidden, targets)?;
+        match other(0) {
+            Some(side_losses) => loss.fused_add(&side_losses.fused_mean_all()?),
+            None => Ok(loss),
         }
     }
 
@@ -117,7 +140,7 @@ impl Split {
     /// pipeline across ranks needs that to sum the weight's two gradients.
     #[must_use]
     pub fn tie(&self, config: DataParallelConfig) -> DataParallelConfig {
-        match self.tied_weight {
+        match &self.tied_weight {
             Some(name) => config.tie(name),
             None => config,
         }
@@ -125,45 +148,132 @@ impl Split {
 
     /// The output layer's weight, of shape `[vocabulary, width]`, if this process has it.
     pub fn head(&self) -> Option<&Tensor> {
-        self.head.as_ref()
+        self.output_layer.as_ref().map(OutputLayer::weight)
     }
 
-    /// Runs the stages one after another. Returns the hidden states, and the output layer's weight
-    /// on their device.
-    fn hidden_and_head(&self, tokens: &Tensor) -> Result<(Tensor, Tensor)> {
-        let head = match &self.head {
-            Some(head) if self.local_stages.len() == self.stage_count => head,
-            _ => bail!(
-                "this process has {} of the model's {} stages; run it with a Pipeline",
-                self.local_stages.len(),
-                self.stage_count
-            ),
+    /// Runs the stages one after another. Returns the final stream, and the output layer on its
+    /// device.
+    fn run_all_stages(&self, tokens: &Tensor) -> Result<(Stream, OutputLayer)> {
+        let (Some(output_layer), Some((last, earlier))) =
+            (&self.output_layer, self.local_stages.split_last())
+        else {
+            return Err(self.missing_stages());
         };
-        let mut xs = vec![tokens.clone()];
-        for stage in &self.local_stages {
-            let mut inputs = Vec::new();
-            for x in &xs {
-                inputs.push(transfer(x, &stage.device)?);
-            }
-            xs = stage.chain.forward(&inputs)?;
+        if self.local_stages.len() != self.stage_count {
+            return Err(self.missing_stages());
         }
-        let hidden = xs.remove(0);
-        let head = transfer(head, hidden.device())?;
-        Ok((hidden, head))
+        let mut xs = vec![tokens.clone()];
+        for stage in earlier {
+            xs = stage.outputs(&stage.fetch(&xs)?)?;
+        }
+        let stream = last.forward(&last.fetch(&xs)?)?;
+        let output_layer = OutputLayer {
+            weight: transfer(&output_layer.weight, &last.device)?,
+            cap: cap_on(output_layer, &last.device)?,
+            scale: output_layer.scale,
+        };
+        Ok((stream, output_layer))
     }
+
+    fn missing_stages(&self) -> candle_core::Error {
+        candle_core::Error::msg(format!(
+            "this process has {} of the model's {} stages; run it with a Pipeline",
+            self.local_stages.len(),
+            self.stage_count
+        ))
+    }
+}
+
+impl LocalStage {
+    fn fetch(&self, tensors: &[Tensor]) -> Result<Vec<Tensor>> {
+        let on_own_device = |tensor| transfer(tensor, &self.device);
+        tensors.iter().map(on_own_device).collect()
+    }
+
+    fn forward(&self, inputs: &[Tensor]) -> Result<Stream> {
+        let mut names = self.chain.stream_names();
+        if self.index == 0 {
+            if inputs.len() != 1 && inputs.len() != INPUT_NAMES.len() {
+                bail!(
+                    "a Split's first stage was given {} tensors; it takes the tokens, or \
+                     `Packed::inputs`",
+                    inputs.len()
+                );
+            }
+            names = &INPUT_NAMES;
+        }
+        let mut stream = Stream::default();
+        for (name, tensor) in names.iter().zip(inputs) {
+            if !is_gap(tensor) {
+                stream.set(name, tensor.clone());
+            }
+        }
+        self.chain.forward(&mut stream)?;
+        Ok(stream)
+    }
+
+    /// The stream after this stage, with each tensor in the place of its name.
+    fn outputs(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        let stream = self.forward(inputs)?;
+        let names = self.chain.stream_names().iter();
+        with_gaps(names.map(|name| stream.find(name).cloned()), &self.device)
+    }
+}
+
+/// The last stage's outputs: the hidden states, the side loss and the soft cap.
+fn last_outputs(mut stream: Stream, output_layer: &OutputLayer) -> Result<Vec<Tensor>> {
+    let hidden = output_layer.scaled(&stream.hidden()?)?;
+    let device = hidden.device().clone();
+    let side_loss = stream.find(Stream::SIDE_LOSS).map(|loss| loss.reshape(1));
+    let outputs = [
+        Some(hidden),
+        side_loss.transpose()?,
+        cap_on(output_layer, &device)?,
+    ];
+    with_gaps(outputs, &device)
+}
+
+fn cap_on(output_layer: &OutputLayer, device: &Device) -> Result<Option<Tensor>> {
+    let cap = output_layer.cap.as_ref();
+    cap.map(|cap| transfer(cap, device)).transpose()
+}
+
+/// A pipeline passes plain lists, so a tensor that is absent before the last present one leaves a
+/// gap.
+fn with_gaps(
+    tensors: impl IntoIterator<Item = Option<Tensor>>,
+    device: &Device,
+) -> Result<Vec<Tensor>> {
+    let mut tensors = Vec::from_iter(tensors);
+    while let Some(None) = tensors.last() {
+        tensors.pop();
+    }
+    let mut filled = Vec::new();
+    for tensor in tensors {
+        filled.push(match tensor {
+            Some(tensor) => tensor,
+            None => Tensor::zeros(&[1; GAP_RANK], DType::U8, device)?,
+        });
+    }
+    Ok(filled)
+}
+
+fn is_gap(tensor: &Tensor) -> bool {
+    tensor.dtype() == DType::U8 && tensor.rank() == GAP_RANK
 }
 
 /// These methods need a process that has all stages.
 impl LanguageModel for Split {
     fn logits(&self, tokens: &Tensor) -> Result<Tensor> {
-        let (hidden, head) = self.hidden_and_head(tokens)?;
-        chain::logits(&hidden, &head)
+        let (mut stream, output_layer) = self.run_all_stages(tokens)?;
+        output_layer.logits(&stream.hidden()?)
     }
 
     fn loss(&self, tokens: &Tensor, targets: &Tensor) -> Result<Tensor> {
-        let (hidden, head) = self.hidden_and_head(tokens)?;
+        let (mut stream, output_layer) = self.run_all_stages(tokens)?;
+        let hidden = stream.hidden()?;
         let targets = transfer(targets, hidden.device())?;
-        chain::loss(&hidden, &head, &targets)
+        stream.with_side_loss(output_layer.loss(&hidden, &targets)?)
     }
 }
 

@@ -98,8 +98,19 @@ pub fn assert_results(
     share: f64,
     device: &Device,
 ) -> Result<()> {
-    let expected = results_of(name, device)?;
-    let name = format!("{name} in {}", vars.precision());
+    assert_recorded(&fixture(name), model, vars, share, device)
+}
+
+/// [`assert_results`] for the results in any folder.
+pub fn assert_recorded(
+    folder: &Path,
+    model: &Decoder,
+    vars: &MixedVarMap,
+    share: f64,
+    device: &Device,
+) -> Result<()> {
+    let expected = candle_core::safetensors::load(folder.join("results.safetensors"), device)?;
+    let name = format!("{} in {}", folder.display(), vars.precision());
     let loss = model.loss(&expected["inputs"], &expected["targets"])?;
     assert_near(
         &loss,
@@ -167,14 +178,10 @@ fn each_family_gives_those_logits_in_two_stages(device: &Device) -> Result<()> {
         let vars = MixedVarMap::new(Precision::F32);
         let config = config_of(family)?;
         let vb = vars.var_builder(device);
-        let split = Split::new(&config, &[Some(vb.clone()), Some(vb)]);
-        if family == "gemma2" {
-            assert_error(split, &["final_logit_softcapping"]);
-            continue;
-        }
+        let split = Split::new(&config, &[Some(vb.clone()), Some(vb)])?;
         config.import().load(fixture(family), &vars)?;
         let expected = results_of(family, device)?;
-        let logits = split?.logits(&expected["inputs"])?;
+        let logits = split.logits(&expected["inputs"])?;
         assert_near(&logits, &expected["logits"], 1e-4, family);
     }
     Ok(())
@@ -186,8 +193,8 @@ fn a_setting_that_would_change_the_results_is_refused_by_name() -> Result<()> {
     for (family, changes, words) in [
         (
             "llama2",
-            json!({"model_type": "gemma3"}),
-            "model_type \"gemma3\"",
+            json!({"model_type": "mamba"}),
+            "model_type \"mamba\"",
         ),
         (
             "llama2",

@@ -231,8 +231,8 @@ impl DistributedModel<'_> {
     fn hidden_states(&self, tokens: &Tensor) -> candle_core::Result<Tensor> {
         let world = &self.run.world;
         let (rows, time) = tokens.dims2()?;
-        let mut outputs = self.pipeline.forward(std::slice::from_ref(tokens))?;
-        let local = match outputs.pop() {
+        let outputs = self.pipeline.forward(std::slice::from_ref(tokens))?;
+        let local = match outputs.into_iter().next() {
             Some(hidden) => hidden,
             None => Tensor::zeros((rows, time, self.sizes.width), DType::F32, world.device())?,
         };

@@ -3,7 +3,7 @@
 use crate::amp::MixedVarMap;
 use crate::comm::{Axis, World};
 use crate::param::{LayerPlan, Style};
-use candle_core::{Result, Tensor};
+use candle_core::{Result, Tensor, bail};
 use std::sync::Arc;
 
 /// How [`MixedVarMap::split_layers`] splits a model, as Megatron-LM does. Each method takes the end
@@ -28,12 +28,23 @@ use std::sync::Arc;
 pub struct TensorParallel {
     styles: Vec<(String, Style)>,
     sequence: bool,
+    /// What the model has that cannot be split.
+    obstacle: Option<String>,
 }
 
 impl TensorParallel {
     /// A plan that splits nothing yet.
     pub fn new() -> Self {
         Self::default()
+    }
+
+    /// The plan of a model that cannot be split. [`MixedVarMap::split_layers`] refuses it, and names
+    /// the `obstacle`, such as "a mixture of experts".
+    pub fn unsupported(obstacle: &str) -> Self {
+        Self {
+            obstacle: Some(obstacle.into()),
+            ..Self::default()
+        }
     }
 
     /// Splits a `Linear` by its outputs, which need not divide evenly.
@@ -89,6 +100,9 @@ impl MixedVarMap {
     /// and a difference ends the job.
     pub fn split_layers(&self, world: &World, plan: TensorParallel) -> Result<()> {
         const CALL: &str = "MixedVarMap::split_layers";
+        if let Some(obstacle) = &plan.obstacle {
+            bail!("tensor parallelism cannot split {obstacle}; shard the weights instead");
+        }
         let is_empty = self.before_building(CALL, |_| ());
         world.agree(
             CALL,

@@ -1,177 +1,267 @@
 //! The self-attention of a decoder's block.
 
-use super::config::DecoderConfig;
-use super::norm::Norm;
-use super::rope::PerLayerType;
+use super::config::{AttentionConfig, DecoderConfig, KeySource, LayerConfig, QkNorms};
+use super::frequencies::PerLayerType;
+use super::norm::{Norm, normalize_runs};
+use super::positions::{QUERY_FACTORS, rope_of};
 use crate::Linear;
-use crate::models::dropout::DropoutMode;
 use crate::models::init::linear_b;
-use crate::ops::rope::Rope;
-use crate::ops::{Attention, Fused};
+use crate::models::{PartContext, Stream};
+use crate::ops::{self, Attention, Fused};
 use candle_core::{Module, Result, Tensor};
-use candle_nn::VarBuilder;
+use candle_nn::{Init, VarBuilder};
 
-/// What the attention of every block needs in one forward pass, besides the hidden states.
-#[derive(Clone)]
-pub struct AttentionInputs {
-    pub ropes: PerLayerType<Rope>,
-    /// Each token's document, if the rows are packed.
-    pub documents: Option<Tensor>,
-    pub dropout: DropoutMode,
-}
-
-/// One block's keys and values of the earlier tokens, each `[batch, time, kv_heads·head_size]`.
-#[derive(Clone, Debug)]
-pub struct KeysAndValues {
-    keys: Tensor,
-    values: Tensor,
-}
+/// The stream's names for the keys and the values that a block shares with the later ones.
+pub const SHARED_KEYS_AND_VALUES: PerLayerType<[&str; 2]> = PerLayerType {
+    full: ["shared_keys", "shared_values"],
+    sliding: ["shared_sliding_keys", "shared_sliding_values"],
+};
 
 pub struct SelfAttention {
-    q_proj: Linear,
-    k_proj: Linear,
-    v_proj: Linear,
+    settings: AttentionConfig,
+    layer: LayerConfig,
+    projections: Projections,
     o_proj: Linear,
-    qk_norms: Option<QkNorms>,
+    q_norm: Option<Norm>,
+    k_norm: Option<Norm>,
+    v_norm: Option<ops::Norm>,
+    /// The op without what depends on the pass: its masks and its dropout.
     attention: Attention,
     /// The query heads of this rank. Under tensor parallelism they are only some of the model's.
     heads: usize,
     /// The key and value heads of this rank.
     kv_heads: usize,
     has_all_heads: bool,
-    has_window: bool,
-    dropout_rate: f32,
 }
 
-struct QkNorms {
-    q_norm: Norm,
-    k_norm: Norm,
+/// The layers that give q, k and v.
+enum Projections {
+    Apart([Linear; 3]),
+    Joined(Linear),
+    /// The values are the keys before their norm and rope.
+    QueriesAndKeys([Linear; 2]),
+    /// The keys and values are an earlier block's.
+    Queries(Linear),
+}
+
+impl Projections {
+    fn new(config: &DecoderConfig, layer: LayerConfig, vb: &VarBuilder) -> Result<Self> {
+        let linear = |outputs: usize, name: &str| {
+            linear_b(config.sizes.width, outputs, config.biases.qkv, vb.pp(name))
+        };
+        let q_width = config.sizes.heads * layer.head_size;
+        let kv_width = layer.kv_heads * layer.head_size;
+        if config.joins_projections {
+            return Ok(Self::Joined(linear(q_width + 2 * kv_width, "qkv_proj")?));
+        }
+        let gate_width = if config.attention.has_output_gate {
+            q_width
+        } else {
+            0
+        };
+        let q_proj = linear(q_width + gate_width, "q_proj")?;
+        if layer.keys == KeySource::Earlier {
+            return Ok(Self::Queries(q_proj));
+        }
+        let k_proj = linear(kv_width, "k_proj")?;
+        if layer.values_from_keys {
+            return Ok(Self::QueriesAndKeys([q_proj, k_proj]));
+        }
+        Ok(Self::Apart([q_proj, k_proj, linear(kv_width, "v_proj")?]))
+    }
 }
 
 impl SelfAttention {
-    pub fn new(config: &DecoderConfig, layer: usize, vb: VarBuilder) -> Result<Self> {
-        let width = config.sizes.width;
-        let head_size = config.sizes.head_size;
-        let q_width = config.sizes.heads * head_size;
-        let kv_width = config.sizes.kv_heads * head_size;
-        let biases = config.biases;
+    pub fn new(config: &DecoderConfig, layer: LayerConfig, vb: VarBuilder) -> Result<Self> {
+        let settings = config.attention;
+        let all_heads = config.sizes.heads;
+        let head_size = layer.head_size;
+        let projections = Projections::new(config, layer, &vb)?;
 
-        let q_proj = linear_b(width, q_width, biases.qkv, vb.pp("q_proj"))?;
-        let k_proj = linear_b(width, kv_width, biases.qkv, vb.pp("k_proj"))?;
-        let v_proj = linear_b(width, kv_width, biases.qkv, vb.pp("v_proj"))?;
-        let qk_norms = if config.has_qk_norms {
-            Some(QkNorms {
-                q_norm: Norm::new(config, head_size, vb.pp("q_norm"))?,
-                k_norm: Norm::new(config, head_size, vb.pp("k_norm"))?,
-            })
-        } else {
-            None
+        let qk_norm = |heads: usize, name: &str| match settings.qk_norms {
+            QkNorms::None => Ok(None),
+            QkNorms::EachHead => Norm::new(config, head_size, vb.pp(name)).map(Some),
+            QkNorms::AllHeadsTogether => {
+                Norm::new(config, heads * head_size, vb.pp(name)).map(Some)
+            }
         };
-        let o_proj = linear_b(q_width, width, biases.attention_output, vb.pp("o_proj"))?;
+        let q_norm = qk_norm(all_heads, "q_norm")?;
+        let k_norm = match layer.keys {
+            KeySource::Earlier => None,
+            KeySource::Own | KeySource::OwnAndShared => qk_norm(layer.kv_heads, "k_norm")?,
+        };
+        let v_norm = ops::Norm::rms(config.sizes.norm_eps);
+        let has_bias = config.biases.attention_output;
+        let o_proj = linear_b(
+            all_heads * head_size,
+            config.sizes.width,
+            has_bias,
+            vb.pp("o_proj"),
+        )?;
 
-        // Tensor parallelism hands out only this rank's rows, so the weights tell its heads.
-        let heads = q_proj.weight().dim(0)? / head_size;
-        let kv_heads = k_proj.weight().dim(0)? / head_size;
-
-        let window = config.window(layer);
-        let mut attention = Attention::new(heads).kv_heads(kv_heads).causal(true);
-        if let Some(window) = window {
-            attention = attention.window(window);
-        }
-        if let Some(scale) = config.attention_scale {
+        // Tensor parallelism hands out only this rank's columns, so the weight tells its heads.
+        let heads = o_proj.weight().dim(1)? / head_size;
+        let kv_heads = layer.kv_heads * heads / all_heads;
+        let mut attention = Attention::new(heads).kv_heads(kv_heads);
+        if let Some(scale) = settings.scale {
             attention = attention.scale(scale);
         }
-        if let Some(cap) = config.attention_cap {
+        if let Some(cap) = settings.cap {
             attention = attention.soft_cap(cap);
+        }
+        if settings.has_sinks {
+            attention = attention.sinks(&vb.get_with_hints(heads, "sinks", Init::Const(0.0))?);
         }
 
         Ok(Self {
-            q_proj,
-            k_proj,
-            v_proj,
+            settings,
+            layer,
+            projections,
             o_proj,
-            qk_norms,
+            q_norm,
+            k_norm,
+            v_norm: settings.normalizes_values.then_some(v_norm),
             attention,
             heads,
             kv_heads,
-            has_all_heads: heads == config.sizes.heads,
-            has_window: window.is_some(),
-            dropout_rate: config.attention_dropout,
+            has_all_heads: heads == all_heads,
         })
     }
 
-    pub fn weights(&self) -> Vec<&Tensor> {
-        let mut weights = Vec::new();
-        for layer in [&self.q_proj, &self.k_proj, &self.v_proj, &self.o_proj] {
-            weights.push(layer.weight());
-            weights.extend(layer.bias());
-        }
-        if let Some(norms) = &self.qk_norms {
-            weights.extend([norms.q_norm.weight(), norms.k_norm.weight()]);
-        }
-        weights
-    }
-
-    /// With a `cache`, the queries also see the earlier tokens that it holds, and the new keys and
-    /// values are appended to it. An empty cache holds `None`.
     pub fn forward(
         &self,
         xs: &Tensor,
-        inputs: &AttentionInputs,
-        cache: Option<&mut Option<KeysAndValues>>,
+        stream: &mut Stream,
+        context: &mut PartContext,
     ) -> Result<Tensor> {
-        let attention = self.attention_for(inputs)?;
-        let rope = if self.has_window {
-            &inputs.ropes.sliding
-        } else {
-            &inputs.ropes.full
-        };
-        let qkv = [&self.q_proj, &self.k_proj, &self.v_proj];
+        let attention = self.attention_for(context)?;
+        let has_window = self.layer.window.is_some();
 
-        // The fused op is faster, but it has no place for norms and does not return its keys.
-        if self.qk_norms.is_none() && cache.is_none() {
-            let mixed = Linear::forward_attention(qkv, xs, rope, &attention)?;
+        // The fused op is faster, but it has no place for other steps and does not return its keys.
+        if let Projections::Apart(qkv) = &self.projections
+            && self.is_plain()
+            && !context.is_generating()
+        {
+            let rope = rope_of(stream, has_window, self.layer.head_size)?;
+            let mixed = Linear::forward_attention(qkv.each_ref(), xs, &rope, &attention)?;
             return self.o_proj.forward(&mixed);
         }
 
-        let [mut q, mut k, mut v] = Linear::forward_all(qkv, xs)?;
-        if let Some(norms) = &self.qk_norms {
-            q = normalize_heads(&norms.q_norm, &q, self.heads)?;
-            k = normalize_heads(&norms.k_norm, &k, self.kv_heads)?;
+        let (q, own_keys_and_values) = self.project(xs)?;
+        let (q, gate) = self.split_off_gate(q)?;
+        let mut q = self.prepare(q, self.q_norm.as_ref(), self.heads, stream)?;
+        if let Some(factors) = stream.find(QUERY_FACTORS) {
+            q = q.fused_mul(&factors.detach().fused_to_dtype(q.dtype())?)?;
         }
-        q = rope.forward_flat(&q, self.heads)?;
-        k = rope.forward_flat(&k, self.kv_heads)?;
-        if let Some(cache) = cache {
-            if let Some(past) = cache {
-                k = Tensor::fused_cat(&[&past.keys, &k], 1)?;
-                v = Tensor::fused_cat(&[&past.values, &v], 1)?;
+
+        let [keys_name, values_name] = SHARED_KEYS_AND_VALUES.of(has_window);
+        let (k, v) = match own_keys_and_values {
+            Some([k, v]) => {
+                let k = self.prepare(k, self.k_norm.as_ref(), self.kv_heads, stream)?;
+                context.keys_and_values(k, self.prepare_values(v)?)?
             }
-            *cache = Some(KeysAndValues {
-                keys: k.clone(),
-                values: v.clone(),
-            });
+            None => (
+                stream.get(keys_name)?.clone(),
+                stream.get(values_name)?.clone(),
+            ),
+        };
+        if self.layer.keys == KeySource::OwnAndShared {
+            stream.set(keys_name, k.clone());
+            stream.set(values_name, v.clone());
         }
-        let mixed = attention.forward(&q, &k, &v)?;
+
+        let mut mixed = attention.forward(&q, &k, &v)?;
+        if let Some(gate) = gate {
+            mixed = mixed.fused_mul(&gate.fused_sigmoid()?)?;
+        }
         self.o_proj.forward(&mixed)
     }
 
-    /// The attention op with this pass's documents and dropout.
-    fn attention_for(&self, inputs: &AttentionInputs) -> Result<Attention> {
-        let dropout = &inputs.dropout;
-        if !self.has_all_heads {
-            dropout.refuse_under_tensor_parallelism(&[self.dropout_rate])?;
-        }
-        let mut attention = self.attention.clone();
-        if let Some(documents) = &inputs.documents {
-            attention = attention.documents(documents);
-        }
-        Ok(dropout.apply_to_attention(attention, self.dropout_rate))
+    /// Whether rope is the only step between the projections and the attention.
+    fn is_plain(&self) -> bool {
+        let settings = &self.settings;
+        self.layer.has_rope
+            && self.layer.keys == KeySource::Own
+            && settings.qk_norms == QkNorms::None
+            && !settings.normalizes_values
+            && !settings.has_output_gate
+            && settings.clip.is_none()
+            && settings.query_growth.is_none()
     }
-}
 
-/// Normalizes each head of `xs`, which is `[batch, time, heads·head_size]`.
-fn normalize_heads(norm: &Norm, xs: &Tensor, heads: usize) -> Result<Tensor> {
-    let (batch, time, width) = xs.dims3()?;
-    let by_head = xs.reshape((batch, time, heads, width / heads))?;
-    norm.forward(&by_head)?.reshape(xs.shape())
+    /// The attention op with this pass's masks and dropout.
+    fn attention_for(&self, context: &PartContext) -> Result<Attention> {
+        let rate = self.settings.dropout;
+        if !self.has_all_heads {
+            context.dropout.refuse_under_tensor_parallelism(&[rate])?;
+        }
+        let attention = context.causal(self.attention.clone(), self.layer.window)?;
+        Ok(context.dropout.apply_to_attention(attention, rate))
+    }
+
+    /// The queries, and the keys and values if the block has its own.
+    fn project(&self, xs: &Tensor) -> Result<(Tensor, Option<[Tensor; 2]>)> {
+        match &self.projections {
+            Projections::Apart(layers) => {
+                let [q, k, v] = Linear::forward_all(layers.each_ref(), xs)?;
+                Ok((q, Some([k, v])))
+            }
+            Projections::Joined(layer) => {
+                let heads = [self.heads, self.kv_heads, self.kv_heads];
+                let widths = heads.map(|heads| heads * self.layer.head_size);
+                let qkv = layer.forward(xs)?.fused_split(&widths, 2)?;
+                Ok((qkv[0].clone(), Some([qkv[1].clone(), qkv[2].clone()])))
+            }
+            Projections::QueriesAndKeys(layers) => {
+                let [q, k] = Linear::forward_all(layers.each_ref(), xs)?;
+                Ok((q, Some([k.clone(), k])))
+            }
+            Projections::Queries(layer) => Ok((layer.forward(xs)?, None)),
+        }
+    }
+
+    /// With an output gate, each head of the projection has its query and then its gate.
+    fn split_off_gate(&self, projected: Tensor) -> Result<(Tensor, Option<Tensor>)> {
+        if !self.settings.has_output_gate {
+            return Ok((projected, None));
+        }
+        let (batch, time, _) = projected.dims3()?;
+        let size = self.layer.head_size;
+        let by_head = projected.reshape((batch, time, self.heads, 2 * size))?;
+        let halves = by_head.fused_split(&[size, size], 3)?;
+        Ok((halves[0].flatten_from(2)?, Some(halves[1].flatten_from(2)?)))
+    }
+
+    /// Takes queries or keys through their norm, the clip and rope.
+    fn prepare(
+        &self,
+        mut xs: Tensor,
+        norm: Option<&Norm>,
+        heads: usize,
+        stream: &Stream,
+    ) -> Result<Tensor> {
+        if let Some(norm) = norm {
+            xs = norm.forward_runs(&xs)?;
+        }
+        xs = self.clip(xs)?;
+        if !self.layer.has_rope {
+            return Ok(xs);
+        }
+        let rope = rope_of(stream, self.layer.window.is_some(), self.layer.head_size)?;
+        rope.forward_flat(&xs, heads)
+    }
+
+    fn prepare_values(&self, mut values: Tensor) -> Result<Tensor> {
+        if let Some(norm) = &self.v_norm {
+            values = normalize_runs(norm, &values, self.layer.head_size)?;
+        }
+        self.clip(values)
+    }
+
+    fn clip(&self, xs: Tensor) -> Result<Tensor> {
+        match self.settings.clip {
+            Some(limit) => xs.fused_clamp(-limit, limit),
+            None => Ok(xs),
+        }
+    }
 }

@@ -1,167 +1,154 @@
-//! A decoder's block: self-attention and a gated MLP, each on a branch of the residual stream.
+//! A decoder's block. One branch of the residual stream mixes the tokens, and the next works on each
+//! token alone.
 
-use super::attention::{AttentionInputs, KeysAndValues, SelfAttention};
-use super::config::{Activation, DecoderConfig, NormPlacement};
+use super::attention::SelfAttention;
+use super::config::{DecoderConfig, NormPlacement};
+use super::feed_forward::FeedForward;
 use super::norm::Norm;
-use crate::Linear;
-use crate::models::init::linear_b;
-use crate::ops::{self, Fused, Gelu};
-use candle_core::{Module, Result, Tensor};
-use candle_nn::VarBuilder;
+use super::per_layer_inputs::PerLayerBranch;
+use crate::GatedDeltaNet;
+use crate::models::{PartContext, Stream};
+use crate::ops::Fused;
+use candle_core::{DType, Result, Tensor};
+use candle_nn::{Init, VarBuilder};
 
 pub struct Block {
-    attention_norm: Norm,
-    attention: SelfAttention,
-    mlp_norm: Norm,
-    mlp: Mlp,
-    post_norms: Option<PostNorms>,
+    mixer: Mixer,
+    mixer_norms: BranchNorms,
+    feed_forward: FeedForward,
+    feed_forward_norms: BranchNorms,
+    per_layer_branch: Option<PerLayerBranch>,
+    /// A fixed factor of the whole stream, as f32 `[1]`.
+    layer_scalar: Option<Tensor>,
+    branch_scale: f64,
+    branch_dropout: f32,
 }
 
-/// The norms of the branches' results, under [`NormPlacement::Sandwich`].
-struct PostNorms {
-    attention: Norm,
-    mlp: Norm,
+enum Mixer {
+    Attention(Box<SelfAttention>),
+    DeltaNet(Box<GatedDeltaNet>),
+}
+
+/// The norms of a branch's input and of its result.
+struct BranchNorms {
+    input: Option<Norm>,
+    result: Option<Norm>,
 }
 
 impl Block {
-    pub fn new(config: &DecoderConfig, layer: usize, vb: &VarBuilder) -> Result<Self> {
-        let vb = vb.pp("model.layers").pp(layer);
+    pub fn new(config: &DecoderConfig, index: usize, vb: VarBuilder) -> Result<Self> {
+        let layer = config.layer(index);
         let norm = |name: &str| Norm::new(config, config.sizes.width, vb.pp(name));
+        let placement = config.norm_placement;
 
-        let attention_norm = norm("input_layernorm")?;
-        let attention = SelfAttention::new(config, layer, vb.pp("self_attn"))?;
+        let mixer_input_norm = match placement {
+            NormPlacement::Pre | NormPlacement::Sandwich => Some(norm("input_layernorm")?),
+            NormPlacement::Post => None,
+        };
+        let mixer = match layer.delta_net {
+            Some(sizes) => Mixer::DeltaNet(GatedDeltaNet::new(sizes, vb.pp("linear_attn"))?.into()),
+            None => Mixer::Attention(SelfAttention::new(config, layer, vb.pp("self_attn"))?.into()),
+        };
         // transformers gives the name `post_attention_layernorm` to another norm in each placement.
-        let mlp_norm = match config.norm_placement {
-            NormPlacement::Pre => norm("post_attention_layernorm")?,
-            NormPlacement::Sandwich => norm("pre_feedforward_layernorm")?,
+        let feed_forward_input_norm = match placement {
+            NormPlacement::Pre => Some(norm("post_attention_layernorm")?),
+            NormPlacement::Sandwich => Some(norm("pre_feedforward_layernorm")?),
+            NormPlacement::Post => None,
         };
-        let mlp = Mlp::new(config, vb.pp("mlp"))?;
-        let post_norms = match config.norm_placement {
-            NormPlacement::Pre => None,
-            NormPlacement::Sandwich => Some(PostNorms {
-                attention: norm("post_attention_layernorm")?,
-                mlp: norm("post_feedforward_layernorm")?,
-            }),
+        let feed_forward = FeedForward::new(config, layer, &vb)?;
+        let result_norm = |name: &str| match placement {
+            NormPlacement::Pre => Ok(None),
+            NormPlacement::Post | NormPlacement::Sandwich => norm(name).map(Some),
         };
+
+        let mut layer_scalar = None;
+        if config.has_layer_scalar {
+            let exact = vb.to_dtype(DType::F32);
+            layer_scalar = Some(exact.get_with_hints(1, "layer_scalar", Init::Const(1.0))?);
+        }
         Ok(Self {
-            attention_norm,
-            attention,
-            mlp_norm,
-            mlp,
-            post_norms,
+            mixer,
+            mixer_norms: BranchNorms {
+                input: mixer_input_norm,
+                result: result_norm("post_attention_layernorm")?,
+            },
+            feed_forward,
+            feed_forward_norms: BranchNorms {
+                input: feed_forward_input_norm,
+                result: result_norm("post_feedforward_layernorm")?,
+            },
+            per_layer_branch: PerLayerBranch::new(config, index, &vb)?,
+            layer_scalar,
+            branch_scale: config.branch_scale,
+            branch_dropout: config.branch_dropout,
         })
     }
 
-    pub fn weights(&self) -> Vec<&Tensor> {
-        let mut weights = self.attention.weights();
-        for layer in [&self.mlp.gate, &self.mlp.up, &self.mlp.down] {
-            weights.push(layer.weight());
-            weights.extend(layer.bias());
+    pub fn forward(&self, stream: &mut Stream, context: &mut PartContext) -> Result<()> {
+        let xs = self.mixer_norms.input_from(stream)?;
+        let branch = self.mixer.forward(&xs, stream, context)?;
+        stream.add_branch(self.finish(branch, &self.mixer_norms, context)?)?;
+
+        let xs = self.feed_forward_norms.input_from(stream)?;
+        let branch = self.feed_forward.forward(&xs, stream, context)?;
+        stream.add_branch(self.finish(branch, &self.feed_forward_norms, context)?)?;
+
+        if let Some(per_layer_branch) = &self.per_layer_branch {
+            let branch = per_layer_branch.forward(stream)?;
+            stream.add_branch(branch)?;
         }
-        weights.extend([self.attention_norm.weight(), self.mlp_norm.weight()]);
-        if let Some(norms) = &self.post_norms {
-            weights.extend([norms.attention.weight(), norms.mlp.weight()]);
+        if let Some(scalar) = &self.layer_scalar {
+            let hidden = stream.hidden()?;
+            let factor = scalar.detach().fused_to_dtype(hidden.dtype())?;
+            stream.set_hidden(hidden.fused_mul(&factor)?);
         }
-        weights
+        Ok(())
     }
 
-    /// Takes what [`Norm::forward_stream`] takes, and returns `[branch, stream]`.
-    pub fn forward(
+    /// Takes a branch's result through any norm, factor and dropout.
+    fn finish(
         &self,
-        inputs: &[Tensor],
-        attention_inputs: &AttentionInputs,
-        cache: Option<&mut Option<KeysAndValues>>,
-    ) -> Result<Vec<Tensor>> {
-        self.forward_with(inputs, attention_inputs, cache, Mlp::forward)
-    }
-
-    /// [`forward`](Self::forward) in which the MLP takes long rows in parts.
-    pub fn forward_in_parts(
-        &self,
-        inputs: &[Tensor],
-        attention_inputs: &AttentionInputs,
-    ) -> Result<Vec<Tensor>> {
-        self.forward_with(inputs, attention_inputs, None, Mlp::forward_in_parts)
-    }
-
-    fn forward_with(
-        &self,
-        inputs: &[Tensor],
-        attention_inputs: &AttentionInputs,
-        cache: Option<&mut Option<KeysAndValues>>,
-        run_mlp: fn(&Mlp, &Tensor) -> Result<Tensor>,
-    ) -> Result<Vec<Tensor>> {
-        let (xs, stream) = self.attention_norm.forward_stream(inputs)?;
-        let mut branch = self.attention.forward(&xs, attention_inputs, cache)?;
-        if let Some(norms) = &self.post_norms {
-            branch = norms.attention.forward(&branch)?;
+        mut branch: Tensor,
+        norms: &BranchNorms,
+        context: &PartContext,
+    ) -> Result<Tensor> {
+        if let Some(norm) = &norms.result {
+            branch = norm.forward(&branch)?;
         }
-
-        let (xs, stream) = self.mlp_norm.forward_stream(&[branch, stream])?;
-        let mut branch = run_mlp(&self.mlp, &xs)?;
-        if let Some(norms) = &self.post_norms {
-            branch = norms.mlp.forward(&branch)?;
+        if self.branch_scale != 1.0 {
+            branch = branch.fused_affine(self.branch_scale, 0.0)?;
         }
-        Ok(vec![branch, stream])
+        // Even a rate of 0 would take a draw from the generator.
+        if self.branch_dropout > 0.0 {
+            branch = context.dropout(branch, self.branch_dropout)?;
+        }
+        Ok(branch)
     }
 }
 
-/// `down(activation(gate(xs)) · up(xs))`.
-struct Mlp {
-    gate: Linear,
-    up: Linear,
-    down: Linear,
-    activation: Activation,
-}
-
-impl Mlp {
-    fn new(config: &DecoderConfig, vb: VarBuilder) -> Result<Self> {
-        let width = config.sizes.width;
-        let mlp_width = config.sizes.mlp_width;
-        let has_bias = config.biases.mlp;
-        Ok(Self {
-            gate: linear_b(width, mlp_width, has_bias, vb.pp("gate_proj"))?,
-            up: linear_b(width, mlp_width, has_bias, vb.pp("up_proj"))?,
-            down: linear_b(mlp_width, width, has_bias, vb.pp("down_proj"))?,
-            activation: config.activation,
-        })
-    }
-
-    fn forward(&self, xs: &Tensor) -> Result<Tensor> {
-        let layers = [&self.gate, &self.up, &self.down];
-        match self.activation {
-            Activation::Silu => Linear::forward_swiglu(layers, xs),
-            Activation::Gelu(Gelu::Tanh) => Linear::forward_geglu(layers, xs),
-            Activation::Gelu(form) => self.forward_unfused(xs, |gate| ops::gelu(gate, form)),
-            Activation::Relu => self.forward_unfused(xs, ops::relu),
-        }
-    }
-
-    /// Backward has three more tensors of the MLP's width, and this keeps each of them small.
-    fn forward_in_parts(&self, xs: &Tensor) -> Result<Tensor> {
-        const MAX_PART_ELEMENTS: usize = 1 << 28;
-        let (batch, time, _) = xs.dims3()?;
-        let elements = batch * time * self.up.weight().dim(0)?;
-        let parts = elements.div_ceil(MAX_PART_ELEMENTS);
-        if parts <= 1 {
-            return self.forward(xs);
-        }
-        let part_time = time.div_ceil(parts);
-        let mut results = Vec::new();
-        for start in (0..time).step_by(part_time) {
-            let part = xs.narrow(1, start, part_time.min(time - start))?;
-            results.push(self.forward(&part)?);
-        }
-        Tensor::fused_cat(&results, 1)
-    }
-
-    fn forward_unfused(
+impl Mixer {
+    fn forward(
         &self,
         xs: &Tensor,
-        activation: impl Fn(&Tensor) -> Result<Tensor>,
+        stream: &mut Stream,
+        context: &mut PartContext,
     ) -> Result<Tensor> {
-        let [gate, up] = Linear::forward_all([&self.gate, &self.up], xs)?;
-        let hidden = activation(&gate)?.fused_mul(&up)?;
-        self.down.forward(&hidden)
+        match self {
+            Self::Attention(attention) => attention.forward(xs, stream, context),
+            Self::DeltaNet(layer) => {
+                let (ys, state) = layer.forward_from(xs, context.documents(), context.state())?;
+                context.keep_state(state);
+                Ok(ys)
+            }
+        }
+    }
+}
+
+impl BranchNorms {
+    fn input_from(&self, stream: &mut Stream) -> Result<Tensor> {
+        match &self.input {
+            Some(norm) => stream.normalize(&norm.op()?),
+            None => stream.hidden(),
+        }
     }
 }

@@ -1,46 +1,43 @@
 //! A decoder's token embeddings.
 
-use super::config::DecoderConfig;
+use super::config::{DecoderConfig, EmbeddingScale};
 use crate::Embedding;
 use crate::models::init::{INIT_STDEV, normal};
 use crate::ops::Fused;
 use candle_core::{DType, Device, Module, Result, Tensor};
 use candle_nn::VarBuilder;
 
-/// The module's name in transformers.
-pub const EMBEDDINGS: &str = "model.embed_tokens";
-
-#[derive(Clone)]
 pub struct TokenEmbedding {
     table: Embedding,
-    scale: Option<f64>,
+    scale: f64,
 }
 
 impl TokenEmbedding {
-    pub fn new(config: &DecoderConfig, vb: &VarBuilder) -> Result<Self> {
-        let width = config.sizes.width;
-        let shape = (config.sizes.vocabulary, width);
-        let weight = normal(shape, INIT_STDEV, &vb.pp(EMBEDDINGS))?;
-        let scale = if config.scales_embeddings {
-            // Gemma was trained with this factor rounded to its weights' dtype.
-            Some(round_to(weight.dtype(), (width as f32).sqrt())?)
-        } else {
-            None
-        };
-        let table = Embedding::new(weight, width).padding_idx(config.pad_token);
-        Ok(Self { table, scale })
+    /// The model's main table.
+    pub fn of_tokens(config: &DecoderConfig, vb: &VarBuilder) -> Result<Self> {
+        let sizes = config.sizes;
+        let module = vb.pp(config.embeddings_name());
+        let weight = normal((sizes.vocabulary, sizes.width), INIT_STDEV, &module)?;
+        Self::new(config, weight, sizes.width)
     }
 
-    pub fn weight(&self) -> &Tensor {
-        self.table.embeddings()
+    /// `width` is the one whose root may scale the embeddings.
+    pub fn new(config: &DecoderConfig, weight: Tensor, width: usize) -> Result<Self> {
+        let scale = match config.embedding_scale {
+            EmbeddingScale::Factor(factor) => factor,
+            EmbeddingScale::RootOfWidth => round_to(weight.dtype(), (width as f32).sqrt())?,
+        };
+        let row_width = weight.dim(1)?;
+        let table = Embedding::new(weight, row_width).padding_idx(config.pad_token);
+        Ok(Self { table, scale })
     }
 
     pub fn forward(&self, tokens: &Tensor) -> Result<Tensor> {
         let xs = self.table.forward(tokens)?;
-        match self.scale {
-            Some(scale) => xs.fused_affine(scale, 0.0),
-            None => Ok(xs),
+        if self.scale == 1.0 {
+            return Ok(xs);
         }
+        xs.fused_affine(self.scale, 0.0)
     }
 }
 

@@ -1,14 +1,10 @@
 //! A decoder's RMSNorm.
-//!
-//! A block does not add its last branch to the residual stream. It returns `[branch, stream]`, and
-//! the next norm adds the two in the pass that normalizes their sum.
 
 use super::config::{DecoderConfig, NormWeight};
 use crate::ops::{self, Fused};
 use candle_core::{DType, Module, Result, Tensor};
 use candle_nn::{Init, VarBuilder};
 
-#[derive(Clone)]
 pub struct Norm {
     weight: Tensor,
     form: NormWeight,
@@ -28,30 +24,16 @@ impl Norm {
         })
     }
 
-    /// The norm after the last block.
-    pub fn last(config: &DecoderConfig, vb: &VarBuilder) -> Result<Self> {
-        Self::new(config, config.sizes.width, vb.pp("model.norm"))
-    }
-
-    pub fn weight(&self) -> &Tensor {
-        &self.weight
-    }
-
     pub fn forward(&self, xs: &Tensor) -> Result<Tensor> {
         self.op()?.forward(xs)
     }
 
-    /// Takes `[branch, stream]`, or `[stream]` if nothing is left to add. Returns the normalized
-    /// sum, and the sum itself, which is the new residual stream.
-    pub fn forward_stream(&self, inputs: &[Tensor]) -> Result<(Tensor, Tensor)> {
-        if let [branch, stream] = inputs {
-            return self.op()?.forward_residual(branch, stream);
-        }
-        let stream = &inputs[0];
-        Ok((self.forward(stream)?, stream.clone()))
+    /// Normalizes each run of `xs`, `[batch, time, width]`, that is as wide as the norm.
+    pub fn forward_runs(&self, xs: &Tensor) -> Result<Tensor> {
+        normalize_runs(&self.op()?, xs, self.weight.dim(0)?)
     }
 
-    fn op(&self) -> Result<ops::Norm> {
+    pub fn op(&self) -> Result<ops::Norm> {
         let factor = match self.form {
             NormWeight::Plain => self.weight.clone(),
             NormWeight::OnePlus => {
@@ -62,4 +44,11 @@ impl Norm {
         };
         Ok(ops::Norm::rms(self.eps).affine(&factor, None))
     }
+}
+
+/// Applies `norm` to each run of `size` elements of `xs`, `[batch, time, width]`, such as each head.
+pub fn normalize_runs(norm: &ops::Norm, xs: &Tensor, size: usize) -> Result<Tensor> {
+    let (batch, time, width) = xs.dims3()?;
+    let by_run = xs.reshape((batch, time, width / size, size))?;
+    norm.forward(&by_run)?.reshape(xs.shape())
 }

@@ -1,7 +1,7 @@
 //! Typed values from an object in `config.json`, with errors that name the key.
 //!
-//! A missing key has its default, as in transformers. A key that is null is Python's `None`: the
-//! `optional_` methods return `None` for it, even where there is a default.
+//! The family's defaults have been filled in for missing keys. A key that is null is Python's `None`:
+//! the `optional_` methods return `None` for it, even where the family has a default.
 
 use candle_core::{Error, Result};
 use serde_json::{Map, Value};
@@ -60,16 +60,11 @@ impl<'a> Settings<'a> {
     }
 
     /// A whole number in `range`, which may be written as a float, such as `1e3`.
-    pub fn optional_integer(
-        &self,
-        key: &str,
-        default: Option<i64>,
-        range: RangeInclusive<i64>,
-    ) -> Result<Option<i64>> {
+    pub fn optional_integer(&self, key: &str, range: RangeInclusive<i64>) -> Result<Option<i64>> {
         let min = *range.start();
         let max = *range.end();
         let expected = format!("a whole number from {min} to {max}, without quotes");
-        self.optional(key, default, &expected, |value| {
+        self.optional(key, None, &expected, |value| {
             let number = value.as_f64()?;
             let is_valid = number.fract() == 0.0 && range.contains(&(number as i64));
             is_valid.then_some(number as i64)
@@ -77,20 +72,32 @@ impl<'a> Settings<'a> {
     }
 
     /// A whole number from 1 to `max`.
-    pub fn optional_size(
-        &self,
-        key: &str,
-        default: Option<usize>,
-        max: usize,
-    ) -> Result<Option<usize>> {
-        let default = default.map(|size| size as i64);
-        let size = self.optional_integer(key, default, 1..=max as i64)?;
+    pub fn optional_size(&self, key: &str, max: usize) -> Result<Option<usize>> {
+        let size = self.optional_integer(key, 1..=max as i64)?;
         Ok(size.map(|size| size as usize))
     }
 
-    pub fn size(&self, key: &str, default: usize, max: usize) -> Result<usize> {
-        let size = self.optional_size(key, Some(default), max)?;
+    pub fn size(&self, key: &str, max: usize) -> Result<usize> {
+        let size = self.optional_size(key, max)?;
         self.required(key, size)
+    }
+
+    /// A whole number from 0 to `max`. Null is 0.
+    pub fn count(&self, key: &str, max: usize) -> Result<usize> {
+        let count = self.optional_integer(key, 0..=max as i64)?;
+        Ok(count.unwrap_or(0) as usize)
+    }
+
+    /// A list whose items `read` takes. It returns `None` for one that is not as `expected`.
+    pub fn optional_list<T>(
+        &self,
+        key: &str,
+        expected: &str,
+        read: impl Fn(&Value) -> Option<T>,
+    ) -> Result<Option<Vec<T>>> {
+        self.optional(key, None, &format!("a list of {expected}"), |value| {
+            value.as_array()?.iter().map(&read).collect()
+        })
     }
 
     pub fn optional_non_negative(&self, key: &str) -> Result<Option<f64>> {
@@ -157,4 +164,12 @@ impl<'a> Settings<'a> {
         }
         Err(self.error(key, fix))
     }
+}
+
+/// The object `base` with the entries of the object `changes` put in.
+pub fn overlay(mut base: Value, changes: &Value) -> Value {
+    for (key, value) in changes.as_object().into_iter().flatten() {
+        base[key] = value.clone();
+    }
+    base
 }

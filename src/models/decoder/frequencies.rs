@@ -1,7 +1,5 @@
 //! The frequencies of rotary embeddings, and the ways to scale them for a longer context.
 
-use crate::ops::rope::Rope;
-use candle_core::{Device, Result, Tensor};
 use std::f64::consts::TAU;
 
 /// A value for each of transformers' two `layer_types`.
@@ -20,6 +18,14 @@ impl<T: Clone> PerLayerType<T> {
             sliding: value,
         }
     }
+
+    pub fn of(&self, has_window: bool) -> T {
+        if has_window {
+            self.sliding.clone()
+        } else {
+            self.full.clone()
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -30,6 +36,8 @@ pub struct Frequencies {
     pub scaling: Scaling,
     /// Multiplies the cosines and sines.
     pub attention_factor: f64,
+    /// The share of each head that is rotated.
+    pub rotary_share: f64,
 }
 
 /// How much each frequency is scaled.
@@ -42,6 +50,8 @@ pub enum Scaling {
     /// Along the ramp, the scaled share is linear in the frequency's index. `truncate` widens the
     /// ramp to whole indices.
     Yarn { ramp: Ramp, truncate: bool },
+    /// Only this share of the frequencies turns, the fastest first, and each is scaled fully.
+    Proportional { share: f64 },
 }
 
 /// The frequencies that are scaled in part, by the turns they make within the original context.
@@ -62,6 +72,7 @@ impl Frequencies {
             factor: 1.0,
             scaling: Scaling::Linear,
             attention_factor: 1.0,
+            rotary_share: 1.0,
         }
     }
 
@@ -69,7 +80,8 @@ impl Frequencies {
     pub fn frequency(&self, index: f64, pairs: f64) -> f64 {
         let plain = self.theta.powf(-index / pairs);
         let share = match self.scaling {
-            Scaling::Linear => 1.0,
+            Scaling::Proportional { share } if index >= (share * pairs).floor() => return 0.0,
+            Scaling::Linear | Scaling::Proportional { .. } => 1.0,
             Scaling::Llama3(ramp) => {
                 let turns = ramp.original_context * plain / TAU;
                 (ramp.fast_turns - turns) / (ramp.fast_turns - ramp.slow_turns)
@@ -101,84 +113,36 @@ impl Frequencies {
         (index - first) / length
     }
 
-    fn tables(&self, context: usize, head_size: usize, device: &Device) -> Result<Tables> {
-        let pairs = head_size / 2;
-        let frequencies: Vec<f64> = (0..pairs)
-            .map(|index| self.frequency(index as f64, pairs as f64))
-            .collect();
-        let mut cos = Vec::with_capacity(context * pairs);
-        let mut sin = Vec::with_capacity(context * pairs);
-        for position in 0..context {
-            for frequency in &frequencies {
-                let angle = position as f64 * frequency;
-                cos.push((self.attention_factor * angle.cos()) as f32);
-                sin.push((self.attention_factor * angle.sin()) as f32);
-            }
-        }
-        Ok(Tables {
-            cos: Tensor::from_vec(cos, (context, pairs), device)?,
-            sin: Tensor::from_vec(sin, (context, pairs), device)?,
-        })
+    /// The frequencies of the pairs that turn in a head of this size.
+    pub fn of_pairs(&self, head_size: usize) -> Vec<f64> {
+        let pairs = self.rotary_size(head_size) / 2;
+        let frequency = |index: usize| self.frequency(index as f64, pairs as f64);
+        (0..pairs).map(frequency).collect()
+    }
+
+    /// The number of a head's first elements that are rotated.
+    pub fn rotary_size(&self, head_size: usize) -> usize {
+        (head_size as f64 * self.rotary_share) as usize
     }
 }
 
-impl PerLayerType<Frequencies> {
-    pub fn tables(
-        &self,
-        context: usize,
-        head_size: usize,
-        device: &Device,
-    ) -> Result<PerLayerType<Tables>> {
-        let full = self.full.tables(context, head_size, device)?;
-        if self.sliding == self.full {
-            return Ok(PerLayerType::same(full));
-        }
-        let sliding = self.sliding.tables(context, head_size, device)?;
-        Ok(PerLayerType { full, sliding })
-    }
+/// Longrope: each frequency has one divisor for short documents, and another for long ones.
+#[derive(Clone, Debug, PartialEq)]
+pub struct LongRope {
+    /// The most tokens of a short document.
+    pub short_context: usize,
+    pub short_divisors: Vec<f64>,
+    pub long_divisors: Vec<f64>,
 }
 
-/// The cosines and sines of the angles, as f32 `[context, head_size / 2]`.
-#[derive(Clone)]
-pub struct Tables {
-    pub cos: Tensor,
-    pub sin: Tensor,
-}
-
-impl Tables {
-    fn rope(&self) -> Rope {
-        Rope::new(&self.cos, &self.sin)
-    }
-
-    fn rope_from(&self, start: usize, time: usize) -> Result<Rope> {
-        let cos = self.cos.narrow(0, start, time)?;
-        let sin = self.sin.narrow(0, start, time)?;
-        Ok(Rope::new(&cos, &sin))
-    }
-}
-
-impl PerLayerType<Tables> {
-    /// The ropes for rows whose first token has the position 0.
-    pub fn ropes(&self) -> PerLayerType<Rope> {
-        PerLayerType {
-            full: self.full.rope(),
-            sliding: self.sliding.rope(),
-        }
-    }
-
-    /// The ropes for rows of `time` tokens, whose first has the position `start`.
-    pub fn ropes_from(&self, start: usize, time: usize) -> Result<PerLayerType<Rope>> {
-        Ok(PerLayerType {
-            full: self.full.rope_from(start, time)?,
-            sliding: self.sliding.rope_from(start, time)?,
-        })
-    }
-
-    /// The ropes for tokens that each have a position of their own.
-    pub fn ropes_at(&self, positions: &Tensor) -> Result<PerLayerType<Rope>> {
-        Ok(PerLayerType {
-            full: self.full.rope().at(positions)?,
-            sliding: self.sliding.rope().at(positions)?,
+impl LongRope {
+    /// The frequencies for short documents, and those for long ones.
+    pub fn short_and_long(&self, plain: &[f64]) -> [Vec<f64>; 2] {
+        [&self.short_divisors, &self.long_divisors].map(|divisors| {
+            let pairs = plain.iter().zip(divisors);
+            pairs
+                .map(|(frequency, divisor)| frequency / divisor)
+                .collect()
         })
     }
 }

@@ -1,0 +1,9 @@
+//! Generation from a [`Decoder`](super::Decoder), with the weights and adapters that it has now.
+
+mod batch;
+mod config;
+mod next_logits;
+mod sampling;
+
+pub use config::{Completion, Prompt, SamplingConfig};
+pub use next_logits::DecoderCache;

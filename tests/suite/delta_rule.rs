@@ -1,0 +1,130 @@
+//! The gated delta rule against its plain recurrence in f64, and the layer around it.
+
+use crate::decoders::assert_near;
+use crate::oracle::{compare_with_floor, inputs};
+use crate::support::*;
+use anyhow::Result;
+use candle_apex::amp::{MixedVarMap, Precision};
+use candle_apex::ops::GatedDeltaRule;
+use candle_apex::{GatedDeltaNet, GatedDeltaNetConfig};
+use candle_core::{DType, Device, Module, Tensor};
+
+on_each_device!(
+    chunks_give_the_recurrence,
+    a_document_starts_from_an_empty_state,
+    a_layer_continues_from_its_state,
+    bad_shapes_are_refused,
+);
+
+const KEY_HEADS: usize = 2;
+const HEADS: usize = 4;
+const KEY_SIZE: usize = 6;
+const VALUE_SIZE: usize = 5;
+
+/// One row's q, k, v, log-decays and betas. The log-decays lie between 0 and `-2 · decay`.
+fn row(time: usize, decay: f64, dtype: DType, device: &Device) -> Result<Vec<Tensor>> {
+    let keys: &[usize] = &[1, time, KEY_HEADS, KEY_SIZE];
+    let gates: &[usize] = &[1, time, HEADS];
+    let shapes = [keys, keys, &[1, time, HEADS, VALUE_SIZE], gates, gates];
+    let mut tensors = inputs(&shapes, 1.0, DType::F32, device)?;
+    let lengths = tensors[1].sqr()?.sum_keepdim(3)?.sqrt()?;
+    tensors[1] = tensors[1].broadcast_div(&lengths)?;
+    tensors[3] = tensors[3].affine(decay, -decay)?;
+    tensors[4] = tensors[4].affine(0.5, 0.5)?;
+    let rounded = tensors.iter().map(|tensor| Ok(tensor.to_dtype(dtype)?));
+    rounded.collect()
+}
+
+/// Takes the tokens one by one. The state is erased before each token of `starts`.
+fn recurrence(tensors: &[Tensor], starts: &[usize]) -> candle_core::Result<Tensor> {
+    let [q, k, v, log_decay, beta] = tensors else {
+        unreachable!("there are five tensors")
+    };
+    let key_heads = Tensor::new(&[0u32, 0, 1, 1], q.device())?;
+    let mut state = Tensor::zeros((HEADS, KEY_SIZE, VALUE_SIZE), DType::F64, q.device())?;
+    let mut results = Vec::new();
+    for time in 0..q.dim(1)? {
+        let now = |tensor: &Tensor| tensor.get(0)?.get(time)?.contiguous();
+        let q = now(q)?.index_select(&key_heads, 0)?.unsqueeze(2)?;
+        let k = now(k)?.index_select(&key_heads, 0)?.unsqueeze(2)?;
+        if starts.contains(&time) {
+            state = state.zeros_like()?;
+        }
+        state = state.broadcast_mul(&now(log_decay)?.exp()?.reshape((HEADS, 1, 1))?)?;
+        let error = (now(v)? - state.broadcast_mul(&k)?.sum(1)?)?;
+        let written = error.broadcast_mul(&now(beta)?.unsqueeze(1)?)?;
+        state = (state + k.broadcast_mul(&written.unsqueeze(1)?)?)?;
+        results.push((state.broadcast_mul(&q)?.sum(1)? / (KEY_SIZE as f64).sqrt())?);
+    }
+    Tensor::stack(&results, 0)?.unsqueeze(0)
+}
+
+fn compare(what: &str, tensors: &[Tensor], rule: &GatedDeltaRule, starts: &[usize]) -> Result<()> {
+    let ours = |tensors: &[Tensor]| {
+        let [q, k, v, log_decay, beta] = tensors else {
+            unreachable!("there are five tensors")
+        };
+        Ok(rule.forward(q, k, v, log_decay, beta)?.0)
+    };
+    let reference = |tensors: &[Tensor]| recurrence(tensors, starts);
+    compare_with_floor(what, 2, 0.01, tensors, ours, reference)
+}
+
+fn chunks_give_the_recurrence(device: &Device) -> Result<()> {
+    for time in [1, 2, 5, 63, 64, 65, 129] {
+        for decay in [0.0, 1e-4, 0.5, 30.0, 1e4] {
+            let what = format!("{time} tokens, decaying by {decay}");
+            let tensors = row(time, decay, DType::F32, device)?;
+            compare(&what, &tensors, &GatedDeltaRule::new(), &[])?;
+        }
+    }
+    for dtype in [DType::BF16, DType::F16] {
+        let tensors = row(65, 0.1, dtype, device)?;
+        compare("65 tokens", &tensors, &GatedDeltaRule::new(), &[])?;
+    }
+    Ok(())
+}
+
+fn a_document_starts_from_an_empty_state(device: &Device) -> Result<()> {
+    let starts = [3, 4, 63, 64, 70];
+    let ids = (0..80).map(|time| starts.partition_point(|&start| start <= time) as u32);
+    let ids = Tensor::from_iter(ids, device)?.unsqueeze(0)?;
+    let rule = GatedDeltaRule::new().documents(&ids);
+    compare(
+        "six documents",
+        &row(80, 0.01, DType::F32, device)?,
+        &rule,
+        &starts,
+    )
+}
+
+fn a_layer_continues_from_its_state(device: &Device) -> Result<()> {
+    let config = GatedDeltaNetConfig::new(12)
+        .key_heads(KEY_HEADS)
+        .key_size(KEY_SIZE)
+        .value_heads(HEADS)
+        .value_size(VALUE_SIZE);
+    let layer = GatedDeltaNet::new(config, MixedVarMap::new(Precision::F32).var_builder(device))?;
+    let xs = (random(&[2, 72, 12], 0, DType::F32, device)? * 10.0)?;
+    let whole = layer.forward(&xs)?;
+
+    let mut state = Vec::new();
+    for (start, len) in [(0, 2), (2, 1), (3, 66), (69, 1), (70, 2)] {
+        let (ys, next_state) = layer.forward_from(&xs.narrow(1, start, len)?, None, &state)?;
+        assert_near(&ys, &whole.narrow(1, start, len)?, 1e-4, "a piece");
+        state = next_state;
+    }
+    Ok(())
+}
+
+fn bad_shapes_are_refused(device: &Device) -> Result<()> {
+    let tensors = row(4, 1.0, DType::F32, device)?;
+    for index in 0..tensors.len() {
+        let mut given = tensors.clone();
+        given[index] = given[index].narrow(1, 0, 3)?;
+        let result =
+            GatedDeltaRule::new().forward(&given[0], &given[1], &given[2], &given[3], &given[4]);
+        assert_error(result, &["gated_delta_rule", "[1, 3, "]);
+    }
+    Ok(())
+}

@@ -6,7 +6,7 @@ use crate::ops::linear::{
 };
 use crate::ops::rope::Rope;
 use crate::ops::{self, Attention, Fused, Gelu};
-use crate::param::{Adapted, LayerPart, Marks, Style, suits_fp8};
+use crate::param::{Adapted, LayerPart, Marked, Marks, Style, suits_fp8};
 use candle_core::{DType, Module, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 use std::sync::Arc;
@@ -24,6 +24,8 @@ pub struct Linear {
     part: Option<Arc<LayerPart>>,
     /// The bias of a layer that is split by rows, which is added once, to the ranks' sum.
     late_bias: Option<Tensor>,
+    /// A fused loss takes the bare weight, and must still find how that is split.
+    _marks: Option<Arc<Marked>>,
 }
 
 impl Linear {
@@ -41,6 +43,7 @@ impl Linear {
                 late_bias = bias.take();
             }
         }
+        let marks = Marks::hold(&weight);
         let layer = Layer {
             adapted: Adapted::claim(&weight),
             weight,
@@ -52,6 +55,7 @@ impl Linear {
             layer,
             part,
             late_bias,
+            _marks: marks,
         }
         .fp8(is_fp8)
     }
@@ -90,6 +94,13 @@ impl Linear {
             Some(part) if part.style == Style::Vocabulary => Ok(part.total()),
             _ => self.weight().dim(0),
         }
+    }
+
+    /// The weight's name in its map, if the layer has a low-rank [adapter](crate::lora).
+    pub fn adapted_name(&self) -> Option<&str> {
+        let adapted = self.layer.adapted.as_ref()?;
+        let is_low_rank = adapted.adapter.is_some() && adapted.token_rows().is_none();
+        is_low_rank.then_some(&adapted.name)
     }
 
     /// The bias, if there is one.

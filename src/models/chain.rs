@@ -116,6 +116,10 @@ impl Chain {
         self.max_length
     }
 
+    pub fn has_sharded_weights(&self) -> bool {
+        self.links.iter().any(|link| link.part.is_sharded())
+    }
+
     pub fn stream_names(&self) -> &[&'static str] {
         &self.stream_names
     }

@@ -7,7 +7,7 @@ use super::init::linear_b;
 use super::stream::Stream;
 use crate::ops::Fused;
 use crate::{Generator, Linear};
-use candle_core::{DType, Module, Result, Tensor, bail};
+use candle_core::{DType, Device, Module, Result, Tensor, bail};
 use candle_nn::VarBuilder;
 
 /// A causal language model that scores whole sequences, as transformers'
@@ -57,6 +57,11 @@ impl DecoderClassifier {
             chain,
             score: self.score.clone(),
         }
+    }
+
+    /// The device that it computes on.
+    pub fn device(&self) -> &Device {
+        self.score.weight().device()
     }
 
     /// The f32 logits `[sequences, labels]` of a `&Tensor` of tokens `[batch, time]`, or of `&Packed`

@@ -27,8 +27,8 @@ const MAX_CHUNK_LOGITS: usize = 1 << 26;
 /// ```
 #[derive(Clone, Debug)]
 pub struct OutputLayer {
-    /// `[vocabulary, width]`, or this rank's rows of that under tensor parallelism.
-    pub(super) weight: Tensor,
+    /// Its weight is `[vocabulary, width]`, or this rank's rows of that under tensor parallelism.
+    linear: Linear,
     /// The soft cap as f32 `[1]`. It is a tensor so that a pipeline's last stage can hand it to the
     /// loss.
     pub(super) cap: Option<Tensor>,
@@ -78,7 +78,7 @@ impl OutputLayer {
     /// The layer whose weight is `[vocabulary, width]`.
     pub fn new(weight: Tensor) -> Self {
         Self {
-            weight,
+            linear: Linear::new(weight, None).fp8(false),
             cap: None,
             scale: 1.0,
         }
@@ -89,7 +89,7 @@ impl OutputLayer {
         if !(cap.is_finite() && cap > 0.0) {
             bail!("OutputLayer: the soft cap is {cap}; it must be finite and above 0");
         }
-        let cap = Tensor::new(&[cap as f32], self.weight.device())?;
+        let cap = Tensor::new(&[cap as f32], self.weight().device())?;
         Ok(Self {
             cap: Some(cap),
             ..self
@@ -103,7 +103,12 @@ impl OutputLayer {
 
     /// The weight, of shape `[vocabulary, width]`.
     pub fn weight(&self) -> &Tensor {
-        &self.weight
+        self.linear.weight()
+    }
+
+    /// The number of tokens that it gives logits for, on all ranks together.
+    pub fn vocabulary(&self) -> Result<usize> {
+        self.linear.out_dim()
     }
 
     /// The f32 logits of `hidden`, which may have any leading dimensions.
@@ -119,7 +124,7 @@ impl OutputLayer {
     pub fn loss(&self, hidden: &Tensor, targets: &Tensor) -> Result<Tensor> {
         if self.cap.is_none() {
             let hidden = self.scaled(hidden)?;
-            return cross_entropy().forward_linear(&hidden, &self.weight, None, targets);
+            return cross_entropy().forward_linear(&hidden, self.weight(), None, targets);
         }
         let log_probs = self.log_probs(hidden, targets, LogProbConfig::default())?;
         let is_counted = targets.to_dtype(DType::I64)?.ne(Packed::IGNORED)?;
@@ -198,7 +203,7 @@ impl OutputLayer {
             .reshape((batch, ranks, time))?
             .transpose(0, 1)?
             .reshape((ranks, tokens))?;
-        let vocabulary = self.linear().out_dim()?;
+        let vocabulary = self.vocabulary()?;
         let chunk_len = (MAX_CHUNK_LOGITS / vocabulary.max(1) / ranks).max(1);
 
         let mut chunks_of_results: Vec<Vec<Tensor>> = Vec::new();
@@ -248,12 +253,19 @@ impl OutputLayer {
         )
     }
 
-    fn linear(&self) -> Linear {
-        Linear::new(self.weight.clone(), None).fp8(false)
+    /// Refuses an adapter, which the fused loss would not apply.
+    pub(super) fn checked(self) -> Result<Self> {
+        if let Some(name) = self.linear.adapted_name() {
+            bail!(
+                "{name:?} is the output layer, which can have no adapter; name other layers, or train \
+                 it in full with `modules_to_save`"
+            );
+        }
+        Ok(self)
     }
 
     fn product(&self, hidden: &Tensor) -> Result<Tensor> {
-        self.linear().forward(&self.scaled(hidden)?)
+        self.linear.forward(&self.scaled(hidden)?)
     }
 
     /// Scaling the hidden states scales the logits, and they are far fewer.

@@ -84,7 +84,7 @@ impl Split {
             &builders[stage_count - 1]
         };
         let output_layer = match head_builder {
-            Some(vb) => Some(config.output_layer(vb)?),
+            Some(vb) => Some(config.output_layer(vb)?.checked()?),
             None => None,
         };
         Ok(Self {
@@ -167,12 +167,10 @@ impl Split {
             xs = stage.outputs(&stage.fetch(&xs)?)?;
         }
         let stream = last.forward(&last.fetch(&xs)?)?;
-        let output_layer = OutputLayer {
-            weight: transfer(&output_layer.weight, &last.device)?,
-            cap: cap_on(output_layer, &last.device)?,
-            scale: output_layer.scale,
-        };
-        Ok((stream, output_layer))
+        let mut moved = OutputLayer::new(transfer(output_layer.weight(), &last.device)?);
+        moved.cap = cap_on(output_layer, &last.device)?;
+        moved.scale = output_layer.scale;
+        Ok((stream, moved))
     }
 
     fn missing_stages(&self) -> candle_core::Error {

@@ -32,8 +32,10 @@ use std::sync::Arc;
 pub struct Decoder {
     pub(super) chain: Chain,
     output_layer: OutputLayer,
-    /// The tensors that a cache is computed from.
-    pub(super) cache_sources: Arc<[Tensor]>,
+    /// The tensors that the parts were built from.
+    pub(super) weights: Arc<[Tensor]>,
+    /// Its version tells this model's caches from those of another config on the same weights.
+    pub(super) identity: Tensor,
     pub(super) cache_limit: Option<usize>,
 }
 
@@ -45,13 +47,12 @@ impl Decoder {
 
     /// [`new`](Self::new) for any architecture.
     pub fn from_architecture(config: &impl Architecture, vb: VarBuilder) -> Result<Self> {
-        let (chain, mut cache_sources) = recording_weights(&vb, |vb| Chain::whole(config, vb))?;
-        // This tensor tells the model from another config's model on the same weights.
-        cache_sources.push(Tensor::zeros(1, DType::F32, &Device::Cpu)?);
+        let (chain, weights) = recording_weights(&vb, |vb| Chain::whole(config, vb))?;
         Ok(Self {
             chain,
-            output_layer: config.output_layer(&vb)?,
-            cache_sources: cache_sources.into(),
+            output_layer: config.output_layer(&vb)?.checked()?,
+            weights: weights.into(),
+            identity: Tensor::zeros(1, DType::F32, &Device::Cpu)?,
             cache_limit: config.cache_limit(),
         })
     }
@@ -99,6 +100,21 @@ impl Decoder {
     /// The most tokens that a document may have.
     pub fn max_length(&self) -> usize {
         self.chain.max_length()
+    }
+
+    /// The device that it computes on.
+    pub fn device(&self) -> &Device {
+        self.output_layer.weight().device()
+    }
+
+    /// Whether its weights are sharded, so that all replicas must make each pass together.
+    pub fn has_sharded_weights(&self) -> bool {
+        self.chain.has_sharded_weights()
+    }
+
+    /// The tensors that it was built from.
+    pub(crate) fn weights(&self) -> impl Iterator<Item = &Tensor> {
+        self.weights.iter().chain([self.output_layer.weight()])
     }
 
     /// The mean cross-entropy of packed rows. A token attends only to its own document.

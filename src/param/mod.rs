@@ -39,7 +39,7 @@ use candle_core::{DType, Result, Tensor, Var, bail};
 use draws::ModelDraws;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
-use storage::marks::Marked;
+pub(crate) use storage::marks::Marked;
 use storage::master::MasterCell;
 
 /// Chooses parameters or layers by their names.
@@ -100,7 +100,7 @@ pub struct Parameter {
     /// Whether an import has tied it to another name, or transposed it.
     pub is_tied_or_transposed: AtomicBool,
     /// Keeps the weight's [`Marks`] findable for as long as the parameter lives.
-    marked: Option<Marked>,
+    marked: Option<Arc<Marked>>,
     /// What the dropout of the parameter's model draws by, if a `MixedVarMap` made it.
     draws: Option<Arc<ModelDraws>>,
     master: Arc<MasterCell>,

@@ -78,7 +78,10 @@ impl Architecture for Skips {
     }
 
     fn tensor_parallel(&self) -> TensorParallel {
-        TensorParallel::new().columns("up").rows("down")
+        TensorParallel::new()
+            .columns("up")
+            .rows("down")
+            .vocabulary("head")
     }
 }
 
@@ -168,6 +171,15 @@ fn ranks_give_the_plain_result(device: &Device) -> Result<()> {
                 expected,
                 1e-4,
                 name,
+            );
+
+            // A model that outlives its map, as a reference may, is still split.
+            drop((parallel, grads, loss, vars));
+            assert_near(
+                &model.loss(&tokens, &targets)?,
+                &expected_loss,
+                1e-5,
+                "the loss",
             );
         }
         Ok(())

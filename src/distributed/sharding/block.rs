@@ -42,6 +42,11 @@ impl<M> Block<M> {
         })
     }
 
+    /// Whether it has sharded weights, which each pass gathers from all replicas.
+    pub fn is_sharded(&self) -> bool {
+        self.unit.is_some()
+    }
+
     /// Runs `forward` on the module and the inputs. All replicas must run the same blocks in the
     /// same order, and their backward passes too.
     ///

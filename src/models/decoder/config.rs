@@ -252,6 +252,12 @@ impl DecoderConfig {
         self
     }
 
+    /// Whether a step can be replayed from a CUDA graph. It cannot with experts or longrope, which
+    /// read the routing or the positions on the host.
+    pub fn is_capturable(&self) -> bool {
+        self.mixture.is_none() && self.long_rope.is_none()
+    }
+
     /// The choices of the block with this index.
     pub(crate) fn layer(&self, index: usize) -> LayerConfig {
         let plain = LayerConfig {

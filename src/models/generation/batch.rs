@@ -58,7 +58,7 @@ impl Decoder {
         let mut batch = Batch {
             model: self,
             config,
-            device: self.output_layer().weight().device().clone(),
+            device: self.device().clone(),
             waiting,
             slots: Vec::from_iter((0..config.max_rows.min(prompts.len())).map(|_| None)),
             caches: Vec::new(),

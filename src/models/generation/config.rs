@@ -127,3 +127,27 @@ impl SamplingConfig {
         Ok(())
     }
 }
+
+/// It writes the settings that decide which tokens are drawn.
+impl std::fmt::Display for SamplingConfig {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(
+            f,
+            "{} tokens at temperature {}",
+            self.max_new_tokens, self.temperature
+        )?;
+        if let Some(top_k) = self.top_k {
+            write!(f, ", top_k {top_k}")?;
+        }
+        for (name, value, default) in [
+            ("top_p", self.top_p, 1.0),
+            ("min_p", self.min_p, 0.0),
+            ("repetition_penalty", self.repetition_penalty, 1.0),
+        ] {
+            if value != default {
+                write!(f, ", {name} {value}")?;
+            }
+        }
+        write!(f, ", up to one of {:?}", self.stop_tokens)
+    }
+}

@@ -33,7 +33,7 @@ impl Decoder {
         self.check_next_tokens(tokens, cache)?;
         let tokens = copy_of(tokens)?;
         let len = cache.len + tokens.dim(1)?;
-        let versions = Versions::of(self.cache_sources.iter());
+        let versions = Versions::of(self.weights.iter().chain([&self.identity]));
         let passes_limit = self
             .cache_limit
             .is_some_and(|limit| cache.len <= limit && len > limit);

@@ -165,7 +165,7 @@ impl Adapted {
         adapted
     }
 
-    fn find(weight: &Tensor) -> Option<Arc<Self>> {
+    pub fn find(weight: &Tensor) -> Option<Arc<Self>> {
         adapted_weights().get(&weight.id())?.upgrade()
     }
 

@@ -8,7 +8,7 @@ use crate::kernels::storage_key;
 use crate::param::LayerPart;
 use candle_core::{Layout, Tensor};
 use std::collections::HashMap;
-use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError, Weak};
 
 #[derive(Clone, Default)]
 pub struct Marks {
@@ -25,6 +25,7 @@ struct Entry {
     marks: Marks,
     /// The layout of the view that was marked.
     layout: Layout,
+    holder: Weak<Marked>,
 }
 
 fn marked() -> MutexGuard<'static, HashMap<usize, Entry>> {
@@ -35,7 +36,10 @@ fn marked() -> MutexGuard<'static, HashMap<usize, Entry>> {
 impl Marks {
     pub fn of(weight: &Tensor) -> Self {
         let key = storage_key(weight);
-        let Some(Entry { mut marks, layout }) = marked().get(&key).cloned() else {
+        let Some(Entry {
+            mut marks, layout, ..
+        }) = marked().get(&key).cloned()
+        else {
             return Self::default();
         };
         // Another view of a split weight, such as its transpose, is not split in the same way.
@@ -46,21 +50,29 @@ impl Marks {
     }
 
     /// Puts the marks on `weight` for as long as the result lives. `None` if there are no marks.
-    pub fn put_on(self, weight: &Tensor) -> Option<Marked> {
+    pub fn put_on(self, weight: &Tensor) -> Option<Arc<Marked>> {
         if !self.is_fp8 && !self.is_sharded && self.part.is_none() {
             return None;
         }
         let key = storage_key(weight);
+        let holder = Arc::new(Marked(weight.detach()));
         let entry = Entry {
+            holder: Arc::downgrade(&holder),
             marks: self,
             layout: weight.layout().clone(),
         };
         marked().insert(key, entry);
-        Some(Marked(weight.detach()))
+        Some(holder)
+    }
+
+    /// Keeps any marks on `weight` for as long as the result lives, even if its map is dropped.
+    pub fn hold(weight: &Tensor) -> Option<Arc<Marked>> {
+        marked().get(&storage_key(weight))?.holder.upgrade()
     }
 }
 
 /// Holds a marked weight's storage, so that no other storage can take its address meanwhile.
+#[derive(Debug)]
 pub struct Marked(Tensor);
 
 impl Drop for Marked {

@@ -5,6 +5,7 @@ use crate::Generator;
 use crate::kernels::runtime::transfer::upload;
 use crate::pipeline::transfer;
 use candle_core::{Device, Result, Tensor, bail};
+use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 /// Tensors whose first dimension is the batch's rows. `batch[0]` is the first tensor.
@@ -15,6 +16,8 @@ pub struct Batch {
     targets_by_row: Vec<usize>,
     step: usize,
     micro_batch: usize,
+    /// The index of a micro-batch's first row in the batch that it was cut from.
+    first_row: usize,
     seed: u64,
     replica: usize,
     /// A batch shares this with its micro-batches.
@@ -49,6 +52,7 @@ impl Batch {
             targets_by_row: vec![1; rows],
             step: 0,
             micro_batch: 0,
+            first_row: 0,
             seed: 0,
             replica: 0,
             uses: Arc::default(),
@@ -120,6 +124,11 @@ impl Batch {
         self.targets_by_row.iter().sum()
     }
 
+    /// A micro-batch's rows within the batch that it was cut from.
+    pub(crate) fn row_range(&self) -> Range<usize> {
+        self.first_row..self.first_row + self.rows()
+    }
+
     pub(crate) fn generator_seed(&self, micro_batch: usize) -> u64 {
         mix(&[
             self.seed,
@@ -168,6 +177,7 @@ impl Batch {
             tensors: self.tensors.iter().map(cut).collect::<Result<_>>()?,
             targets_by_row: self.targets_by_row[start..end].to_vec(),
             micro_batch: index,
+            first_row: start,
             uses: self.uses.clone(),
             ..*self
         })

@@ -4,6 +4,7 @@
 //! run is the same on any number of ranks.
 
 mod batch;
+mod examples;
 mod fingerprint;
 #[cfg(feature = "images")]
 mod images;
@@ -15,6 +16,7 @@ mod tensors;
 mod tokens;
 
 pub use batch::Batch;
+pub use examples::{Pair, Rating, Sequence, Task};
 pub use fingerprint::Fingerprint;
 #[cfg(feature = "images")]
 pub use images::{ImageFolder, Normalizer, Preprocessing, TrainingImages, ValidationImages};

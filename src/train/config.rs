@@ -206,6 +206,11 @@ impl TrainConfig {
         (self.spell_setting)(setting)
     }
 
+    /// The most rows that a micro-batch has.
+    pub(super) fn micro_batch_rows(&self, replicas: usize) -> usize {
+        self.batch_size.div_ceil(replicas * self.micro_batches)
+    }
+
     /// Refuses settings that cannot work for this many replicas.
     pub(super) fn check(&self, replicas: usize) -> Result<()> {
         for (setting, count) in [

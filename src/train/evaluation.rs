@@ -18,12 +18,22 @@ pub fn evaluate<L: Into<Loss>>(
     dataset: &dyn Dataset,
     mut loss: impl FnMut(&Batch) -> Result<L>,
 ) -> Result<(f64, Metrics)> {
+    evaluate_weighted(world, config, dataset, |batch| {
+        Ok((loss(batch)?.into(), batch.count_targets()))
+    })
+}
+
+/// [`evaluate`] for a `loss` that also gives the number of targets that it is the mean of.
+pub fn evaluate_weighted(
+    world: &World,
+    config: &TrainConfig,
+    dataset: &dyn Dataset,
+    mut loss: impl FnMut(&Batch) -> Result<(Loss, usize)>,
+) -> Result<(f64, Metrics)> {
     config.check(world.replicas())?;
     let items = dataset.len();
     // An evaluation takes no more rows at a time than training, so it needs no more memory.
-    let rows = config
-        .batch_size
-        .div_ceil(world.replicas() * config.micro_batches);
+    let rows = config.micro_batch_rows(world.replicas());
     let rounds = items.div_ceil(rows * world.replicas());
     let start_of = |round: usize| (round * world.replicas() + world.replica()) * rows;
     // Sharded weights need every replica in every round, so one that has no batch repeats the last item.
@@ -47,12 +57,9 @@ pub fn evaluate<L: Into<Loss>>(
                 loader
                     .next_batch()?
                     .place(world.device(), config.seed, round, world.replica())?;
-            let weight = if start_of(round) < items {
-                batch.count_targets()
-            } else {
-                0
-            };
-            let numbers = no_grad(|| loss(&batch)?.into().numbers())?;
+            let (loss, count) = no_grad(|| loss(&batch))?;
+            let weight = if start_of(round) < items { count } else { 0 };
+            let numbers = loss.numbers()?;
             total = Some(numbers.times(weight as f64)?.add_to(total.take())?);
             targets += weight;
         }

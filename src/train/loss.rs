@@ -24,7 +24,21 @@ const RESERVED_NAMES: [&str; 8] = [
 #[derive(Clone, Debug)]
 pub struct Loss {
     pub(super) value: Tensor,
-    metrics: BTreeMap<&'static str, Tensor>,
+    metrics: BTreeMap<&'static str, Metric>,
+}
+
+#[derive(Clone, Debug)]
+struct Metric {
+    values: Tensor,
+    denominator: Option<Tensor>,
+}
+
+/// A metric's entry in [`Numbers`].
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct MetricName {
+    name: &'static str,
+    /// A ratio takes two values: its numerator, and then its denominator.
+    is_ratio: bool,
 }
 
 impl From<Tensor> for Loss {
@@ -38,25 +52,53 @@ impl From<Tensor> for Loss {
 
 impl Loss {
     /// Adds a metric, which is the mean of `values`. It is averaged over batches as the loss is.
+    /// One whose name has a `/` goes to the files, and not to the terminal.
     #[must_use]
     pub fn metric(mut self, name: &'static str, values: Tensor) -> Self {
-        self.metrics.insert(name, values);
+        let metric = Metric {
+            values,
+            denominator: None,
+        };
+        self.metrics.insert(name, metric);
         self
+    }
+
+    /// Adds a metric that only some rows have, such as the mean score of the good answers. The means
+    /// of `values` and of `denominator` are each averaged over batches, and then divided. A report
+    /// leaves the metric out if its denominator is 0.
+    #[must_use]
+    pub fn ratio(mut self, name: &'static str, values: Tensor, denominator: Tensor) -> Self {
+        let metric = Metric {
+            values,
+            denominator: Some(denominator),
+        };
+        self.metrics.insert(name, metric);
+        self
+    }
+
+    /// The mean loss.
+    pub fn value(&self) -> &Tensor {
+        &self.value
     }
 
     /// The loss and then each metric, as one f32 vector outside any graph.
     pub(super) fn numbers(&self) -> Result<Numbers> {
         let mut values = vec![scalar_loss(&self.value.detach())?.reshape(())?];
-        for (name, metric) in &self.metrics {
-            if RESERVED_NAMES.contains(name) {
+        let mut names = Vec::new();
+        for (&name, metric) in &self.metrics {
+            if RESERVED_NAMES.contains(&name) {
                 bail!(
                     "a metric is named {name:?}, as a number of the trainer's own is; give it another name"
                 );
             }
-            values.push(metric.detach().to_dtype(DType::F32)?.mean_all()?);
+            for tensor in std::iter::once(&metric.values).chain(&metric.denominator) {
+                values.push(tensor.detach().to_dtype(DType::F32)?.mean_all()?);
+            }
+            let is_ratio = metric.denominator.is_some();
+            names.push(MetricName { name, is_ratio });
         }
         Ok(Numbers {
-            names: self.metrics.keys().copied().collect(),
+            names,
             values: Tensor::stack(&values, 0)?,
         })
     }
@@ -65,7 +107,7 @@ impl Loss {
 /// A loss and its metrics, which stay on the device until they are read.
 pub struct Numbers {
     /// The names of the metrics, which follow the loss in `values`.
-    pub names: Vec<&'static str>,
+    pub names: Vec<MetricName>,
     pub values: Tensor,
 }
 
@@ -88,8 +130,8 @@ impl Numbers {
             if total.names != self.names {
                 bail!(
                     "one batch has the metrics {:?} and another {:?}; give all the same",
-                    total.names,
-                    self.names
+                    Vec::from_iter(total.names.iter().map(|metric| metric.name)),
+                    Vec::from_iter(self.names.iter().map(|metric| metric.name))
                 );
             }
             values = (total.values + values)?;
@@ -114,12 +156,22 @@ impl Numbers {
     /// Waits for the device, and returns the loss and the metrics.
     pub fn read(&self) -> Result<(f64, Metrics)> {
         let values = self.values.to_dtype(DType::F64)?.to_vec1()?;
-        Ok(split_numbers(&self.names, &values))
+        Ok(take_numbers(&self.names, &mut &values[..]))
     }
 }
 
-/// The loss and the metrics, from the values of [`Numbers`] with these `names`.
-pub fn split_numbers(names: &[&'static str], values: &[f64]) -> (f64, Metrics) {
-    let metrics = names.iter().copied().zip(values[1..].iter().copied());
-    (values[0], metrics.collect())
+/// Takes the loss and the metrics off the start of `values`, which are those of [`Numbers`] with
+/// these `names`.
+pub fn take_numbers(names: &[MetricName], values: &mut &[f64]) -> (f64, Metrics) {
+    let mut take = || values.split_off_first().copied().unwrap_or(f64::NAN);
+    let loss = take();
+    let mut metrics = Metrics::new();
+    for metric in names {
+        let value = take();
+        let denominator = if metric.is_ratio { take() } else { 1.0 };
+        if denominator != 0.0 {
+            metrics.insert(metric.name, value / denominator);
+        }
+    }
+    (loss, metrics)
 }

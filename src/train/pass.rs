@@ -19,6 +19,7 @@ pub type ForwardBackward<'a> =
 
 /// A replica's rows of a step, with the factor on each micro-batch's loss by which every target
 /// counts alike, whichever micro-batch and replica has it.
+#[derive(Clone)]
 pub struct WeightedBatch {
     pub batch: Batch,
     weights: Vec<f64>,

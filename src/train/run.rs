@@ -10,7 +10,8 @@ use super::pass::{ForwardBackward, WeightedBatch, as_trial};
 use super::replay::Replayer;
 use super::report::{Evaluation, Event, Reporter, Step};
 use super::update::{QueuedReadings, Readings, update_weights};
-use crate::amp::Stalled;
+use crate::amp::{Precision, Stalled};
+use crate::data::Batch;
 use crate::data::loader::Loader;
 use crate::distributed::World;
 use crate::error;
@@ -24,13 +25,16 @@ pub type Evaluate<'a> = Box<dyn FnMut(&TrainConfig) -> Result<(f64, Metrics)> + 
 
 pub type Callback<'a> = Box<dyn FnMut(Event) -> Result<ControlFlow<()>> + 'a>;
 
+/// Turns a loaded batch into the one that a step takes. If it fails, it does so on all ranks.
+pub type Prepare<'a> = &'a dyn Fn(&Batch) -> Result<Batch>;
+
 /// Why a run that has not failed has ended.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Ending {
     ReachedLastStep,
     /// A callback has ended it for good.
     EndedByCallback,
-    /// Some rank was asked to stop, or could not write its report.
+    /// Some rank was asked to stop, or has a deferred failure.
     Interrupted,
 }
 
@@ -43,6 +47,7 @@ pub struct Run<'a, 'p> {
     pub reporter: Option<Reporter<'a>>,
     pub evaluate: Option<Evaluate<'p>>,
     pub callbacks: Vec<Callback<'p>>,
+    pub prepare: Option<Prepare<'a>>,
     pub replayer: Replayer<'a>,
     /// The number of items in an epoch.
     pub items: usize,
@@ -63,8 +68,10 @@ pub struct Progress {
     last_loss: f64,
     /// Whether an optimizer step has failed midway, and may have updated only some weights.
     is_half_updated: bool,
-    /// A failure to write a report. It ends the run once all ranks have saved.
-    report_failure: Option<Error>,
+    /// A failure to write a report or to prepare a batch. It ends the run once all ranks have saved.
+    deferred_failure: Option<Error>,
+    /// The latest batch, in a run that prepares its batches.
+    last_prepared: Option<WeightedBatch>,
     is_ended_by_callback: bool,
     /// Whether the user has been told that saves are being left out.
     has_warned: bool,
@@ -79,7 +86,8 @@ impl Progress {
             health: Health::new(config.max_loss),
             last_loss: 0.0,
             is_half_updated: false,
-            report_failure: None,
+            deferred_failure: None,
+            last_prepared: None,
             is_ended_by_callback: false,
             has_warned: false,
         }
@@ -96,9 +104,7 @@ impl Run<'_, '_> {
     ) -> Result<Ending> {
         let outcome = self.make_steps(last_step, loader, pass).and_then(|ending| {
             self.catch_up()?;
-            // One more pass shows whether the last step has ruined the weights.
-            let batch = self.next_batch(loader)?;
-            Ok((ending, self.trial_loss(&batch, pass)?))
+            Ok((ending, self.final_loss(loader, pass)?))
         });
         match outcome {
             Ok((ending, loss)) => self.finish(Ok(ending), loss),
@@ -121,7 +127,9 @@ impl Run<'_, '_> {
         // A callback sees the weights of its step, and may end the run there.
         let reports_at_once = self.world.device().is_cpu() || !self.callbacks.is_empty();
         while self.progress.done < last_step {
-            let batch = self.next_batch(loader)?;
+            let Some(batch) = self.next_batch(loader)? else {
+                return Ok(Ending::Interrupted);
+            };
             self.save_if_due(&batch, pass)?;
             let readings = self.queue_step(&batch, pass, loader)?.send_to_host()?;
             let latest = (self.progress.done, readings);
@@ -136,7 +144,7 @@ impl Run<'_, '_> {
             // With nowhere to save, stopping would only lose the run.
             let is_asked_to_stop =
                 self.checkpoints.is_some() && self.config.stop_request.is_requested();
-            let must_stop = is_asked_to_stop || self.progress.report_failure.is_some();
+            let must_stop = is_asked_to_stop || self.progress.deferred_failure.is_some();
             if self.world.any(must_stop)? {
                 return Ok(Ending::Interrupted);
             }
@@ -147,12 +155,37 @@ impl Run<'_, '_> {
         Ok(Ending::ReachedLastStep)
     }
 
-    fn next_batch(&self, loader: &mut Loader) -> Result<WeightedBatch> {
+    /// Returns `None` if the batch could not be prepared.
+    fn next_batch(&mut self, loader: &mut Loader) -> Result<Option<WeightedBatch>> {
+        let loaded = loader.next_batch()?;
+        let Some(prepare) = self.prepare else {
+            return self.place(loaded).map(Some);
+        };
+        self.progress.last_prepared = match prepare(&loaded) {
+            Ok(prepared) => Some(self.place(prepared)?),
+            Err(error) => {
+                self.progress.deferred_failure = Some(error);
+                return Ok(None);
+            }
+        };
+        Ok(self.progress.last_prepared.clone())
+    }
+
+    fn place(&self, batch: Batch) -> Result<WeightedBatch> {
         let world = self.world;
         let step = self.progress.done + 1;
-        let loaded = loader.next_batch()?;
-        let batch = loaded.place(world.device(), self.config.seed, step, world.replica())?;
+        let batch = batch.place(world.device(), self.config.seed, step, world.replica())?;
         WeightedBatch::new(world, batch, self.config.micro_batches)
+    }
+
+    /// One more pass shows whether the last step has ruined the weights. Preparing a batch for it
+    /// could take as long as a step, so a prepared batch is used again.
+    fn final_loss(&self, loader: &mut Loader, pass: ForwardBackward) -> Result<f64> {
+        match (self.prepare, &self.progress.last_prepared) {
+            (None, _) => self.trial_loss(&self.place(loader.next_batch()?)?, pass),
+            (Some(_), Some(batch)) => self.trial_loss(batch, pass),
+            (Some(_), None) => Ok(self.progress.last_loss),
+        }
     }
 
     /// A batch's loss, from a pass that changes nothing.
@@ -261,10 +294,10 @@ impl Run<'_, '_> {
     /// Tells the reporter and the callbacks. A failure to report is kept for later, since the ranks
     /// must stop together.
     fn announce(&mut self, event: Event) -> Result<()> {
-        if self.progress.report_failure.is_none()
+        if self.progress.deferred_failure.is_none()
             && let Some(reporter) = &mut self.reporter
         {
-            self.progress.report_failure = reporter.report(event).err();
+            self.progress.deferred_failure = reporter.report(event).err();
         }
         for callback in &mut self.callbacks {
             self.progress.is_ended_by_callback |= callback(event)?.is_break();
@@ -322,10 +355,13 @@ impl Run<'_, '_> {
             }
         }
         if let Some(divergence) = divergence {
-            let advice = match &mut self.checkpoints {
+            let mut advice = match &mut self.checkpoints {
                 Some(checkpoints) => checkpoints.advice()?,
                 None => format!("Lower {}", self.config.name("lr")),
             };
+            if self.state.vars.precision() == Precision::F16 {
+                advice += ". Many models' activations overflow f16; if this one's do, train in bf16 or f32";
+            }
             // The curve shows where the run went wrong. A failure to draw it matters less.
             self.finish_report().ok();
             bail!(
@@ -339,7 +375,7 @@ impl Run<'_, '_> {
         if let Err(error) = self.finish_report() {
             error::report("warning", error);
         }
-        if let Some(error) = self.progress.report_failure.take() {
+        if let Some(error) = self.progress.deferred_failure.take() {
             outcome = Err(error);
         }
         let done = self.progress.done;

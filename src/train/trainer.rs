@@ -8,7 +8,7 @@ use super::pass::{ForwardBackward, LossPass};
 use super::plan::Plan;
 use super::replay::Replayer;
 use super::report::{Event, Reporter};
-use super::run::{Callback, Ending, Evaluate, Progress, Run};
+use super::run::{Callback, Ending, Evaluate, Prepare, Progress, Run};
 use crate::amp::{LossScaler, MixedVarMap};
 use crate::checkpoint::Stateful;
 use crate::data::Fingerprint;
@@ -48,14 +48,14 @@ type OnStart<'a> = Box<dyn FnOnce(&Plan, usize) -> Result<()> + 'a>;
 /// ```
 #[must_use]
 pub struct Trainer<'a> {
-    world: &'a World,
+    pub(super) world: &'a World,
     vars: MixedVarMap,
-    config: TrainConfig,
-    lora: Option<Lora>,
+    pub(super) config: TrainConfig,
+    pub(super) lora: Option<Lora>,
     build_optimizers: Option<BuildOptimizers<'a>>,
     own_parts: Vec<(String, &'a mut dyn Stateful)>,
     fingerprint: Fingerprint,
-    evaluate: Option<Evaluate<'a>>,
+    pub(super) evaluate: Option<Evaluate<'a>>,
     callbacks: Vec<Callback<'a>>,
     on_start: Vec<OnStart<'a>>,
 }
@@ -174,7 +174,12 @@ impl<'a> Trainer<'a> {
         loss: impl Fn(&Batch) -> Result<L> + Sync,
     ) -> Result<Outcome> {
         let captures = self.config.capture.unwrap_or(self.callbacks.is_empty());
-        self.fit_loss(dataset, &mut |batch| Ok(loss(batch)?.into()), captures)
+        self.fit_loss(
+            dataset,
+            None,
+            &mut |batch| Ok(loss(batch)?.into()),
+            captures,
+        )
     }
 
     /// [`fit`](Self::fit) for a loss that has state of its own, or is not `Sync`, as a `Sequential`
@@ -187,12 +192,18 @@ impl<'a> Trainer<'a> {
         mut loss: impl FnMut(&Batch) -> Result<L>,
     ) -> Result<Outcome> {
         let captures = self.config.capture.unwrap_or(false);
-        self.fit_loss(dataset, &mut |batch| Ok(loss(batch)?.into()), captures)
+        self.fit_loss(
+            dataset,
+            None,
+            &mut |batch| Ok(loss(batch)?.into()),
+            captures,
+        )
     }
 
-    fn fit_loss(
+    pub(super) fn fit_loss(
         self,
         dataset: &dyn Dataset,
+        prepare: Option<Prepare>,
         loss_of: &mut dyn FnMut(&Batch) -> Result<Loss>,
         captures: bool,
     ) -> Result<Outcome> {
@@ -211,6 +222,7 @@ impl<'a> Trainer<'a> {
         };
         self.run(
             dataset,
+            prepare,
             &mut |input, scaler| pass.run(input, scaler),
             captures,
         )
@@ -231,12 +243,13 @@ impl<'a> Trainer<'a> {
             Ok((loss.into().numbers()?, grads))
         };
         let captures = false;
-        self.run(dataset, own_pass, captures)
+        self.run(dataset, None, own_pass, captures)
     }
 
     fn run(
         mut self,
         dataset: &dyn Dataset,
+        prepare: Option<Prepare>,
         pass: ForwardBackward,
         captures: bool,
     ) -> Result<Outcome> {
@@ -324,6 +337,7 @@ impl<'a> Trainer<'a> {
             reporter,
             evaluate: self.evaluate,
             callbacks: self.callbacks,
+            prepare,
             replayer: Replayer::new(config, captures),
             items,
             resumed_steps: done,

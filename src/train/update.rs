@@ -1,7 +1,7 @@
 //! Updates the weights, and gathers the step's numbers without waiting for the device.
 
 use super::checkpoints::State;
-use super::loss::{Metrics, Numbers, split_numbers};
+use super::loss::{MetricName, Metrics, Numbers, take_numbers};
 use crate::amp::ScalerStatus;
 use crate::kernels::layout::copies::copy_to;
 use crate::kernels::runtime::capture::is_capturing;
@@ -15,7 +15,7 @@ use candle_core::{DType, Result, Tensor};
 #[derive(Clone)]
 pub struct Readings {
     /// The names of the loss's metrics.
-    pub names: Vec<&'static str>,
+    pub names: Vec<MetricName>,
     /// In f64: the first schedule's count before the step, the loss and its metrics, the scaler's
     /// state, and each optimizer's gradient norm.
     pub values: Tensor,
@@ -23,7 +23,7 @@ pub struct Readings {
 
 /// A step's [`Readings`] on their way to the host.
 pub struct QueuedReadings {
-    names: Vec<&'static str>,
+    names: Vec<MetricName>,
     values: Readback,
 }
 
@@ -88,9 +88,9 @@ impl QueuedReadings {
     pub fn wait(self, state: &State) -> Result<StepNumbers> {
         let values = self.values.wait()?;
         let schedule_count = values[0] as u64;
-        let (numbers, rest) = values[1..].split_at(1 + self.names.len());
+        let mut rest = &values[1..];
+        let (loss, metrics) = take_numbers(&self.names, &mut rest);
         let (scaler_state, norms) = rest.split_at(state.scaler.state().elem_count());
-        let (loss, metrics) = split_numbers(&self.names, numbers);
         let first_optimizer = state.optimizers[0].core();
         Ok(StepNumbers {
             loss,

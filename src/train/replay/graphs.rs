@@ -7,6 +7,7 @@ use crate::kernels::runtime::device::copy_of;
 use crate::multi_tensor::l2norm;
 use crate::state::access::Storages;
 use crate::train::checkpoints::State;
+use crate::train::loss::MetricName;
 use crate::train::pass::{ForwardBackward, WeightedBatch, as_trial};
 use crate::train::update::{Readings, update_weights};
 use candle_core::{Result, Tensor, bail};
@@ -57,7 +58,7 @@ impl BatchGraph {
 /// A whole step: the pass and the update.
 pub struct StepGraph {
     pub graph: BatchGraph,
-    metric_names: Vec<&'static str>,
+    metric_names: Vec<MetricName>,
     /// The storages of the weights, which a step claims so that no save reads them meanwhile.
     storages: Storages,
 }

@@ -248,6 +248,10 @@ impl<'a> Reporter<'a> {
 fn describe(metrics: &Metrics) -> String {
     let mut text = String::new();
     for (&name, number) in metrics {
+        // A metric of a group, such as each expert's load, is only for the files.
+        if name.contains('/') {
+            continue;
+        }
         if name == "accuracy" {
             text += &format!(", {name} {:.2}%", 100.0 * number);
         } else {

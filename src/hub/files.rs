@@ -11,6 +11,17 @@ pub const TOKENIZER: &str = "tokenizer.json";
 pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub const TEMPLATE: &str = "chat_template.jinja";
 pub const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
+/// An older multimodal folder has its chat template in this file of its processor.
+pub const PROCESSOR_TEMPLATE: &str = "chat_template.json";
+
+/// The key under which a multimodal model's config has the settings of its text model.
+pub const TEXT_CONFIG: &str = "text_config";
+
+/// The part of a `config.json` that describes the text model.
+pub fn text_settings(config: &Value) -> &Value {
+    let nested = config.get(TEXT_CONFIG);
+    nested.filter(|nested| nested.is_object()).unwrap_or(config)
+}
 
 #[derive(Clone)]
 pub struct Files {

@@ -2,15 +2,25 @@
 
 use super::chat::ChatTemplate;
 use super::files::{
-    CONFIG, Files, GENERATION_CONFIG, TEMPLATE, TOKENIZER, TOKENIZER_CONFIG, TOOL_TEMPLATE,
+    CONFIG, Files, GENERATION_CONFIG, PROCESSOR_TEMPLATE, TEMPLATE, TEXT_CONFIG, TOKENIZER,
+    TOKENIZER_CONFIG, TOOL_TEMPLATE, text_settings,
 };
+use super::message_of;
 use super::tokenizer::{Settings, Tokenizer};
+use crate::models::SamplingConfig;
 use candle_core::{Error, Result, bail};
 use serde_json::{Value, json};
 use std::path::Path;
 
 /// Mistral's own tools read these in the place of the tokenizer and the template.
 const MISTRAL_FILES: [&str; 2] = ["tekken.json", "tokenizer.model.v3"];
+
+/// The settings of a multimodal model's processor. They are only handed on.
+const PROCESSOR_FILES: [&str; 3] = [
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+];
 
 /// The class under which transformers 4 and 5 both do what `tokenizer.json` says.
 const PLAIN_CLASS: &str = "PreTrainedTokenizerFast";
@@ -37,7 +47,14 @@ pub struct ModelFiles {
 
 impl ModelFiles {
     /// The files that are read beside `config.json` and [the tokenizer's](Tokenizer::FILES).
-    pub const OTHER_FILES: &[&str] = &[GENERATION_CONFIG, MISTRAL_FILES[0], MISTRAL_FILES[1]];
+    pub const OTHER_FILES: &[&str] = &[
+        GENERATION_CONFIG,
+        MISTRAL_FILES[0],
+        MISTRAL_FILES[1],
+        PROCESSOR_FILES[0],
+        PROCESSOR_FILES[1],
+        PROCESSOR_FILES[2],
+    ];
 
     /// Reads a model's folder.
     pub fn from_folder(folder: impl AsRef<Path>) -> Result<Self> {
@@ -76,6 +93,12 @@ impl ModelFiles {
         self.object(CONFIG)
     }
 
+    /// The part of that [`config`](Self::config) which describes the text model. It is all of it,
+    /// unless the model is multimodal.
+    pub fn text_config(&self) -> Result<Value> {
+        Ok(text_settings(&self.config()?).clone())
+    }
+
     /// The contents of `generation_config.json`, or the special tokens of a model without one.
     pub fn generation_config(&self) -> Result<Value> {
         if self.files.has(GENERATION_CONFIG) {
@@ -84,11 +107,39 @@ impl ModelFiles {
         let config = self.config()?;
         let mut settings = json!({});
         for key in ["bos_token_id", "eos_token_id", "pad_token_id"] {
-            if !config[key].is_null() {
-                settings[key] = config[key].clone();
+            let values = [&config[key], &text_settings(&config)[key]];
+            if let Some(value) = values.into_iter().find(|value| !value.is_null()) {
+                settings[key] = value.clone();
             }
         }
         Ok(settings)
+    }
+
+    /// The way in which transformers samples from the model by default.
+    pub fn sampling(&self, max_new_tokens: usize) -> Result<SamplingConfig> {
+        const DEFAULT_TOP_K: f64 = 50.0;
+        let settings = self.generation_config()?;
+        let number = |key: &str, default: f64| settings[key].as_f64().unwrap_or(default);
+        let samples = settings["do_sample"] == true;
+        let top_k = number("top_k", DEFAULT_TOP_K) as usize;
+        // In transformers, a `top_p` of 0 keeps the likeliest token.
+        let top_p = number("top_p", 1.0).max(1e-6);
+        let config = SamplingConfig::new(max_new_tokens)
+            .temperature(if samples {
+                number("temperature", 1.0)
+            } else {
+                0.0
+            })
+            .top_k((top_k > 0).then_some(top_k))
+            .top_p(top_p)
+            .min_p(number("min_p", 0.0))
+            .repetition_penalty(number("repetition_penalty", 1.0))
+            .stop_tokens(self.stop_tokens()?);
+        config.check().map_err(|cause| {
+            let cause = format!("{GENERATION_CONFIG} does not fit: {}", message_of(cause));
+            unusable(&self.files.folder, cause.into())
+        })?;
+        Ok(config)
     }
 
     /// The tokenizer, with any new tokens.
@@ -123,9 +174,9 @@ impl ModelFiles {
         let has_tokenizer = [TOKENIZER, "vocab.json", "tokenizer.model"].map(|name| own.has(name));
         self.change(|files| {
             if has_tokenizer.contains(&true) {
-                files
-                    .contents
-                    .retain(|name, _| [CONFIG, GENERATION_CONFIG].contains(name));
+                files.contents.retain(|name, _| {
+                    [CONFIG, GENERATION_CONFIG].contains(name) || PROCESSOR_FILES.contains(name)
+                });
             }
             files.contents.extend(own.contents);
             Ok(())
@@ -140,9 +191,9 @@ impl ModelFiles {
             config["chat_template"] = source.into();
             files.set_object(TOKENIZER_CONFIG, &config);
             files.contents.insert(TEMPLATE, source.into());
-            files
-                .contents
-                .retain(|name, _| *name != TOOL_TEMPLATE && !MISTRAL_FILES.contains(name));
+            files.contents.retain(|name, _| {
+                ![TOOL_TEMPLATE, PROCESSOR_TEMPLATE].contains(name) && !MISTRAL_FILES.contains(name)
+            });
             Ok(())
         })
     }
@@ -190,7 +241,14 @@ impl ModelFiles {
         }
         self.change(|files| {
             let mut config = files.object(CONFIG)?;
-            config["vocab_size"] = tokens.iter().max().map(|last| last + 1).into();
+            let size = tokens.iter().max().map(|last| last + 1).into();
+            match config
+                .get_mut(TEXT_CONFIG)
+                .filter(|nested| nested.is_object())
+            {
+                Some(nested) => nested["vocab_size"] = size,
+                None => config["vocab_size"] = size,
+            }
             files.set_object(CONFIG, &config);
             Ok(())
         })

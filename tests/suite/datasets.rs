@@ -192,7 +192,7 @@ fn all_bad_rows_are_reported_together_or_skipped() -> Result<()> {
             "rows 2-3, 6 of",
             "the columns `question`, `answer`, and a row needs `messages`; `conversations`",
             "row 4 of",
-            "preference training",
+            "pairs for `dpo`",
             "a `label`",
             "`weight`",
             "`images`",

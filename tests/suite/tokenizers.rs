@@ -182,7 +182,7 @@ fn a_file_of_chats_is_read_as_it_is_saved_and_a_bad_line_is_named() -> Result<()
         (beside(&with_system, "other"), "both `system` and"),
         (
             chat("assistant", r#"[{"type": "image"}]"#),
-            "one part of text",
+            "only text can be learned",
         ),
         (short[..30].into(), "EOF"),
         (format!("[{short}]"), "no JSON object"),

@@ -20,6 +20,9 @@ const ROLES: [&str; 8] = [
     "environment",
 ];
 
+/// The type of a part of a message that is no text has one of these words, as `image_url` does.
+const MEDIA: [&str; 3] = ["image", "audio", "video"];
+
 /// The fields by which various tools say whether a message is learned, each with the value that
 /// means that it is.
 const LOSS_SWITCHES: [(&str, bool); 5] = [
@@ -188,6 +191,14 @@ fn normalized(message: &Value) -> Result<Value> {
 fn text_of(message: &Value) -> Result<Value> {
     let content = field(message, "content");
     let kind = content.kind();
+    for part in items(&content) {
+        let part_type = field(&part, "type").to_string();
+        if let Some(medium) = MEDIA.iter().find(|medium| part_type.contains(*medium)) {
+            bail!(
+                "has a part of the type {medium}, and only text can be learned; remove such rows"
+            );
+        }
+    }
     // Several parts are not accepted, since templates differ in how they join them.
     if let [part] = &items(&content)[..]
         && field(part, "type").as_str() == Some("text")

@@ -103,8 +103,11 @@ impl ChatTemplate {
 
     /// The tokens of a chat, followed by those that open the assistant's next message.
     pub fn prompt(&self, chat: &str) -> Result<Vec<u32>> {
-        let chat = Conversation::parse(chat)?;
-        let (chat, _) = spelling::spell(&self.renderer, self.reasoning_place, &chat)?;
+        self.encode_prompt(&Conversation::parse(chat)?)
+    }
+
+    pub(super) fn encode_prompt(&self, chat: &Conversation) -> Result<Vec<u32>> {
+        let (chat, _) = spelling::spell(&self.renderer, self.reasoning_place, chat)?;
         let text = self.renderer.render_prompt(&chat, &chat.messages)?;
         self.tokenizer.encode(&text)
     }

@@ -29,6 +29,10 @@ impl Renderer {
         if sources.is_empty() {
             sources = templates_in_config(&settings.config["chat_template"]);
         }
+        if sources.is_empty() {
+            sources =
+                templates_in_config(&files.object(files::PROCESSOR_TEMPLATE)?["chat_template"]);
+        }
         if !sources.iter().any(|(name, _)| name == DEFAULT_TEMPLATE) {
             return Ok(None);
         }

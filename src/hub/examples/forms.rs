@@ -49,7 +49,7 @@ pub fn example_of(row: &Value) -> Result<Example> {
         Example::Chat(share_gpt(row)?)
     } else if has("chosen") && has("rejected") {
         bail!(
-            "it has `chosen` and `rejected`, which are pairs for preference training; to learn the \
+            "it has `chosen` and `rejected`, which are pairs for `dpo` or a reward model; to learn the \
              chosen answers, make them the `completion` of a `prompt`, and remove the two"
         );
     } else if has("instruction") && has("output") {
@@ -69,7 +69,7 @@ pub fn example_of(row: &Value) -> Result<Example> {
 }
 
 /// Refuses the columns that would make another tool learn something else from the row.
-fn check_other_columns(row: &Value) -> Result<()> {
+pub fn check_other_columns(row: &Value) -> Result<()> {
     let filled = |column: &str| present(row, column).filter(|value| value.len() != Some(0));
     if let Some(column) = MEDIA_COLUMNS.iter().find(|column| filled(column).is_some()) {
         bail!("it has `{column}`, and only text can be learned; remove such rows");
@@ -77,8 +77,8 @@ fn check_other_columns(row: &Value) -> Result<()> {
     let spelled = |column: &str| Some(filled(column)?.to_string().to_lowercase());
     if spelled("label").is_some_and(|label| ["true", "false", "0", "1"].contains(&label.as_str())) {
         bail!(
-            "it has a `label`, which rates its answer as good or bad; keep only the good rows, and \
-             remove that column"
+            "it has a `label`, which rates its answer as good or bad; train with `kto`, or keep only \
+             the good rows and remove that column"
         );
     }
     let is_weighed = spelled("weight").is_some_and(|weight| weight.parse() != Ok(1.0));
@@ -100,7 +100,7 @@ fn list(row: &Value, column: &str) -> Result<Vec<Value>> {
 }
 
 /// A number counts as its digits, which is what the same row has in a table.
-fn text(row: &Value, column: &str) -> Result<String> {
+pub fn text(row: &Value, column: &str) -> Result<String> {
     let Some(value) = present(row, column) else {
         return Ok(String::new());
     };
@@ -188,7 +188,7 @@ fn answer_text(row: &Value, column: &str) -> Result<String> {
     Ok(answer)
 }
 
-fn completion(row: &Value) -> Result<Example> {
+pub fn completion(row: &Value) -> Result<Example> {
     let prompt = messages_in(row, "prompt");
     let completion = messages_in(row, "completion");
     if prompt.is_none() && completion.is_none() {
@@ -210,7 +210,7 @@ fn completion(row: &Value) -> Result<Example> {
 }
 
 /// The column's messages, or `None` if it is a plain text. In a table they are a text of JSON.
-fn messages_in(row: &Value, column: &str) -> Option<Vec<Value>> {
+pub fn messages_in(row: &Value, column: &str) -> Option<Vec<Value>> {
     let messages = list(row, column).ok()?;
     present(messages.first()?, "role")?;
     Some(messages)

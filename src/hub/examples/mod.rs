@@ -4,6 +4,8 @@ mod folder;
 mod forms;
 #[cfg(feature = "parquet")]
 mod parquet;
+mod post_training;
+mod post_training_forms;
 mod report;
 mod rows;
 mod texts;
@@ -97,6 +99,9 @@ enum Kind {
     Prose,
 }
 
+/// Tokenizes a row, and notes anything else that its form has.
+type Encode<'a, N> = &'a (dyn Fn(Row) -> Result<((Kind, Encoded), N)> + Sync);
+
 impl<'a> ExampleReader<'a> {
     /// A reader of documents of at most `context` tokens. Without a template, a chat is an error.
     pub fn new(
@@ -139,7 +144,18 @@ impl<'a> ExampleReader<'a> {
     /// Reads files, or folders of them: JSON lines, JSON arrays, CSV, TSV, Parquet and plain text.
     /// docs/datasets.md has the forms of a row. One error names all bad rows.
     pub fn read(&self, paths: &[impl AsRef<Path>]) -> Result<Examples> {
+        let (_, examples) = self.read_rows(paths, &|row| Ok((self.encode(row)?, ())))?;
+        Ok(examples)
+    }
+
+    /// Also returns what `encode` has noted of each row that is kept.
+    fn read_rows<N: Send>(
+        &self,
+        paths: &[impl AsRef<Path>],
+        encode: Encode<N>,
+    ) -> Result<(Vec<N>, Examples)> {
         let mut examples = Examples::default();
+        let mut notes = Vec::new();
         for file in Self::files_of(paths)? {
             let mut batch = Vec::new();
             let mut batch_bytes = 0;
@@ -148,15 +164,20 @@ impl<'a> ExampleReader<'a> {
                 batch.push((number, row));
                 if batch_bytes >= BATCH_BYTES {
                     batch_bytes = 0;
-                    self.add(&mut examples, &file, std::mem::take(&mut batch))?;
+                    notes.extend(self.add(
+                        &mut examples,
+                        &file,
+                        std::mem::take(&mut batch),
+                        encode,
+                    )?);
                 }
                 Ok(())
             };
             rows::read(&file, &mut take).map_err(|cause| cannot_read(&file, cause))?;
-            self.add(&mut examples, &file, batch)?;
+            notes.extend(self.add(&mut examples, &file, batch, encode)?);
         }
         self.check(&examples)?;
-        Ok(examples)
+        Ok((notes, examples))
     }
 
     /// Reads one plain text.
@@ -166,26 +187,46 @@ impl<'a> ExampleReader<'a> {
             &mut examples,
             Path::new("the text"),
             vec![(1, Row::Prose(text.into()))],
+            &|row| Ok((self.encode(row)?, ())),
         )?;
         self.check(&examples)?;
         Ok(examples)
     }
 
-    fn add(&self, examples: &mut Examples, file: &Path, batch: Vec<(usize, Row)>) -> Result<()> {
+    fn add<N: Send>(
+        &self,
+        examples: &mut Examples,
+        file: &Path,
+        batch: Vec<(usize, Row)>,
+        encode: Encode<N>,
+    ) -> Result<Vec<N>> {
+        let encode_and_check = |row| -> Result<_> {
+            let ((kind, encoded), note) = encode(row)?;
+            for document in &encoded.documents {
+                self.tokenizer.check_vocabulary(&document.tokens)?;
+            }
+            Ok((kind, encoded, note))
+        };
         let results: Vec<_> = batch
             .into_par_iter()
-            .map(|(number, row)| (number, row.checksum(), self.encode(row)))
+            .map(|(number, row)| (number, row.checksum(), encode_and_check(row)))
             .collect();
+        let mut notes = Vec::new();
         for (number, row_checksum, result) in results {
             let mut crc = crc32fast::Hasher::new_with_initial(examples.checksum);
             crc.update(&row_checksum.to_le_bytes());
             examples.checksum = crc.finalize();
             match result {
-                Ok((kind, encoded)) => self.add_row(examples, file, number, kind, encoded)?,
+                Ok((kind, encoded, note)) => {
+                    if !encoded.documents.is_empty() {
+                        notes.push(note);
+                    }
+                    self.add_row(examples, file, number, kind, encoded)?;
+                }
                 Err(cause) => examples.bad.push(file, number, message_of(cause)),
             }
         }
-        Ok(())
+        Ok(notes)
     }
 
     fn add_row(
@@ -239,21 +280,18 @@ impl<'a> ExampleReader<'a> {
     }
 
     fn encode(&self, row: Row) -> Result<(Kind, Encoded)> {
-        let (kind, encoded) = match row {
-            Row::Json(bytes) => {
-                self.encode_example(forms::example_of(&rows::parse_json(&bytes)?)?)?
-            }
-            Row::Cells(cells, _) => self.encode_example(forms::example_of(&cells)?)?,
-            Row::Prose(text) => {
-                let pieces = texts::encode_document(self.tokenizer, &text, self.prose_context)?;
-                (Kind::Prose, pieces)
-            }
-            Row::Bad(cause) => return Err(Error::Msg(cause)),
-        };
-        for document in &encoded.documents {
-            self.tokenizer.check_vocabulary(&document.tokens)?;
+        if let Row::Prose(text) = &row {
+            let pieces = texts::encode_document(self.tokenizer, text, self.prose_context)?;
+            return Ok((Kind::Prose, pieces));
         }
-        Ok((kind, encoded))
+        self.encode_example(forms::example_of(&row.into_columns()?)?)
+    }
+
+    fn template(&self) -> Result<&ChatTemplate> {
+        self.template.context(
+            "it is a chat, and the model has no chat template; use its instruction-tuned version, \
+             or set a `chat_template`",
+        )
     }
 
     fn encode_example(&self, example: Example) -> Result<(Kind, Encoded)> {
@@ -262,13 +300,7 @@ impl<'a> ExampleReader<'a> {
             cuts: self.long_rows == LongRows::Cut,
         };
         Ok(match example {
-            Example::Chat(chat) => {
-                let template = self.template.context(
-                    "it is a chat, and the model has no chat template; use its instruction-tuned \
-                     version, or set a `chat_template`",
-                )?;
-                (Kind::Chat, template.encode_chat(&chat, limit)?)
-            }
+            Example::Chat(chat) => (Kind::Chat, self.template()?.encode_chat(&chat, limit)?),
             Example::Completion { prompt, completion } => {
                 let encoded =
                     texts::encode_completion(self.tokenizer, &prompt, &completion, limit)?;

@@ -35,6 +35,15 @@ impl Row {
         }
     }
 
+    pub fn into_columns(self) -> Result<Value> {
+        match self {
+            Self::Json(bytes) => parse_json(&bytes),
+            Self::Cells(cells, _) => Ok(cells),
+            Self::Prose(_) => bail!("it is a plain text; give JSON lines, CSV or Parquet"),
+            Self::Bad(cause) => Err(Error::Msg(cause)),
+        }
+    }
+
     pub fn checksum(&self) -> u32 {
         match self {
             Self::Json(bytes) => crc32fast::hash(bytes),
@@ -253,7 +262,7 @@ fn with_plain_line_ends(text: &str) -> String {
 }
 
 /// Parses the bytes of a [`Row::Json`].
-pub fn parse_json(bytes: &[u8]) -> Result<Value> {
+fn parse_json(bytes: &[u8]) -> Result<Value> {
     let text = std::str::from_utf8(bytes).map_err(|_| Error::msg(NOT_UTF_8))?;
     serde_json::from_str(text).map_err(|cause| {
         let cause = cause.to_string().replace(" at line 1 column", " at column");

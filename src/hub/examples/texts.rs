@@ -28,6 +28,13 @@ pub fn encode_completion(
     Ok(encoded)
 }
 
+/// The tokens of a text that is to be continued.
+pub fn encode_prompt(tokenizer: &Tokenizer, prompt: &str, max_tokens: usize) -> Result<Vec<u32>> {
+    let spanned = tokenizer.encode_start(prompt, max_tokens)?;
+    let body = Vec::from_iter(spanned.iter().map(|token| token.id));
+    Ok([begin_tokens_for(tokenizer, &body), &body].concat())
+}
+
 /// A long text becomes several documents, so that every token is learned once.
 pub fn encode_document(tokenizer: &Tokenizer, text: &str, max_tokens: usize) -> Result<Encoded> {
     let mut tokens = tokenizer.encode(text)?;

@@ -24,6 +24,7 @@ pub struct Tokenizer {
     has_bos_from_config: bool,
     bos_token: Option<u32>,
     end_token: Option<u32>,
+    pad_token: Option<u32>,
     /// The model's number of tokens, if the folder has its config.
     vocabulary: Option<u64>,
 }
@@ -47,6 +48,7 @@ impl Tokenizer {
         "tokenizer.model",
         "chat_template.jinja",
         "additional_chat_templates/tool_use.jinja",
+        "chat_template.json",
     ];
 
     /// Reads the first of these that the folder has:
@@ -95,6 +97,11 @@ impl Tokenizer {
     /// The token that ends a document, if the folder names one.
     pub fn end_token(&self) -> Option<u32> {
         self.end_token
+    }
+
+    /// The token with which transformers pads a batch, if the folder names one.
+    pub fn pad_token(&self) -> Option<u32> {
+        self.pad_token
     }
 
     /// The text of one token, as the vocabulary spells it.
@@ -231,6 +238,7 @@ fn read(files: &Files) -> tokenizers::Result<Tokenizer> {
     let named = |key: &str| inner.token_to_id(&settings.named_token(key)?);
     let bos_token = named("bos_token");
     let end_token = named("eos_token");
+    let pad_token = named("pad_token");
     let mut begin_tokens = tokens_before_a_text(&inner)?;
     let class_adds_bos =
         !files.has(TOKENIZER) && matches!(settings.class, Class::Llama | Class::Gemma);
@@ -247,6 +255,7 @@ fn read(files: &Files) -> tokenizers::Result<Tokenizer> {
         has_bos_from_config,
         bos_token,
         end_token,
+        pad_token,
         vocabulary: settings.vocabulary,
     })
 }

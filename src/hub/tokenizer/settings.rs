@@ -1,6 +1,6 @@
 //! A tokenizer's settings beside its vocabulary: its class, and the tokens that are never split.
 
-use crate::hub::files::{CONFIG, Files, TOKENIZER, TOKENIZER_CONFIG};
+use crate::hub::files::{CONFIG, Files, TOKENIZER, TOKENIZER_CONFIG, text_settings};
 use serde_json::{Map, Value};
 use std::collections::BTreeMap;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
@@ -105,7 +105,7 @@ impl Settings {
         let mut settings = Self {
             config,
             class,
-            vocabulary: model_config["vocab_size"].as_u64(),
+            vocabulary: text_settings(&model_config)["vocab_size"].as_u64(),
             added_tokens: BTreeMap::new(),
         };
         settings.added_tokens = match listed_tokens {

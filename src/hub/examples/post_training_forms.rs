@@ -1,0 +1,180 @@
+//! Knows the forms of pairs, ratings and prompts by their columns.
+
+use super::forms::{Example, check_other_columns, completion, example_of, messages_in, text};
+use crate::hub::chat::conversation::{Conversation, has_role, message};
+use crate::hub::chat::values::{entries, present, with_field, without_fields};
+use candle_core::{Result, bail};
+use minijinja::Value;
+
+/// Columns in which other tools keep a pair's prompt. If one were passed over, the words with which
+/// both answers happen to begin would be taken for the prompt.
+const OTHER_PROMPT_COLUMNS: [&str; 6] = [
+    "conversations",
+    "input",
+    "instruction",
+    "messages",
+    "query",
+    "question",
+];
+
+/// What a model is to continue.
+pub enum Start {
+    Chat(Conversation),
+    /// A text that takes no template.
+    Text(String),
+}
+
+pub fn is_pair(row: &Value) -> bool {
+    present(row, "chosen").is_some() && present(row, "rejected").is_some()
+}
+
+/// The chosen and the rejected answer, each with the prompt.
+pub fn pair_of(row: &Value) -> Result<[Example; 2]> {
+    if !is_pair(row) {
+        return Err(missing(row, "`chosen` and `rejected`"));
+    }
+    check_other_columns(row)?;
+    if present(row, "margin").is_some() {
+        bail!(
+            "it has `margin`, which would change the loss in a way that is not supported; remove it"
+        );
+    }
+    let [prompt, chosen, rejected] = match (
+        messages_in(row, "chosen"),
+        messages_in(row, "rejected"),
+    ) {
+        (Some(chosen), Some(rejected)) => split_chats(row, chosen, rejected)?,
+        (None, None) => split_texts(row)?,
+        _ => bail!(
+            "one of `chosen` and `rejected` is a list of messages and the other is not; give both one form"
+        ),
+    };
+    let row = with_field(row, "prompt", prompt);
+    Ok([
+        completion(&with_field(&row, "completion", chosen))?,
+        completion(&with_field(&row, "completion", rejected))?,
+    ])
+}
+
+/// Returns the prompt and the two answers. The lists may be whole chats, which share their prompt.
+fn split_chats(row: &Value, chosen: Vec<Value>, rejected: Vec<Value>) -> Result<[Value; 3]> {
+    let same = chosen.iter().zip(&rejected).take_while(|(a, b)| a == b);
+    let shared = same.count().min(chosen.len() - 1).min(rejected.len() - 1);
+    let mut prompt = chosen[..shared].to_vec();
+    if !has_role(&chosen[shared], "assistant") || !has_role(&rejected[shared], "assistant") {
+        bail!(
+            "`chosen` and `rejected` differ in message {}, which is no answer; they must share their prompt",
+            shared + 1
+        );
+    }
+    match messages_in(row, "prompt") {
+        Some(given) if !prompt.starts_with(&given) => prompt = [given, prompt].concat(),
+        None if prompt.is_empty() => prompt.push(message("user", prompt_text(row)?)),
+        _ => {}
+    }
+    Ok([prompt, chosen[shared..].into(), rejected[shared..].into()].map(Value::from))
+}
+
+/// Returns the prompt and the two answers. Without a `prompt`, that is the start of both texts.
+fn split_texts(row: &Value) -> Result<[Value; 3]> {
+    let chosen = text(row, "chosen")?;
+    let rejected = text(row, "rejected")?;
+    for (column, answer) in [("chosen", &chosen), ("rejected", &rejected)] {
+        if answer.trim().is_empty() {
+            bail!("its `{column}` is empty; fill it in, or remove the row");
+        }
+    }
+    if let Some(prompt) = messages_in(row, "prompt") {
+        return Ok([prompt.into(), chosen.into(), rejected.into()]);
+    }
+    if present(row, "prompt").is_some() {
+        return Ok([prompt_text(row)?, chosen, rejected].map(Value::from));
+    }
+    if let Some(column) = OTHER_PROMPT_COLUMNS
+        .iter()
+        .find(|column| present(row, column).is_some())
+    {
+        bail!("it has `{column}` and no `prompt`; if that column is the prompt, rename it");
+    }
+    // Each answer keeps at least its last word.
+    let same = chosen
+        .trim_end()
+        .char_indices()
+        .zip(rejected.trim_end().chars());
+    let shared = same.take_while(|((_, a), b)| a == b);
+    let spaces = shared.filter(|(_, character)| character.is_whitespace());
+    let Some(((end, _), _)) = spaces.last().filter(|((end, _), _)| *end > 0) else {
+        bail!(
+            "it has no `prompt`, and `chosen` and `rejected` do not start with one; add that column"
+        );
+    };
+    Ok([&chosen[..end], &chosen[end..], &rejected[end..]].map(Value::from))
+}
+
+fn prompt_text(row: &Value) -> Result<String> {
+    let prompt = text(row, "prompt")?;
+    if prompt.trim().is_empty() {
+        bail!("its `prompt` is missing or empty; fill it in, or remove the row");
+    }
+    Ok(prompt)
+}
+
+/// An answer with its prompt, and whether it is a good one.
+pub fn rating_of(row: &Value) -> Result<(Example, bool)> {
+    const NEEDED: &str = "`prompt`, `completion` and `label`; or `chosen` and `rejected`";
+    let Some(label) = present(row, "label") else {
+        return Err(missing(row, NEEDED));
+    };
+    let is_good = match label.to_string().trim().to_lowercase().as_str() {
+        "true" | "1" | "1.0" => true,
+        "false" | "0" | "0.0" => false,
+        other => bail!(
+            "its `label` is {:.40}; it must be true or false, or 1 or 0",
+            format!("{other:?}")
+        ),
+    };
+    match example_of(&without_fields(row, &["label"]))? {
+        Example::Document(_) => Err(missing(row, NEEDED)),
+        example => Ok((example, is_good)),
+    }
+}
+
+/// What the row has to be continued, and the row as a reward is to see it.
+pub fn prompt_of(row: &Value) -> Result<(Start, Value)> {
+    check_other_columns(&without_fields(row, &["label", "labels"]))?;
+    if present(row, "prompt").is_some() {
+        let start = match messages_in(row, "prompt") {
+            Some(messages) => Start::Chat(Conversation::new(messages, usize::MAX, row)?),
+            None => Start::Text(prompt_text(row)?),
+        };
+        return Ok((start, row.clone()));
+    }
+    let has_chat =
+        ["messages", "conversations", "instruction"].map(|column| present(row, column).is_some());
+    if !has_chat.contains(&true) {
+        return Err(missing(row, "`prompt`, or a chat"));
+    }
+    // The answer is dropped, so an instruction needs none of its own.
+    let answered = with_field(&without_fields(row, &["label", "labels"]), "output", "-");
+    let Example::Chat(mut chat) = example_of(&answered)? else {
+        return Err(missing(row, "`prompt`, or a chat"));
+    };
+    while chat
+        .messages
+        .pop_if(|last| has_role(last, "assistant"))
+        .is_some()
+    {}
+    if chat.messages.is_empty() {
+        bail!("the chat has nothing to answer; it needs a message with the role \"user\"");
+    }
+    let row = with_field(row, "prompt", chat.messages.clone());
+    Ok((Start::Chat(chat), row))
+}
+
+fn missing(row: &Value, needed: &str) -> candle_core::Error {
+    let columns = entries(row).into_iter().map(|(key, _)| format!("`{key}`"));
+    let columns = Vec::from_iter(columns).join(", ");
+    candle_core::Error::Msg(format!(
+        "it has the columns [{columns:.400}], and a row needs {needed}"
+    ))
+}

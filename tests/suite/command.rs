@@ -59,7 +59,7 @@ pub fn failure(folder: &Path, line: &str) -> Result<String> {
     }
 }
 
-fn column(metrics: &Path, key: &str) -> Result<Vec<f64>> {
+pub fn column(metrics: &Path, key: &str) -> Result<Vec<f64>> {
     let number = |line: &str| {
         serde_json::from_str::<serde_json::Value>(line)?[key]
             .as_f64()

@@ -78,7 +78,11 @@ mod command;
 #[cfg(all(unix, not(feature = "cuda")))]
 mod command_endings;
 #[cfg(not(feature = "cuda"))]
+mod command_families;
+#[cfg(not(feature = "cuda"))]
 mod command_finetune;
+#[cfg(all(unix, not(feature = "cuda")))]
+mod command_post_training;
 #[cfg(not(feature = "cuda"))]
 mod command_recipes;
 #[cfg(not(feature = "cuda"))]
@@ -130,6 +134,8 @@ mod no_grad;
 mod no_retain_graph;
 mod noise;
 mod norms;
+mod objectives;
+mod objectives_against_trl;
 mod offload;
 mod optim_cases;
 mod optim_drop_in;
@@ -140,6 +146,7 @@ mod optim_resume;
 mod optim_trajectories;
 mod own_architecture;
 mod pipeline;
+mod post_training_data;
 mod profile;
 mod projected_attention;
 mod random_graphs;

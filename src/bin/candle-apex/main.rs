@@ -2,7 +2,9 @@
 
 mod common;
 mod finetune;
+mod generate;
 mod pipeline;
+mod post_training;
 mod settings;
 mod train;
 mod trl_names;
@@ -19,6 +21,11 @@ enum Subcommand {
     Train(train::Args),
     Pipeline(pipeline::Args),
     Finetune(Box<finetune::Args>),
+    Dpo(Box<post_training::DpoArgs>),
+    Kto(Box<post_training::KtoArgs>),
+    Reward(Box<post_training::RewardArgs>),
+    Grpo(Box<post_training::GrpoArgs>),
+    Generate(generate::Args),
     Vision(vision::Args),
     /// Prints what this machine has, runs kernels on each device, and says what to do about any
     /// problem.
@@ -34,6 +41,11 @@ fn main() -> Result<ExitCode> {
         Subcommand::Train(args) => train::main(args, settings),
         Subcommand::Pipeline(args) => pipeline::main(args, settings),
         Subcommand::Finetune(args) => finetune::main(*args, settings),
+        Subcommand::Dpo(args) => post_training::dpo(*args, settings),
+        Subcommand::Kto(args) => post_training::kto(*args, settings),
+        Subcommand::Reward(args) => post_training::reward(*args, settings),
+        Subcommand::Grpo(args) => post_training::grpo(*args, settings),
+        Subcommand::Generate(args) => generate::main(&args),
         Subcommand::Vision(args) => vision::main(args, settings),
         Subcommand::Doctor => Ok(doctor()),
     }

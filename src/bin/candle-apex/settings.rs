@@ -49,7 +49,7 @@ fn chosen_subcommand<'a>(
 
 fn words_of_file(path: &Path, subcommand: &Command, given: &ArgMatches) -> Result<Vec<String>> {
     let mut words = Vec::new();
-    for (name, value) in read(path)? {
+    for (name, value) in read(path, subcommand)? {
         let flag = find_flag(subcommand, &name)?;
         if !is_overridden(subcommand, flag, given) {
             words.extend(words_of_setting(flag, &name, value)?);
@@ -59,7 +59,7 @@ fn words_of_file(path: &Path, subcommand: &Command, given: &ArgMatches) -> Resul
 }
 
 /// The file's settings, under the names of their flags.
-fn read(path: &Path) -> Result<BTreeMap<String, Value>> {
+fn read(path: &Path, subcommand: &Command) -> Result<BTreeMap<String, Value>> {
     let mut bytes = Vec::new();
     std::fs::File::open(path)?
         .take(MAX_BYTES + 1)
@@ -77,7 +77,7 @@ fn read(path: &Path) -> Result<BTreeMap<String, Value>> {
     );
 
     let mut settings = BTreeMap::new();
-    for (name, value) in trl_names::translate(entries)? {
+    for (name, value) in trl_names::translate(entries, subcommand.get_name())? {
         let name = name.replace('_', "-");
         if settings.insert(name.clone(), value).is_some() {
             bail!("two of its keys set --{name}; keep one");

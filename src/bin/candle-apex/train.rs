@@ -1,6 +1,7 @@
 //! Trains a language model from scratch, on the bytes of a text or on files of tokens.
 
 use crate::common::args::count;
+use crate::common::experts::LoadMetrics;
 use crate::common::launch::as_rank;
 use crate::common::pretraining::{PretrainingArgs, print_results};
 use crate::common::trainer::status_if_stopped;
@@ -58,13 +59,19 @@ fn train(args: &Args, world: &World) -> Result<ExitCode> {
         run.peak_speed = Some(job_flops / config.flops_per_token());
     }
 
-    let model = config.build(run.vars.var_builder(world.device()), args.recompute)?;
-    let validation_loss = || run.validation_loss(&*model, args.micro_batches);
+    let mut model = config.build(run.vars.var_builder(world.device()))?;
+    if args.recompute {
+        model = model.with_recomputation();
+    }
+    let metrics = LoadMetrics::new(config.experts());
+    let validation_loss = || run.validation_loss(&model, args.micro_batches);
     let trainer = run.text_trainer(args.micro_batches, validation_loss)?;
-    let outcome = trainer.fit_mut(&run.data, |batch| model.loss(&batch[0], &batch[1]))?;
+    let outcome = trainer.fit_mut(&run.data, |batch| {
+        metrics.loss(&model, model.forward(&batch[0])?, &batch[1])
+    })?;
     if let Some(status) = status_if_stopped(outcome) {
         return Ok(status);
     }
-    print_results(&run, &*model, args.micro_batches)?;
+    print_results(&run, &model, args.micro_batches)?;
     Ok(ExitCode::SUCCESS)
 }

@@ -5,7 +5,7 @@ use serde_json::Value;
 use std::collections::BTreeMap;
 
 /// Each of TRL's names, with the flag that it sets.
-const FLAGS: [(&str, &str); 19] = [
+const FLAGS: [(&str, &str); 24] = [
     ("model_name_or_path", "model"),
     ("output_dir", "out"),
     ("learning_rate", "lr"),
@@ -25,6 +25,11 @@ const FLAGS: [(&str, &str); 19] = [
     ("lora_dropout", "lora-dropout"),
     ("lora_target_modules", "lora-targets"),
     ("load_in_4bit", "quantize"),
+    ("router_aux_loss_coef", "balance-loss"),
+    ("desirable_weight", "good-weight"),
+    ("undesirable_weight", "bad-weight"),
+    ("num_generations", "group-size"),
+    ("max_completion_length", "max-new-tokens"),
 ];
 
 /// TRL's default for `per_device_train_batch_size`.
@@ -44,7 +49,18 @@ pub fn name_of(flag: &str) -> Option<&'static str> {
 }
 
 /// A file's entries under the names of flags. Those that are not TRL's stay as they are.
-pub fn translate(mut entries: BTreeMap<String, Value>) -> Result<Vec<(String, Value)>> {
+pub fn translate(
+    mut entries: BTreeMap<String, Value>,
+    subcommand: &str,
+) -> Result<Vec<(String, Value)>> {
+    for name in ["per_device_train_batch_size", "gradient_accumulation_steps"] {
+        if subcommand == "grpo" && entries.contains_key(name) {
+            bail!(
+                "in TRL, {name} counts answers, and `grpo` counts prompts; give batch_size and \
+                 micro_batches in its place"
+            );
+        }
+    }
     // In TRL, steps replace epochs, and -1 steps means that none are given.
     match entries.get("max_steps").and_then(Value::as_i64) {
         Some(-1) => entries.remove("max_steps"),

@@ -27,6 +27,10 @@ pub struct TextArgs {
     /// Multiply in FP8 in the blocks' linear layers, which pays from a width of about 1,024
     #[arg(long)]
     pub fp8: bool,
+    /// The factor of the loss that keeps experts evenly used [default: the preset's, or as
+    /// transformers takes it from config.json]
+    #[arg(long, value_name = "FACTOR")]
+    pub balance_loss: Option<f64>,
     /// Under a launcher, keep only a shard of the blocks' weights, and of all optimizer state, on
     /// each replica
     #[arg(long)]
@@ -239,6 +243,20 @@ impl TextArgs {
             vars.split_layers(world, plan)?;
         }
         Ok(vars)
+    }
+
+    pub fn check_balance_loss(&self, has_experts: bool) -> Result<()> {
+        if let Some(factor) = self.balance_loss {
+            ensure!(
+                has_experts,
+                "--balance-loss is for a model with experts, and this one has none; leave it out"
+            );
+            ensure!(
+                factor.is_finite() && factor >= 0.0,
+                "--balance-loss is {factor}; it must be finite, and 0 or more"
+            );
+        }
+        Ok(())
     }
 
     pub fn splits_weights(&self) -> bool {

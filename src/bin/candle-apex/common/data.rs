@@ -4,9 +4,9 @@ use candle_apex::data::{Batch, Dataset, Request};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 
-/// A data set whose batches start with the inputs and the targets. Packed rows then have each
-/// token's position and document.
-pub trait Data: Dataset {
+/// A run's data. If it is a [`Dataset`], its batches start with the inputs and the targets. Packed
+/// rows then have each token's position and document.
+pub trait Data {
     /// The unit of a run's speed, such as "tokens".
     const UNIT: &str;
 
@@ -16,7 +16,10 @@ pub trait Data: Dataset {
     fn units_in_a_row(&self) -> usize;
 
     /// The first `rows` rows of the first step's batch.
-    fn first_rows(&self, seed: u64, rows: usize) -> candle_core::Result<Batch> {
+    fn first_rows(&self, seed: u64, rows: usize) -> candle_core::Result<Batch>
+    where
+        Self: Dataset,
+    {
         self.batch(&Request::for_step(
             seed,
             1,

@@ -150,9 +150,15 @@ pub fn config_text(mut config: Value, dtype: DType) -> String {
     // This turns "bf16" into "bfloat16", and "f32" into "float32".
     let torch_name = dtype.as_str().replace('f', "float");
     for key in ["dtype", "torch_dtype"] {
-        if let Some(value) = config.get_mut(key) {
-            *value = torch_name.as_str().into();
+        for pointer in [format!("/{key}"), format!("/text_config/{key}")] {
+            if let Some(value) = config.pointer_mut(&pointer) {
+                *value = torch_name.as_str().into();
+            }
         }
+    }
+    // Experts that were read from MXFP4 are exported in that dtype too.
+    if let Some(entries) = config.as_object_mut() {
+        entries.remove("quantization_config");
     }
     format!("{config:#}\n")
 }

@@ -1,8 +1,10 @@
 //! The flags, data and exports that the subcommands share.
 
+pub mod answers;
 pub mod args;
 pub mod corpus;
 pub mod data;
+pub mod experts;
 pub mod export;
 pub mod launch;
 pub mod optimizers;

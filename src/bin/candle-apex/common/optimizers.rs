@@ -87,8 +87,12 @@ pub fn build(
             )?)
         }
         Algorithm::Muon => {
-            let is_block_matrix =
-                |name: &str| is_in_a_block(name) && vars.var(name).is_ok_and(|var| var.rank() == 2);
+            let is_block_matrix = |name: &str| {
+                // Experts are stacked, so their matrices have three dimensions and their biases two.
+                let is_stacked = name.contains(".experts.") && !name.contains(".lora_");
+                let rank = if is_stacked { 3 } else { 2 };
+                is_in_a_block(name) && vars.var(name).is_ok_and(|var| var.rank() == rank)
+            };
             let matrices = vars.subset(is_block_matrix);
             let others = vars.subset(|name| !is_block_matrix(name));
             let config = MuonConfig::new(lr).match_rms_adamw(true);

@@ -58,7 +58,10 @@ impl PretrainingArgs {
     /// The config of the model to build, and its run.
     pub fn plan(&self, world: &World) -> Result<(Config, Run<'_>)> {
         let args = &self.run;
-        let config = self.preset.config(self.vocabulary, self.text.context);
+        let config = self
+            .preset
+            .config(self.vocabulary, self.text.context, self.text.balance_loss);
+        self.text.check_balance_loss(config.experts().is_some())?;
         let data = self.corpus(config.sizes(), world.device())?;
         let precision = args.precision.unwrap_or(Precision::Bf16);
         let vars = self
@@ -77,6 +80,7 @@ impl PretrainingArgs {
             shard_optimizer: self.shard_optimizer || self.text.shard_weights,
             lora: None,
             peak_speed: None,
+            is_capturable: config.experts().is_none(),
         };
         Ok((config, run))
     }
@@ -112,6 +116,9 @@ impl PretrainingArgs {
         let mut flag = format!("--preset {}", preset.get_name());
         if let Some(vocabulary) = self.vocabulary {
             flag += &format!(" --vocabulary {vocabulary}");
+        }
+        if let Some(factor) = self.text.balance_loss {
+            flag += &format!(" --balance-loss {factor}");
         }
         flag
     }

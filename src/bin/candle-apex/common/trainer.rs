@@ -7,7 +7,7 @@ use super::launch::{STOP_REQUEST, flag_of};
 use super::optimizers;
 use crate::say;
 use anyhow::{Result, ensure};
-use candle_apex::amp::MixedVarMap;
+use candle_apex::amp::{MixedVarMap, Precision};
 use candle_apex::autograd::no_grad;
 use candle_apex::data::Fingerprint;
 use candle_apex::device;
@@ -43,6 +43,8 @@ pub struct Run<'a, D = Corpus> {
     pub lora: Option<Lora>,
     /// The speed, in units a second, that would use all the devices' arithmetic.
     pub peak_speed: Option<f64>,
+    /// Whether the model's steps can be replayed from a CUDA graph.
+    pub is_capturable: bool,
 }
 
 impl<D: Data> Run<'_, D> {
@@ -73,7 +75,7 @@ impl<D: Data> Run<'_, D> {
             .model_name(&self.model_flag)
             .unit(D::UNIT, self.data.units_in_a_row())
             .peak_speed(self.peak_speed)
-            .capture(!args.no_capture)
+            .capture(self.is_capturable && !args.no_capture)
             .stop_request(STOP_REQUEST.clone())
             .spell_setting(flag_of);
         if let Some(folder) = &args.checkpoint {
@@ -210,6 +212,16 @@ impl Run<'_> {
         ensure!(targets > 0, "no text is held out");
         Ok(total / targets as f64)
     }
+}
+
+/// Refuses a pretrained model whose `loss` shows that it does not fit f16.
+pub fn check_overflow(loss: f64, precision: Precision) -> Result<()> {
+    ensure!(
+        loss.is_finite() || precision != Precision::F16,
+        "the pretrained model's loss is {loss}, since its activations overflow f16; pass \
+         --precision bf16 or f32"
+    );
+    Ok(())
 }
 
 /// The status to exit with if the run has stopped before its end.

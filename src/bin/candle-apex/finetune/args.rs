@@ -1,14 +1,24 @@
 //! The flags of `finetune`.
 
 use crate::common::args::{RunArgs, TextArgs, count};
+use crate::common::launch::as_rank;
 use crate::common::outputs::FlagFile;
 use anyhow::{Context, Result, ensure};
 use candle_apex::amp::Precision;
+use candle_apex::distributed::World;
 use candle_apex::gguf::GgufType;
-use candle_apex::hub::ExampleReader;
+use candle_apex::hub::{ExampleReader, LongRows, ModelFiles};
+use candle_apex::models::Decoder;
 use candle_core::Device;
 use clap::ValueEnum;
 use std::path::PathBuf;
+use std::process::ExitCode;
+
+/// The most tokens that a row may have, if `--context` is not given.
+const DEFAULT_MAX_TOKENS: usize = 2048;
+
+pub const NOTHING_TO_EVALUATE: &str =
+    "--eval-every has nothing to evaluate; give --eval-data, or an --eval-fraction above 0";
 
 /// Fine-tunes a pretrained language model on your data, and exports it or its adapters.
 #[derive(clap::Args)]
@@ -134,9 +144,70 @@ pub enum LongRowAction {
     Skip,
 }
 
+impl DataArgs {
+    /// A reader of rows of at most `max_tokens`.
+    pub fn reader<'a>(&self, files: &'a ModelFiles, max_tokens: usize) -> ExampleReader<'a> {
+        let long_rows = match self.long_rows {
+            None => LongRows::SkipFew,
+            Some(LongRowAction::Cut) => LongRows::Cut,
+            Some(LongRowAction::Skip) => LongRows::Skip,
+        };
+        ExampleReader::new(files.tokenizer(), files.chat_template(), max_tokens)
+            .long_rows(long_rows)
+            .skip_bad_rows(self.skip_bad_rows)
+    }
+}
+
 impl Args {
+    /// Joins the job, and calls `run` with the completed flags and this rank's world. `settings` is
+    /// the YAML that the run writes beside its outputs.
+    pub fn launch(
+        mut self,
+        settings: String,
+        run: impl FnOnce(&Self, &World) -> Result<ExitCode>,
+    ) -> Result<ExitCode> {
+        self.run.settings = settings;
+        let device = self.device.clone();
+        as_rank(self.run.timeout, device.as_deref(), |world| {
+            let world = self.text.arrange(world)?;
+            self.run.resolve_batch_size(self.micro_batches, &world)?;
+            self.check()?;
+            run(&self, &world)
+        })
+    }
+
+    /// The most tokens that a row may have, for a model that takes `max_context`.
+    pub fn max_tokens(&self, max_context: usize) -> Result<usize> {
+        let context = self
+            .text
+            .context
+            .unwrap_or(DEFAULT_MAX_TOKENS.min(max_context));
+        ensure!(
+            context <= max_context,
+            "--context is {context}; this model takes at most {max_context}"
+        );
+        Ok(context)
+    }
+
+    pub fn batch_size(&self, device: &Device) -> usize {
+        self.run
+            .batch_size
+            .unwrap_or(if device.is_cpu() { 2 } else { 8 })
+    }
+
+    /// The model with the ways to save memory that `--recompute` and `--offload` ask for.
+    pub fn saving_memory(&self, model: &Decoder) -> Decoder {
+        if self.offload {
+            model.with_offloading()
+        } else if self.recompute {
+            model.with_recomputation()
+        } else {
+            model.clone()
+        }
+    }
+
     /// The checks that need no model.
-    pub fn check(&self) -> Result<()> {
+    fn check(&self) -> Result<()> {
         ensure!(
             self.probe.is_none() || !self.text.splits_weights(),
             "--probe needs whole weights; leave out --shard-weights and --tensor-parallel"
@@ -192,10 +263,15 @@ impl Args {
     }
 
     pub fn precision(&self, device: &Device) -> Precision {
-        match self.run.precision {
-            Some(precision) => precision,
-            None if device.is_cpu() => Precision::F32,
-            None => Precision::Bf16,
-        }
+        self.run.precision.unwrap_or(default_precision(device))
+    }
+}
+
+/// The precision of a pretrained model, if `--precision` gives none.
+pub fn default_precision(device: &Device) -> Precision {
+    if device.is_cpu() {
+        Precision::F32
+    } else {
+        Precision::Bf16
     }
 }

@@ -1,12 +1,13 @@
 //! Reads the data, holds some out, and says what has become of it.
 
-use super::args::{Args, LongRowAction};
+use super::args::Args;
 use super::family::Family;
+use super::report;
 use crate::common::data::{Data, seeded};
 use crate::common::text::decode;
 use anyhow::{Result, ensure};
 use candle_apex::data::{self, Batch, PackedRows, Request};
-use candle_apex::hub::{ExampleReader, Examples, LongRows, ModelFiles};
+use candle_apex::hub::{Examples, ModelFiles};
 use candle_apex::models::Documents;
 use candle_core::Device;
 use rand::seq::SliceRandom;
@@ -14,15 +15,15 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
-/// The most tokens that a row may have, if `--context` is not given.
-const DEFAULT_MAX_TOKENS: usize = 2048;
-
 const DEFAULT_EVAL_FRACTION: f64 = 0.02;
 const MAX_DEFAULT_HELD_OUT: usize = 256;
 
 /// A run has at least so many epochs and steps, unless a flag gives its length.
 const DEFAULT_EPOCHS: usize = 3;
 const DEFAULT_MIN_STEPS: usize = 40;
+
+/// The sample continues so many tokens of a document.
+const DOCUMENT_PROMPT_TOKENS: usize = 8;
 
 /// The examples of the files, before they are split and packed.
 pub struct Material {
@@ -36,39 +37,22 @@ pub struct Dataset {
     training: PackedRows,
     pub held_out: Option<PackedRows>,
     batch_size: usize,
-    pub context: usize,
+    context: usize,
     /// What a resumed run must share.
     pub description: String,
     /// A line that tells how much is trained on and held out.
     pub summary: String,
-    /// The tokens of a held-out example, or else of the first, and whether each is learned.
-    pub sample: (Vec<u32>, Vec<bool>),
+    /// The prompt of a held-out example, or else of the first.
+    pub prompt: Vec<u32>,
     pub has_chats: bool,
 }
 
 impl Material {
     pub fn read(args: &Args, files: &ModelFiles, family: &Family, device: &Device) -> Result<Self> {
-        let max_context = family.max_context();
-        let given = args.text.context;
-        if let Some(context) = given {
-            ensure!(
-                context <= max_context,
-                "--context is {context}; this model takes at most {max_context}"
-            );
-        }
-        let limit = given.unwrap_or(DEFAULT_MAX_TOKENS.min(max_context));
-        let shortest = given
-            .unwrap_or(if device.is_cpu() { 64 } else { 256 })
-            .min(limit);
-        let long_rows = match args.data.long_rows {
-            None => LongRows::SkipFew,
-            Some(LongRowAction::Cut) => LongRows::Cut,
-            Some(LongRowAction::Skip) => LongRows::Skip,
-        };
-        let reader = ExampleReader::new(files.tokenizer(), files.chat_template(), limit)
-            .prose_context(shortest)
-            .long_rows(long_rows)
-            .skip_bad_rows(args.data.skip_bad_rows);
+        let limit = args.max_tokens(family.max_context())?;
+        let default_shortest = if device.is_cpu() { 64 } else { 256 };
+        let shortest = args.text.context.unwrap_or(default_shortest).min(limit);
+        let reader = args.data.reader(files, limit).prose_context(shortest);
 
         let paths = [
             &args.data.data,
@@ -100,55 +84,18 @@ impl Material {
 
     /// A line for each way in which rows have lost something.
     pub fn losses(&self) -> Vec<String> {
-        let mut lines = Vec::new();
-        for examples in std::iter::once(&self.training).chain(&self.evaluation) {
-            for (rows, what) in [(&examples.too_long, "left out"), (&examples.cut, "cut")] {
-                if !rows.is_empty() {
-                    lines.push(format!(
-                        "{} {what} as too long for the --context: {rows:.10}",
-                        rows.len()
-                    ));
-                }
-            }
-            for (omission, rows) in &examples.omissions {
-                lines.push(format!(
-                    "the chat template leaves out {omission} in {} of the chats, so that is not \
-                     learned: {rows:.10}",
-                    rows.len()
-                ));
-            }
-            if !examples.bad.is_empty() {
-                lines.push(format!(
-                    "{} skipped as bad:{}",
-                    examples.bad.len(),
-                    examples.bad
-                ));
-            }
-        }
-        lines
-    }
-
-    /// The tokens at which the tuned model must stop, with the template's own first.
-    pub fn end_tokens(&self, files: &ModelFiles) -> Vec<u32> {
-        let examples = &self.training;
-        let mut tokens = Vec::new();
-        if examples.chats > 0 {
-            tokens.extend(
-                files
-                    .chat_template()
-                    .iter()
-                    .flat_map(|template| template.turn_ends()),
-            );
-            tokens.extend(&examples.turn_ends);
-        }
-        if examples.chats < examples.examples.len() {
-            tokens.extend(files.tokenizer().end_token());
-        }
-        tokens
+        let all = std::iter::once(&self.training).chain(&self.evaluation);
+        all.flat_map(report::losses).collect()
     }
 
     /// Holds out a seeded sample, unless there is data of its own to evaluate on.
-    pub fn into_dataset(self, args: &Args, family: &Family, device: &Device) -> Result<Dataset> {
+    pub fn into_dataset(
+        self,
+        args: &Args,
+        files: &ModelFiles,
+        family: &Family,
+        device: &Device,
+    ) -> Result<Dataset> {
         let context = self.context;
         let pack = |documents: &Arc<Documents>, examples: &[Range<usize>]| -> Result<PackedRows> {
             let rows = PackedRows::new(
@@ -174,10 +121,7 @@ impl Material {
         };
 
         let training = pack(&documents, &trained)?;
-        let batch_size = args
-            .run
-            .batch_size
-            .unwrap_or(if device.is_cpu() { 2 } else { 8 });
+        let batch_size = args.batch_size(device);
         let description = format!(
             "--batch-size {batch_size} --context {context} and {} examples from data with the CRC {:08x}",
             trained.len(),
@@ -202,41 +146,56 @@ impl Material {
             context,
             description,
             summary,
-            sample,
+            prompt: prompt_of(&sample.0, &sample.1, files),
             has_chats: self.training.chats > 0,
         })
     }
 }
 
+/// What comes before an example's first learned token, or the start of a document.
+fn prompt_of(tokens: &[u32], learned: &[bool], files: &ModelFiles) -> Vec<u32> {
+    let unlearned = learned
+        .iter()
+        .take_while(|&&is_learned| !is_learned)
+        .count();
+    let is_document = unlearned <= files.tokenizer().begin_tokens().len() + 1;
+    let len = if is_document {
+        DOCUMENT_PROMPT_TOKENS
+    } else {
+        unlearned
+    };
+    tokens[..len.min(tokens.len() - 1)].into()
+}
+
 /// Moves a seeded sample out of the `examples`, and leaves at least one.
-fn take_sample(
-    examples: &mut Vec<Range<usize>>,
-    fraction: Option<f64>,
-    seed: u64,
-) -> Vec<Range<usize>> {
+pub fn take_sample<T>(examples: &mut Vec<T>, fraction: Option<f64>, seed: u64) -> Vec<T> {
     // The small margin keeps 0.07 of 100 from being rounded up to 8.
     let count_for = |fraction: f64| (fraction * examples.len() as f64 - 1e-9).ceil() as usize;
     let count = match fraction {
         Some(fraction) => count_for(fraction),
         None => count_for(DEFAULT_EVAL_FRACTION).min(MAX_DEFAULT_HELD_OUT),
     };
-    let mut order = Vec::from_iter(examples.iter().map(|example| example.start));
+    let mut order = Vec::from_iter(0..examples.len());
     order.shuffle(&mut seeded(&[seed]));
     let chosen = BTreeSet::from_iter(order.into_iter().take(count.min(examples.len() - 1)));
+    let mut is_chosen = (0..).map(|index| chosen.contains(&index));
     examples
-        .extract_if(.., |example| chosen.contains(&example.start))
+        .extract_if(.., |_| is_chosen.next() == Some(true))
         .collect()
 }
 
+/// The steps of a whole number of epochs, of which there are at least `min_epochs`. A small data set
+/// gets more, since it has few steps in each.
+pub fn default_steps(rows: usize, batch_size: usize, min_epochs: usize) -> usize {
+    let epochs = (DEFAULT_MIN_STEPS * batch_size)
+        .div_ceil(rows)
+        .max(min_epochs);
+    (epochs * rows).div_ceil(batch_size)
+}
+
 impl Dataset {
-    /// The steps of a whole number of epochs. A small data set gets more, since it has few steps in
-    /// each.
     pub fn default_steps(&self) -> usize {
-        let rows = data::Dataset::len(self);
-        let epochs = (DEFAULT_MIN_STEPS * self.batch_size)
-            .div_ceil(rows)
-            .max(DEFAULT_EPOCHS);
-        (epochs * rows).div_ceil(self.batch_size)
+        default_steps(data::Dataset::len(self), self.batch_size, DEFAULT_EPOCHS)
     }
 
     /// A run's length in steps and in epochs.

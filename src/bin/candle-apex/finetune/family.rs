@@ -1,65 +1,26 @@
-//! The two families of models that can be fine-tuned, behind one interface.
+//! GPT-2 and the decoders that `DecoderConfig` reads, behind one interface.
 
 use super::gpt2;
-use anyhow::{Result, bail};
-use candle_apex::Generator;
+use anyhow::Result;
 use candle_apex::checkpoint::{Export, Import};
 use candle_apex::data::{Batch, PackedRows};
 use candle_apex::distributed::TensorParallel;
 use candle_apex::models::{
-    Decoder, DecoderConfig, Gpt2, Gpt2Config, LanguageModel, tensor_parallel,
+    Decoder, DecoderClassifier, DecoderConfig, Gpt2Config, Stream, tensor_parallel,
 };
-use candle_core::{DType, Tensor};
+use candle_apex::moe::MoeConfig;
+use candle_core::DType;
 use candle_nn::VarBuilder;
 use serde_json::Value;
+use std::path::Path;
 
 /// The length of the rotary tables, unless `--context` needs more.
 const USUAL_CONTEXT: usize = 1 << 14;
 
+#[derive(Clone)]
 pub enum Family {
     Gpt2(Gpt2Config),
     Decoder(Box<DecoderConfig>),
-}
-
-#[derive(Clone)]
-pub enum Model {
-    Gpt2(Gpt2),
-    Decoder(Decoder),
-}
-
-impl Model {
-    pub fn as_language_model(&self) -> &dyn LanguageModel {
-        match self {
-            Self::Gpt2(model) => model,
-            Self::Decoder(model) => model,
-        }
-    }
-
-    pub fn with_dropout(&self, generator: &Generator) -> Self {
-        match self {
-            Self::Gpt2(model) => Self::Gpt2(model.with_dropout(generator)),
-            Self::Decoder(model) => Self::Decoder(model.with_dropout(generator)),
-        }
-    }
-
-    /// The model with the ways to save memory that `--recompute` and `--offload` ask for.
-    pub fn saving_memory(&self, recomputes: bool, offloads: bool) -> Result<Self> {
-        Ok(match self {
-            Self::Gpt2(_) if offloads => bail!("a GPT-2 takes no --offload; pass --recompute"),
-            Self::Gpt2(model) if recomputes => Self::Gpt2(model.with_recomputation()),
-            Self::Decoder(model) if offloads => Self::Decoder(model.with_offloading()),
-            Self::Decoder(model) if recomputes => Self::Decoder(model.with_recomputation()),
-            _ => self.clone(),
-        })
-    }
-
-    pub fn loss(&self, batch: &Batch) -> candle_core::Result<Tensor> {
-        let packed = PackedRows::packed(batch)?;
-        match self {
-            Self::Gpt2(model) => model.loss(&packed.tokens, &packed.targets),
-            Self::Decoder(model) => model.packed_loss(&packed),
-        }
-    }
 }
 
 impl Family {
@@ -74,9 +35,18 @@ impl Family {
         Ok(Self::Decoder(config.context(context).into()))
     }
 
-    /// The keys of the config's dropout rates that are above 0.
+    pub fn with_balance_loss(self, factor: Option<f64>) -> Self {
+        match (self, factor) {
+            (Self::Decoder(config), Some(factor)) => {
+                Self::Decoder(config.balance_loss(factor).into())
+            }
+            (family, _) => family,
+        }
+    }
+
+    /// The keys of the text model's dropout rates that are above 0.
     pub fn dropouts(json: &Value) -> Vec<&'static str> {
-        let mut keys = vec!["attention_dropout"];
+        let mut keys = vec!["attention_dropout", "resid_pdrop", "router_jitter_noise"];
         let mut default = 0.0;
         if json["model_type"] == "gpt2" {
             keys = vec!["embd_pdrop", "attn_pdrop", "resid_pdrop"];
@@ -100,11 +70,33 @@ impl Family {
         }
     }
 
-    /// The names of the linear layers in a block.
-    pub fn linear_layers(&self) -> &'static [&'static str] {
+    pub fn experts(&self) -> Option<MoeConfig> {
         match self {
-            Self::Gpt2(_) => &["c_attn", "c_proj", "c_fc"],
-            Self::Decoder(_) => &DecoderConfig::PROJECTIONS,
+            Self::Gpt2(_) => None,
+            Self::Decoder(config) => config.experts(),
+        }
+    }
+
+    pub fn is_capturable(&self) -> bool {
+        match self {
+            Self::Gpt2(_) => true,
+            Self::Decoder(config) => config.is_capturable(),
+        }
+    }
+
+    /// The names of the linear layers in a block.
+    pub fn linear_layers(&self) -> Vec<&'static str> {
+        match self {
+            Self::Gpt2(_) => gpt2::LINEAR_LAYERS.into(),
+            Self::Decoder(config) => config.projections(),
+        }
+    }
+
+    /// Tells the weights of those layers by their names.
+    pub fn linear_weights(&self) -> Box<dyn Fn(&str) -> bool + Send + Sync> {
+        match self {
+            Self::Gpt2(_) => Box::new(gpt2::is_conv1d),
+            Self::Decoder(config) => Box::new(config.projection_weights()),
         }
     }
 
@@ -115,17 +107,26 @@ impl Family {
         }
     }
 
-    /// Whether the model keeps the documents of a row apart.
+    /// Whether `finetune` packs several documents into a row. A GPT-2's runs have one in each.
     pub fn takes_packed_rows(&self) -> bool {
         matches!(self, Self::Decoder(_))
     }
 
-    /// The layers that have a row for each token.
-    pub fn token_tables(&self) -> &'static [&'static str] {
+    /// The model's input for a batch of [`PackedRows`].
+    pub fn input(&self, batch: &Batch) -> candle_core::Result<Stream> {
+        let packed = PackedRows::packed(batch)?;
+        if self.takes_packed_rows() {
+            return Ok(Stream::from(&packed));
+        }
+        Ok(Stream::from(&packed.tokens))
+    }
+
+    /// The layers that have a row for each token, with the embeddings first.
+    pub fn token_tables(&self) -> Vec<String> {
         match self {
-            Self::Gpt2(_) => &["wte"],
-            Self::Decoder(config) if config.sizes().tied => &["model.embed_tokens"],
-            Self::Decoder(_) => &["model.embed_tokens", "lm_head"],
+            Self::Gpt2(_) => vec!["wte".into()],
+            Self::Decoder(config) if config.sizes().tied => vec![config.embeddings_name()],
+            Self::Decoder(config) => vec![config.embeddings_name(), "lm_head".into()],
         }
     }
 
@@ -137,11 +138,19 @@ impl Family {
         }
     }
 
-    pub fn build(&self, vb: VarBuilder) -> candle_core::Result<Model> {
-        Ok(match self {
-            Self::Gpt2(config) => Model::Gpt2(Gpt2::new(*config, vb)?),
-            Self::Decoder(config) => Model::Decoder(Decoder::new(config, vb)?),
-        })
+    pub fn build(&self, vb: VarBuilder) -> candle_core::Result<Decoder> {
+        match self {
+            Self::Gpt2(config) => Decoder::from_architecture(config, vb),
+            Self::Decoder(config) => Decoder::new(config, vb),
+        }
+    }
+
+    /// Builds the model with a head that gives a sequence one score.
+    pub fn build_scorer(&self, vb: VarBuilder) -> candle_core::Result<DecoderClassifier> {
+        match self {
+            Self::Gpt2(config) => DecoderClassifier::new(config, config.width, 1, vb),
+            Self::Decoder(config) => DecoderClassifier::new(&**config, config.sizes().width, 1, vb),
+        }
     }
 
     pub fn import(&self) -> Import<'static> {
@@ -151,10 +160,11 @@ impl Family {
         }
     }
 
-    pub fn export(&self, dtype: DType) -> Export<'static> {
+    /// `source` has the weights that the model was imported from.
+    pub fn export(&self, dtype: DType, source: &Path) -> Export<'static> {
         match self {
             Self::Gpt2(_) => gpt2::export(dtype),
-            Self::Decoder(_) => Export::new(dtype),
+            Self::Decoder(config) => Export::new(dtype).like(source, config.import()),
         }
     }
 }

@@ -9,6 +9,9 @@ use serde_json::{Value, json};
 /// transformers puts this before the name of each weight.
 pub const PREFIX: &str = "transformer.";
 
+/// The names of the linear layers in a block.
+pub const LINEAR_LAYERS: [&str; 3] = ["c_attn", "c_proj", "c_fc"];
+
 /// The rate that transformers takes for each dropout that the config leaves out.
 pub const DEFAULT_DROPOUT: f64 = 0.1;
 
@@ -47,8 +50,16 @@ pub fn import() -> Import<'static> {
 
 pub fn export(dtype: DType) -> Export<'static> {
     Export::new(dtype)
-        .rename(|name| Some(format!("{PREFIX}{name}")))
+        .rename(|name| Some(stored_name(name)))
         .transpose(is_conv1d)
+}
+
+/// A reward model's head lies outside the transformer.
+fn stored_name(name: &str) -> String {
+    if name.starts_with("score.") {
+        return name.into();
+    }
+    format!("{PREFIX}{name}")
 }
 
 /// Returns `None` for the causal mask, which older files hold as if it were a weight.
@@ -60,10 +71,9 @@ fn our_name(name: &str) -> Option<String> {
 }
 
 /// transformers keeps GPT-2's linear weights in `Conv1D` layers, whose shape is `[in, out]`.
-fn is_conv1d(name: &str) -> bool {
-    ["c_attn.weight", "c_proj.weight", "c_fc.weight"]
-        .iter()
-        .any(|ending| name.ends_with(ending))
+pub fn is_conv1d(name: &str) -> bool {
+    let layer = name.strip_suffix(".weight").unwrap_or_default();
+    LINEAR_LAYERS.iter().any(|ending| layer.ends_with(ending))
 }
 
 fn size(json: &Value, key: &str, max: u64) -> Result<usize> {

@@ -1,53 +1,44 @@
 //! Fine-tunes a pretrained language model on a user's data, and exports it or its adapters.
 
-mod args;
-mod dataset;
+pub mod args;
+pub mod dataset;
 mod family;
-mod fingerprint;
+pub mod fingerprint;
 mod gpt2;
-mod outputs;
-mod pretrained;
-mod preview;
+pub mod outputs;
+pub mod pretrained;
+pub mod preview;
 mod probe;
-mod sample;
+pub mod report;
+pub mod sample;
 mod saved_run;
+mod tuning;
 
 pub use args::Args;
 
-use crate::common::export;
-use crate::common::launch::as_rank;
-use crate::common::trainer::{Run, status_if_stopped};
+use crate::common::experts::LoadMetrics;
+use crate::common::trainer::Run;
 use crate::say;
 use anyhow::{Result, ensure};
 use args::TokenRows;
 use candle_apex::distributed::World;
-use candle_apex::train::{self, Metrics, Outcome, TrainConfig};
 use dataset::{Dataset, Material};
-use family::{Family, Model};
+use family::Family;
 use outputs::Outputs;
-use pretrained::Pretrained;
-use probe::Probe;
+use pretrained::{Head, Pretrained};
 use sample::Sampler;
 use saved_run::{SavedRun, TOKEN_ROWS_FLAG};
 use std::process::ExitCode;
+use tuning::Tuning;
 
 /// `settings` is the YAML that the run writes beside its outputs.
-pub fn main(mut args: Args, settings: String) -> Result<ExitCode> {
-    args.run.settings = settings;
-    // A graph cannot hold the copies to and from the host.
-    args.run.no_capture |= args.offload;
-    let device = args.device.clone();
-    as_rank(args.run.timeout, device.as_deref(), |world| {
-        let world = args.text.arrange(world)?;
-        args.run.resolve_batch_size(args.micro_batches, &world)?;
-        finetune(&args, &world)
-    })
+pub fn main(args: Args, settings: String) -> Result<ExitCode> {
+    args.launch(settings, finetune)
 }
 
 fn finetune(args: &Args, world: &World) -> Result<ExitCode> {
     let device = world.device();
-    args.check()?;
-    let mut pretrained = Pretrained::find(args, world)?;
+    let mut pretrained = Pretrained::find(args, Head::Tokens, world)?;
     let material = Material::read(args, &pretrained.files, &pretrained.family, device)?;
     for line in material.losses() {
         say!(world, "{line}");
@@ -66,27 +57,30 @@ fn finetune(args: &Args, world: &World) -> Result<ExitCode> {
     let mut fingerprint = args
         .run
         .fingerprint(|| fingerprint::of_model(&pretrained.files))?;
-    let end_tokens = material.end_tokens(&pretrained.files);
+    let end_tokens = report::end_tokens(&material.training, &pretrained.files);
     pretrained.files.add_stop_tokens(&end_tokens)?;
     let Pretrained { files, family, .. } = &pretrained;
     let outputs = Outputs::prepare(args, &pretrained, world)?;
 
-    let mut data = material.into_dataset(args, family, device)?;
+    let mut data = material.into_dataset(args, files, family, device)?;
     say!(world, "{}", data.summary);
     fingerprint.add_setting("the data", &data.description);
     if let Some(saved) = &saved {
         follow_earlier_release(args, saved, &mut data, world)?;
     }
-    let sampler = Sampler::new(args.prompt.as_deref(), &data, files, family.max_context())?;
+    let sampler = Sampler::new(
+        args.prompt.as_deref(),
+        &data.prompt,
+        data.has_chats,
+        files,
+        family.max_context(),
+    )?;
     for note in notes(args, &pretrained, &data, &token_rows)? {
         say!(world, "{note}");
     }
 
-    let precision = args.precision(device);
-    let vars = args
-        .text
-        .var_map(precision, args.run.seed, world, family.tensor_parallel())?;
-    let (model, lora) = pretrained.build(args, &token_rows, &vars, device)?;
+    let vars = pretrained.var_map(args, world)?;
+    let (model, lora) = pretrained.build(pretrained.adapters(args, &token_rows), &vars, device)?;
     let mut model_flags = pretrained.flags(args);
     if token_rows.len() > pretrained.new_tokens.len() {
         model_flags.push(TOKEN_ROWS_FLAG.into());
@@ -104,13 +98,24 @@ fn finetune(args: &Args, world: &World) -> Result<ExitCode> {
         data,
         lora,
         peak_speed: None,
+        // A graph cannot hold offloading's copies to and from the host.
+        is_capturable: family.is_capturable() && !args.offload,
     };
-    let status = train_and_export(args, &run, &model, &outputs)?;
+    let tuning = Tuning {
+        args,
+        run: &run,
+        config: run.config().micro_batches(args.micro_batches),
+        family,
+        // Without gradients, offloading only has the MLP take a long row in parts.
+        model: args.saving_memory(&model),
+        load_metrics: LoadMetrics::new(family.experts()),
+    };
+    let status = tuning.train_and_export(&outputs)?;
     if status.is_none() {
         say!(
             world,
             "sample:\n{}",
-            sampler.run(&model, files, args.run.seed, device)?
+            sampler.run(&model, files, args.run.seed)?
         );
     }
     Ok(status.unwrap_or(ExitCode::SUCCESS))
@@ -195,7 +200,7 @@ fn notes(
     if let Some(folder) = pretrained.adapter_folder() {
         notes.push(format!("going on from the adapter in {}", folder.display()));
     }
-    let dropouts = Family::dropouts(&files.config()?).join(", ");
+    let dropouts = Family::dropouts(&files.text_config()?).join(", ");
     if !args.dropout && !dropouts.is_empty() {
         notes.push(format!(
             "training without dropout, though config.json has {dropouts}; --dropout turns it on"
@@ -223,88 +228,4 @@ fn notes(
         );
     }
     Ok(notes)
-}
-
-/// Returns the status to exit with, if the run has stopped before its end.
-fn train_and_export(
-    args: &Args,
-    run: &Run<Dataset>,
-    model: &Model,
-    outputs: &Outputs,
-) -> Result<Option<ExitCode>> {
-    let world = &run.world;
-    let config = run.config().micro_batches(args.micro_batches);
-    // Without gradients, offloading only has the MLP take a long row in parts.
-    let model = &model.saving_memory(args.recompute, args.offload)?;
-    if let Some(loss) = held_out_loss(run, &config, model)? {
-        say!(world, "validation loss of the pretrained model {loss:.4}");
-    }
-    let probe = match &args.probe {
-        Some(path) if world.rank() == 0 => Some(Probe::start(run, model, path)?),
-        _ => None,
-    };
-    if let Some(status) = status_if_stopped(fit(args, run, &config, model)?) {
-        if world.rank() == 0
-            && let Some(out) = &args.out
-        {
-            say!(world, "{}", export::advice_after_stop(out, &args.run)?);
-        }
-        return Ok(Some(status));
-    }
-
-    // Rank 0 writes the exports. It needs the other ranks only if they have parts of the weights.
-    if world.rank() == 0 || args.text.splits_weights() {
-        outputs.write(run)?;
-    }
-    if let Some(loss) = held_out_loss(run, &config, model)? {
-        say!(world, "validation loss {loss:.4}");
-    }
-    if let Some(probe) = probe {
-        probe.finish(model)?;
-    }
-    Ok(None)
-}
-
-fn fit(args: &Args, run: &Run<Dataset>, config: &TrainConfig, model: &Model) -> Result<Outcome> {
-    let mut trainer = run.trainer(config.clone())?.on_start(|plan, _| {
-        say!(run.world, "{}", run.data.describe_length(plan.steps));
-        Ok(())
-    });
-    if args.run.eval_every.is_some() {
-        ensure!(
-            run.data.held_out.is_some(),
-            "--eval-every has nothing to evaluate; give --eval-data, or an --eval-fraction above 0"
-        );
-        trainer = trainer.evaluate_with(|| {
-            let loss = held_out_loss(run, config, model)?;
-            Ok((loss.unwrap_or_default(), Metrics::new()))
-        });
-    }
-    Ok(trainer.fit(&run.data, |batch| {
-        let generator = batch.generator();
-        if let Some(lora) = &run.lora {
-            lora.train(&generator);
-        }
-        if args.dropout {
-            model.with_dropout(&generator).loss(batch)
-        } else {
-            model.loss(batch)
-        }
-    })?)
-}
-
-/// The mean loss over all held-out targets, if there are any. It turns the adapters' dropout off.
-fn held_out_loss(
-    run: &Run<Dataset>,
-    config: &TrainConfig,
-    model: &Model,
-) -> candle_core::Result<Option<f64>> {
-    if let Some(lora) = &run.lora {
-        lora.eval();
-    }
-    let Some(rows) = &run.data.held_out else {
-        return Ok(None);
-    };
-    let (loss, _) = train::evaluate(&run.world, config, rows, |batch| model.loss(batch))?;
-    Ok(Some(loss))
 }

@@ -1,16 +1,18 @@
 //! Checks and writes what a fine-tuning run leaves behind.
 
 use super::args::Args;
-use super::dataset::Dataset;
-use super::pretrained::Pretrained;
+use super::pretrained::{Head, Pretrained};
 use crate::common::export::{self, Contents};
 use crate::common::outputs::{self, FlagFile};
-use crate::common::trainer::Run;
+use crate::common::trainer::{Run, status_if_stopped};
 use anyhow::Result;
 use candle_apex::checkpoint::stored_dtype;
 use candle_apex::distributed::World;
 use candle_apex::gguf::Gguf;
+use candle_apex::train::Outcome;
+use serde_json::{Value, json};
 use std::path::PathBuf;
+use std::process::ExitCode;
 
 /// The subfolder for a merged model's adapters. If they lay beside the model, transformers would
 /// apply them a second time.
@@ -82,7 +84,47 @@ impl<'a> Outputs<'a> {
         Ok(written)
     }
 
-    pub fn write(&self, run: &Run<Dataset>) -> Result<()> {
+    /// Writes the outputs of a finished run. For one that has stopped early, it says how to go on, and
+    /// returns the status to exit with.
+    pub fn conclude<D>(&self, run: &Run<D>, outcome: Outcome) -> Result<Option<ExitCode>> {
+        let world = &run.world;
+        if let Some(status) = status_if_stopped(outcome) {
+            if world.rank() == 0
+                && let Some(out) = &self.args.out
+            {
+                crate::say!(world, "{}", export::advice_after_stop(out, run.args)?);
+            }
+            return Ok(Some(status));
+        }
+        // Rank 0 writes the exports. It needs the other ranks only if they have parts of the weights.
+        if world.rank() == 0 || self.args.text.splits_weights() {
+            self.write(run)?;
+        }
+        Ok(None)
+    }
+
+    fn exported_config(&self) -> Result<Value> {
+        let mut config = self.pretrained.files.config()?;
+        if self.pretrained.head == Head::Tokens {
+            return Ok(config);
+        }
+        if let Some(class) = classifier_class(&config) {
+            config["architectures"] = json!([class]);
+        }
+        config["id2label"] = json!({"0": "LABEL_0"});
+        config["label2id"] = json!({"LABEL_0": 0});
+        let pad_token = json!(self.pretrained.pad_token());
+        if let Some(nested) = config
+            .get_mut("text_config")
+            .filter(|nested| nested.is_object())
+        {
+            nested["pad_token_id"] = pad_token.clone();
+        }
+        config["pad_token_id"] = pad_token;
+        Ok(config)
+    }
+
+    fn write<D>(&self, run: &Run<D>) -> Result<()> {
         let Pretrained {
             files,
             family,
@@ -100,8 +142,10 @@ impl<'a> Outputs<'a> {
                     Some(precision) => precision.dtype(),
                     None => stored_dtype(source.weights())?,
                 };
-                let config = export::config_text(files.config()?, dtype);
-                let mut model = family.export(dtype).file("config.json", config);
+                let config = export::config_text(self.exported_config()?, dtype);
+                let mut model = family
+                    .export(dtype, &source.weights())
+                    .file("config.json", config);
                 for (name, contents) in &companions {
                     model = model.file(name, contents.as_slice());
                 }
@@ -117,4 +161,14 @@ impl<'a> Outputs<'a> {
         }
         Ok(())
     }
+}
+
+/// The name of transformers' class for a reward model of the family that `config` names.
+fn classifier_class(config: &Value) -> Option<String> {
+    let class = config["architectures"][0].as_str()?;
+    let family = class.split("For").next()?.trim_end_matches("LMHeadModel");
+    let is_text_only =
+        config["model_type"].as_str()?.ends_with("_text") && !family.ends_with("Text");
+    let tower = if is_text_only { "Text" } else { "" };
+    Some(format!("{family}{tower}ForSequenceClassification"))
 }

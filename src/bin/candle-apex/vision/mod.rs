@@ -220,6 +220,7 @@ fn train(args: &Args, world: &World) -> Result<ExitCode> {
         shard_optimizer: args.shard_optimizer,
         lora: None,
         peak_speed: None,
+        is_capturable: true,
     };
 
     let model = network.sizes.build(classes, run.vars.var_builder(device))?;

@@ -15,8 +15,8 @@ use candle_core::{DType, Tensor};
 use std::io::Read;
 use std::time::Instant;
 use support::steps::{
-    Loss, Workload, llama_1b, llama_8b, quick_builder, start_table, time_steps, token_batches,
-    tokens,
+    Loss, Workload, llama_1b, llama_8b, quick_builder, qwen3_small, start_table, time_steps,
+    token_batches, tokens,
 };
 use support::{Bench, gib_in_use, peak_gib};
 
@@ -31,15 +31,6 @@ enum Form {
     Packed,
     Nf4,
     Nf4Recomputed,
-}
-
-fn qwen3_small() -> Result<DecoderConfig> {
-    let config = r#"{
-        "model_type": "qwen3", "hidden_size": 1024, "intermediate_size": 3072,
-        "num_hidden_layers": 28, "num_attention_heads": 16, "num_key_value_heads": 8,
-        "head_dim": 128, "vocab_size": 151936, "tie_word_embeddings": true
-    }"#;
-    Ok(DecoderConfig::from_json(config)?.context(2048))
 }
 
 fn gemma3_small() -> Result<DecoderConfig> {

@@ -1,4 +1,4 @@
-"""Draws the docs' pictures as SVG: curves of loss or accuracy, pipeline traces, or the README's table of steps."""
+"""Draws the docs' pictures as SVG: curves of loss, accuracy or reward, pipeline traces, or the README's table of steps."""
 
 import argparse
 import json
@@ -69,6 +69,16 @@ def accuracy(files: list[Path]) -> tuple[list[str], float]:
     return chart(series, ("epoch", "% right"), xs, ys)
 
 
+def rewards(files: list[Path]) -> tuple[list[str], float]:
+    """From the `--metrics` file of a `grpo` run whose rewards lie between 0 and 1."""
+    series: Series = {"each step's prompts": [], "held-out prompts": []}
+    for line in map(json.loads, files[0].read_text().splitlines()):
+        name = "held-out prompts" if "validation_loss" in line else "each step's prompts"
+        series[name].append((line["step"], 100 * line["reward"]))
+    steps = len(series["each step's prompts"])
+    return chart(series, ("step", "% right"), range(0, steps + 1, 10), range(0, 101, 20))
+
+
 def traces(files: list[Path]) -> tuple[list[str], float]:
     """Each trace fills the width. Forward passes are blue, and a worker's later stages paler."""
     shapes, y = [], 0.0
@@ -106,7 +116,7 @@ def steps(files: list[Path]) -> tuple[list[str], float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    kinds = {"curves": curves, "accuracy": accuracy, "traces": traces, "steps": steps}
+    kinds = {"curves": curves, "accuracy": accuracy, "rewards": rewards, "traces": traces, "steps": steps}
     parser.add_argument("kind", choices=kinds)
     parser.add_argument("files", type=Path, nargs="+")
     args = parser.parse_args()

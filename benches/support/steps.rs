@@ -6,7 +6,7 @@ use anyhow::Result;
 use candle_apex::amp::{LossScaler, MixedVarMap};
 use candle_apex::autograd::no_retain_graph;
 use candle_apex::graph::CapturedStep;
-use candle_apex::models::LlamaConfig;
+use candle_apex::models::{DecoderConfig, LlamaConfig};
 use candle_apex::optim::{AdamConfig, AdamState, FusedAdam};
 use candle_apex::{Generator, device};
 use candle_core::{DType, Device, Shape, Tensor};
@@ -213,4 +213,14 @@ pub fn time_steps_with(
         "{name:<44} {plain:>16} {direct_ms:>16.3} {captured:>9} {peak:>9.2} {activations:>16.3}"
     );
     Ok(())
+}
+
+/// The shape of Qwen3 0.6B.
+pub fn qwen3_small() -> Result<DecoderConfig> {
+    let config = r#"{
+        "model_type": "qwen3", "hidden_size": 1024, "intermediate_size": 3072,
+        "num_hidden_layers": 28, "num_attention_heads": 16, "num_key_value_heads": 8,
+        "head_dim": 128, "vocab_size": 151936, "tie_word_embeddings": true
+    }"#;
+    Ok(DecoderConfig::from_json(config)?.context(2048))
 }

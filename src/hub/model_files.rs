@@ -239,6 +239,12 @@ impl ModelFiles {
         if self.tokenizer.check_vocabulary(tokens).is_ok() {
             return Ok(());
         }
+        if self.text_config()?["hidden_size_per_layer_input"].as_u64() > Some(0) {
+            bail!(
+                "the model has an embedding of each token for each layer, and cannot get more tokens; \
+                 use some that its vocabulary has spare, such as \"<unused0>\""
+            );
+        }
         self.change(|files| {
             let mut config = files.object(CONFIG)?;
             let size = tokens.iter().max().map(|last| last + 1).into();

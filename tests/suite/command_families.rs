@@ -85,6 +85,35 @@ fn a_multimodal_export_keeps_all_that_was_not_trained() -> Result<()> {
 }
 
 #[test]
+fn a_multimodal_model_becomes_a_reward_model() -> Result<()> {
+    let folder = folder_of("mistral3")?;
+    std::fs::write(
+        folder.path().join("pair.jsonl"),
+        r#"{"prompt": "a", "chosen": " b", "rejected": " c"}"#,
+    )?;
+    run(
+        folder.path(),
+        1,
+        "reward --model . --data pair.jsonl --steps 2 --out scorer",
+    )?;
+    let weights = weights_in(&folder.path().join("scorer"))?;
+    assert_eq!(weights["score.weight"].dims(), [1, 16]);
+    assert!(!weights.keys().any(|name| name.contains("lm_head")));
+    Ok(())
+}
+
+#[test]
+fn embeddings_for_each_layer_get_no_new_token() -> Result<()> {
+    let flags = format!("{FLAGS} --special-tokens <x> <y>");
+    let said = failure(
+        folder_of("gemma4")?.path(),
+        &format!("finetune --model . {flags}"),
+    )?;
+    assert!(said.contains("cannot get more tokens"), "{said}");
+    Ok(())
+}
+
+#[test]
 fn experts_are_tuned_alike_on_any_number_of_ranks() -> Result<()> {
     for (family, flags) in [
         ("qwen3_moe", "--optimizer muon"),

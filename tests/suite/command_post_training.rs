@@ -89,6 +89,17 @@ fn each_is_the_same_however_it_is_spread_and_resumed() -> Result<()> {
 }
 
 #[test]
+fn both_ratings_of_a_pair_are_held_out_together() -> Result<()> {
+    let said = run(
+        folder()?.path(),
+        1,
+        &format!("kto --data pairs.jsonl {FLAGS}"),
+    )?;
+    assert!(said.contains("16 examples, and 2 held out"), "{said}");
+    Ok(())
+}
+
+#[test]
 fn dpo_keeps_to_the_adapter_that_it_starts_from() -> Result<()> {
     let folder = folder()?;
     let root = folder.path();
@@ -135,6 +146,8 @@ fn a_reward_model_is_exported_as_a_classifier_and_can_be_trained_on() -> Result<
             &format!("reward --model {model} --data pairs.jsonl --steps 1"),
         )?;
         assert!(said.contains(&expected[..22]), "{expected}\n{said}");
+        let said = failure(root, &format!("generate --model {model} --prompt a"))?;
+        assert!(said.contains("as a reward model does"), "{said}");
     }
     Ok(())
 }
@@ -214,8 +227,16 @@ fn bad_flags_are_refused_by_name() -> Result<()> {
         &root.join("twice"),
         "while read -r line; do echo 1; echo 2; done",
     )?;
+    write_program(
+        &root.join("banner"),
+        "echo 0; while read -r line; do sleep 0.05; echo 1; done",
+    )?;
     std::fs::write(root.join("trl.yaml"), "per_device_train_batch_size: 8\n")?;
     for (line, words) in [
+        (
+            format!("{GRPO} --reward banner --eval-fraction 0"),
+            "answers no sample",
+        ),
         (format!("{GRPO} --reward twice"), "answers no sample"),
         (format!("{GRPO} --reward pairs.jsonl"), "chmod +x"),
         (

@@ -98,6 +98,7 @@ mod command_vit;
 mod conv_nets;
 mod convolutions;
 mod datasets;
+mod decoder_caches;
 mod decoders;
 mod delta_rule;
 mod distributed;

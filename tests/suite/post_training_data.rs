@@ -84,6 +84,23 @@ fn each_form_of_a_pair_gives_the_tokens_of_fine_tuning() -> Result<()> {
         assert_eq!(bench.pairs(std::slice::from_ref(&row))?[0], chats, "{row}");
     }
 
+    let system = json!({"role": "system", "content": "s"});
+    let asked = [system, user("a")];
+    let expected = bench.pairs(&[json!({"prompt": asked, "chosen": "yes", "rejected": "no"})])?;
+    let answered = |start: &[Value], prompt: Value| {
+        let chat = |answer: &str| [start, &[assistant(answer)]].concat();
+        json!({"prompt": prompt, "chosen": chat("yes"), "rejected": chat("no")})
+    };
+    for row in [
+        json!({"system": "s", "prompt": "a", "chosen": "yes", "rejected": "no"}),
+        answered(&asked[..1], json!("a")),
+        answered(&asked, json!(asked[1..])),
+        answered(&asked[1..], json!(asked)),
+        answered(&asked[1..], json!(asked[..1])),
+    ] {
+        assert_eq!(bench.pairs(std::slice::from_ref(&row))?, expected, "{row}");
+    }
+
     let texts = [Pair {
         chosen: bench.sequence(json!({"prompt": "it is", "completion": " blue"}))?,
         rejected: bench.sequence(json!({"prompt": "it is", "completion": " black"}))?,
@@ -145,6 +162,18 @@ fn a_pair_that_would_be_misread_is_refused() -> Result<()> {
             json!({"prompt": "a", "chosen": "b", "rejected": "c", "images": ["a.png"]}),
             "only text",
         ),
+        (
+            json!({"prompt": "a", "chosen": "b", "rejected": "c", "input": "d"}),
+            "`input` beside",
+        ),
+        (
+            json!({"prompt": [user("c")], "chosen": chat("a"), "rejected": chat("a")}),
+            "differs from",
+        ),
+        (
+            json!({"prompt": "[{'role': 'user', 'content': 'a'}]", "chosen": "b", "rejected": "c"}),
+            "double quotes",
+        ),
     ] {
         assert_error(bench.pairs(&[row]), &["row 1 of", words]);
     }
@@ -197,6 +226,11 @@ fn a_label_is_read_as_people_write_it() -> Result<()> {
         bench.sequence(json!({"prompt": "a", "completion": " c"}))?
     );
 
+    let history = [user("a"), assistant("b"), user("c")];
+    let chat = json!({"messages": ([&history[..], &[assistant("d")]].concat()), "label": false});
+    let last_answer = bench.sequence(json!({"prompt": history, "completion": "d"}))?;
+    assert_eq!(bench.ratings(&[chat])?[0].sequence, last_answer);
+
     assert_error(bench.ratings(&[rated(json!(4))]), &["`label` is \"4\""]);
     assert_error(
         bench.ratings(&[rated(Value::Null)]),
@@ -225,6 +259,13 @@ fn a_prompt_has_the_tokens_before_an_answer_and_keeps_its_row() -> Result<()> {
         assert_eq!(data["prompt"], json!([user("the")]));
         assert_eq!(data["answer"], 7);
     }
+    let file = bench.file(
+        "a.json",
+        "[{\"prompt\": \"a\", \"n\": [\n15511210043330985984000001]}]",
+    )?;
+    let data = bench.reader().read_prompts(&file)?.0.remove(0).data;
+    assert_eq!(data, r#"{"n":[ 15511210043330985984000001],"prompt":"a"}"#);
+
     let tokenizer = bench.files.tokenizer();
     let plain = [tokenizer.begin_tokens(), &tokenizer.encode("it is")?].concat();
     assert_eq!(

@@ -12,7 +12,7 @@ use candle_apex::Generator;
 use candle_apex::amp::{MixedVarMap, Precision};
 use candle_apex::data::Task;
 use candle_apex::distributed::World;
-use candle_apex::hub::{ExampleReader, ModelFiles};
+use candle_apex::hub::{ExampleReader, LongRows, ModelFiles};
 use candle_apex::models::{Prompt, SamplingConfig};
 use serde_json::json;
 use std::io::{ErrorKind, Write};
@@ -51,6 +51,10 @@ pub struct Args {
     /// The most tokens in an answer
     #[arg(long, value_name = "N", default_value_t = 256, value_parser = count(1 << 20))]
     max_new_tokens: usize,
+    /// Room for prompts and answers of this many tokens together, if the model takes that many
+    /// [default: 16,384]
+    #[arg(long, value_name = "N", value_parser = count(1 << 20))]
+    context: Option<usize>,
     /// The answers to each prompt
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = count(1 << 16))]
     samples: usize,
@@ -94,7 +98,12 @@ pub fn main(args: &Args) -> Result<ExitCode> {
 
 fn generate(args: &Args, world: &World) -> Result<()> {
     let device = world.device();
-    let mut pretrained = Pretrained::open(args.model.as_deref(), args.adapter.as_deref(), world)?;
+    let mut pretrained = Pretrained::open(
+        args.model.as_deref(),
+        args.adapter.as_deref(),
+        args.context,
+        world,
+    )?;
     let tasks = read_tasks(args, &mut pretrained)?;
     let config = sampling(args, &pretrained.files)?;
 
@@ -152,7 +161,7 @@ fn read_tasks(args: &Args, pretrained: &mut Pretrained) -> Result<Vec<Task<Strin
     }
     if !args.data.is_empty() {
         let reader = ExampleReader::new(files.tokenizer(), files.chat_template(), max_context - 1);
-        let (read, examples) = reader.read_prompts(&args.data)?;
+        let (read, examples) = reader.long_rows(LongRows::Skip).read_prompts(&args.data)?;
         for line in report::losses(&examples) {
             warn(&line);
         }

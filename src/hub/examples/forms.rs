@@ -188,10 +188,15 @@ fn answer_text(row: &Value, column: &str) -> Result<String> {
     Ok(answer)
 }
 
+/// Only a template has a place for a system message and for tools.
+pub fn needs_template(row: &Value) -> bool {
+    field(row, "system").is_true() || field(row, "tools").is_true()
+}
+
 pub fn completion(row: &Value) -> Result<Example> {
-    let prompt = messages_in(row, "prompt");
-    let completion = messages_in(row, "completion");
-    if prompt.is_none() && completion.is_none() {
+    let prompt = messages_in(row, "prompt")?;
+    let completion = messages_in(row, "completion")?;
+    if prompt.is_none() && completion.is_none() && !needs_template(row) {
         return Ok(Example::Completion {
             prompt: text(row, "prompt")?,
             completion: answer_text(row, "completion")?,
@@ -210,8 +215,16 @@ pub fn completion(row: &Value) -> Result<Example> {
 }
 
 /// The column's messages, or `None` if it is a plain text. In a table they are a text of JSON.
-pub fn messages_in(row: &Value, column: &str) -> Option<Vec<Value>> {
-    let messages = list(row, column).ok()?;
-    present(messages.first()?, "role")?;
-    Some(messages)
+pub fn messages_in(row: &Value, column: &str) -> Result<Option<Vec<Value>>> {
+    let has_roles = |messages: &Vec<Value>| {
+        messages
+            .first()
+            .is_some_and(|first| present(first, "role").is_some())
+    };
+    // pandas writes a list as Python does, which would otherwise be learned as a plain text.
+    let is_python = |text: &str| text.starts_with("[{'") && text.contains("'role':");
+    match list(row, column) {
+        Err(error) if field(row, column).as_str().is_some_and(is_python) => Err(error),
+        messages => Ok(messages.ok().filter(has_roles)),
+    }
 }

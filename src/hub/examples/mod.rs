@@ -284,7 +284,7 @@ impl<'a> ExampleReader<'a> {
             let pieces = texts::encode_document(self.tokenizer, text, self.prose_context)?;
             return Ok((Kind::Prose, pieces));
         }
-        self.encode_example(forms::example_of(&row.into_columns()?)?)
+        self.encode_example(forms::example_of(&row.columns()?)?)
     }
 
     fn template(&self) -> Result<&ChatTemplate> {
@@ -327,7 +327,13 @@ impl<'a> ExampleReader<'a> {
             );
         }
         let lost = examples.too_long.len();
-        let is_asked_for = self.long_rows != LongRows::SkipFew && kept > 0;
+        let is_asked_for = self.long_rows != LongRows::SkipFew;
+        if is_asked_for && lost > 0 && kept == 0 {
+            bail!(
+                "all {lost} rows are too long for a `context` of {} tokens; raise that",
+                self.context
+            );
+        }
         if lost * ROWS_FOR_ONE_LOST > kept + lost && !is_asked_for {
             bail!(
                 "{lost} of {} rows are too long for a `context` of {} tokens: {:.10}. Raise that, or \

@@ -7,6 +7,9 @@ use super::{ExampleReader, Examples, Kind, texts};
 use crate::data::{Pair, Rating, Sequence, Task};
 use crate::hub::document::{Document, Encoded};
 use candle_core::{Error, Result, bail};
+use minijinja::Value;
+use serde_json::value::{RawValue, to_raw_value};
+use std::collections::BTreeMap;
 use std::path::Path;
 
 /// Each of these reads the files that [`read`](Self::read) does. Beside its list, it returns the same
@@ -15,7 +18,7 @@ impl ExampleReader<'_> {
     /// Reads rows with `chosen` and `rejected`, which have a `prompt` or both start with one.
     pub fn read_pairs(&self, paths: &[impl AsRef<Path>]) -> Result<(Vec<Pair>, Examples)> {
         let encode = |row: Row| {
-            let answers = forms::pair_of(&row.into_columns()?)?;
+            let answers = forms::pair_of(&row.columns()?)?;
             Ok((self.encode_answers(answers)?, ()))
         };
         let (_, examples) = self.read_rows(paths, &encode)?;
@@ -33,7 +36,7 @@ impl ExampleReader<'_> {
     /// rejected answer comes at the list's end, so that neighbours have different prompts.
     pub fn read_ratings(&self, paths: &[impl AsRef<Path>]) -> Result<(Vec<Rating>, Examples)> {
         let encode = |row: Row| {
-            let row = row.into_columns()?;
+            let row = row.columns()?;
             if forms::is_pair(&row) {
                 return Ok((self.encode_answers(forms::pair_of(&row)?)?, true));
             }
@@ -58,14 +61,14 @@ impl ExampleReader<'_> {
     }
 
     /// Reads rows with a `prompt`, or chats, whose last answer is dropped. A task's data is its whole
-    /// row as the text of a JSON object, which always has `prompt`. A prompt is never cut.
+    /// row as a line of JSON, which always has `prompt`. A prompt is never cut.
     pub fn read_prompts(
         &self,
         paths: &[impl AsRef<Path>],
     ) -> Result<(Vec<Task<String>>, Examples)> {
         let encode = |row: Row| {
-            let (start, row) = forms::prompt_of(&row.into_columns()?)?;
-            let json = serde_json::to_string(&row).map_err(Error::wrap)?;
+            let (start, prompt) = forms::prompt_of(&row.columns()?)?;
+            let json = json_with_prompt(&row, &prompt).map_err(Error::wrap)?;
             Ok((self.encode_start(&start)?, json))
         };
         let (rows, examples) = self.read_rows(paths, &encode)?;
@@ -121,6 +124,18 @@ impl ExampleReader<'_> {
         };
         Ok((kind, encoded))
     }
+}
+
+/// The row's values stay as they are written, since an answer may have more digits than a float.
+fn json_with_prompt(row: &Row, prompt: &Value) -> serde_json::Result<String> {
+    let mut columns: BTreeMap<String, Box<RawValue>> = match row {
+        Row::Json(bytes) => serde_json::from_slice(bytes)?,
+        Row::Cells(cells, _) => serde_json::from_str(&serde_json::to_string(cells)?)?,
+        Row::Prose(_) | Row::Bad(_) => BTreeMap::new(),
+    };
+    columns.insert("prompt".into(), to_raw_value(prompt)?);
+    // JSON has line breaks only between its values.
+    Ok(serde_json::to_string(&columns)?.replace(['\n', '\r'], " "))
 }
 
 fn sequence_at(examples: &Examples, index: usize) -> Result<Sequence> {

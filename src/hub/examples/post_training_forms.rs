@@ -1,8 +1,10 @@
 //! Knows the forms of pairs, ratings and prompts by their columns.
 
-use super::forms::{Example, check_other_columns, completion, example_of, messages_in, text};
+use super::forms::{
+    Example, check_other_columns, completion, example_of, messages_in, needs_template, text,
+};
 use crate::hub::chat::conversation::{Conversation, has_role, message};
-use crate::hub::chat::values::{entries, present, with_field, without_fields};
+use crate::hub::chat::values::{entries, field, present, with_field, without_fields};
 use candle_core::{Result, bail};
 use minijinja::Value;
 
@@ -33,15 +35,24 @@ pub fn pair_of(row: &Value) -> Result<[Example; 2]> {
     if !is_pair(row) {
         return Err(missing(row, "`chosen` and `rejected`"));
     }
-    check_other_columns(row)?;
-    if present(row, "margin").is_some() {
-        bail!(
-            "it has `margin`, which would change the loss in a way that is not supported; remove it"
-        );
+    for column in ["label", "margin"] {
+        if present(row, column).is_some() {
+            bail!(
+                "it has `{column}`, which would change a pair's loss in a way that is not supported; remove it"
+            );
+        }
     }
+    for column in ["history", "input"] {
+        if field(row, column).is_true() && present(row, "prompt").is_some() {
+            bail!(
+                "it has `{column}` beside its `prompt`; make it a part of the prompt, or remove it"
+            );
+        }
+    }
+    check_other_columns(row)?;
     let [prompt, chosen, rejected] = match (
-        messages_in(row, "chosen"),
-        messages_in(row, "rejected"),
+        messages_in(row, "chosen")?,
+        messages_in(row, "rejected")?,
     ) {
         (Some(chosen), Some(rejected)) => split_chats(row, chosen, rejected)?,
         (None, None) => split_texts(row)?,
@@ -60,19 +71,37 @@ pub fn pair_of(row: &Value) -> Result<[Example; 2]> {
 fn split_chats(row: &Value, chosen: Vec<Value>, rejected: Vec<Value>) -> Result<[Value; 3]> {
     let same = chosen.iter().zip(&rejected).take_while(|(a, b)| a == b);
     let shared = same.count().min(chosen.len() - 1).min(rejected.len() - 1);
-    let mut prompt = chosen[..shared].to_vec();
     if !has_role(&chosen[shared], "assistant") || !has_role(&rejected[shared], "assistant") {
         bail!(
             "`chosen` and `rejected` differ in message {}, which is no answer; they must share their prompt",
             shared + 1
         );
     }
-    match messages_in(row, "prompt") {
-        Some(given) if !prompt.starts_with(&given) => prompt = [given, prompt].concat(),
-        None if prompt.is_empty() => prompt.push(message("user", prompt_text(row)?)),
-        _ => {}
-    }
+    let prompt = whole_prompt(row, &chosen[..shared])?;
     Ok([prompt, chosen[shared..].into(), rejected[shared..].into()].map(Value::from))
+}
+
+/// Joins the row's `prompt` to the messages that both answers start with. Either may repeat the other.
+fn whole_prompt(row: &Value, shared: &[Value]) -> Result<Vec<Value>> {
+    let has_question = shared.iter().any(|message| has_role(message, "user"));
+    let Some(given) = messages_in(row, "prompt")? else {
+        if has_question {
+            return Ok(shared.into());
+        }
+        return Ok([shared, &[message("user", prompt_text(row)?)]].concat());
+    };
+    let given_asks = given.last().is_some_and(|last| has_role(last, "user"));
+    if has_question && given.iter().all(|message| shared.contains(message)) {
+        Ok(shared.into())
+    } else if given.ends_with(shared) {
+        Ok(given)
+    } else if has_question && given_asks {
+        bail!(
+            "its `prompt` differs from the one that `chosen` and `rejected` start with; keep one of the two"
+        )
+    } else {
+        Ok([&given, shared].concat())
+    }
 }
 
 /// Returns the prompt and the two answers. Without a `prompt`, that is the start of both texts.
@@ -84,7 +113,7 @@ fn split_texts(row: &Value) -> Result<[Value; 3]> {
             bail!("its `{column}` is empty; fill it in, or remove the row");
         }
     }
-    if let Some(prompt) = messages_in(row, "prompt") {
+    if let Some(prompt) = messages_in(row, "prompt")? {
         return Ok([prompt.into(), chosen.into(), rejected.into()]);
     }
     if present(row, "prompt").is_some() {
@@ -135,19 +164,28 @@ pub fn rating_of(row: &Value) -> Result<(Example, bool)> {
     };
     match example_of(&without_fields(row, &["label"]))? {
         Example::Document(_) => Err(missing(row, NEEDED)),
+        // The label of a whole chat rates its last answer.
+        Example::Chat(mut chat) if present(row, "completion").is_none() => {
+            chat.learned.drain(..chat.learned.len().saturating_sub(1));
+            Ok((Example::Chat(chat), is_good))
+        }
         example => Ok((example, is_good)),
     }
 }
 
-/// What the row has to be continued, and the row as a reward is to see it.
+/// What the row has to be continued, and its `prompt` as a reward is to see it.
 pub fn prompt_of(row: &Value) -> Result<(Start, Value)> {
     check_other_columns(&without_fields(row, &["label", "labels"]))?;
     if present(row, "prompt").is_some() {
-        let start = match messages_in(row, "prompt") {
+        let start = match messages_in(row, "prompt")? {
             Some(messages) => Start::Chat(Conversation::new(messages, usize::MAX, row)?),
+            None if needs_template(row) => {
+                let question = message("user", prompt_text(row)?);
+                Start::Chat(Conversation::new(vec![question], usize::MAX, row)?)
+            }
             None => Start::Text(prompt_text(row)?),
         };
-        return Ok((start, row.clone()));
+        return Ok((start, field(row, "prompt")));
     }
     let has_chat =
         ["messages", "conversations", "instruction"].map(|column| present(row, column).is_some());
@@ -167,8 +205,8 @@ pub fn prompt_of(row: &Value) -> Result<(Start, Value)> {
     if chat.messages.is_empty() {
         bail!("the chat has nothing to answer; it needs a message with the role \"user\"");
     }
-    let row = with_field(row, "prompt", chat.messages.clone());
-    Ok((Start::Chat(chat), row))
+    let prompt = chat.messages.clone().into();
+    Ok((Start::Chat(chat), prompt))
 }
 
 fn missing(row: &Value, needed: &str) -> candle_core::Error {

@@ -35,12 +35,12 @@ impl Row {
         }
     }
 
-    pub fn into_columns(self) -> Result<Value> {
+    pub fn columns(&self) -> Result<Value> {
         match self {
-            Self::Json(bytes) => parse_json(&bytes),
-            Self::Cells(cells, _) => Ok(cells),
+            Self::Json(bytes) => parse_json(bytes),
+            Self::Cells(cells, _) => Ok(cells.clone()),
             Self::Prose(_) => bail!("it is a plain text; give JSON lines, CSV or Parquet"),
-            Self::Bad(cause) => Err(Error::Msg(cause)),
+            Self::Bad(cause) => Err(Error::Msg(cause.clone())),
         }
     }
 

@@ -3,7 +3,8 @@
 use anyhow::Result;
 use candle_apex::hub::Tokenizer;
 use candle_apex::models::Completion;
-use serde_json::{Map, Value};
+use serde_json::value::{RawValue, to_raw_value};
+use std::collections::BTreeMap;
 
 /// The answer's text, without the token that stopped it.
 pub fn text_of(completion: &Completion, tokenizer: &Tokenizer) -> Result<String> {
@@ -14,9 +15,9 @@ pub fn text_of(completion: &Completion, tokenizer: &Tokenizer) -> Result<String>
 /// The JSON object `row` on one line, with `answer` as its `completion`. If the row has that column
 /// itself, it is kept as `reference_completion`.
 pub fn json_line(row: &str, answer: &str) -> Result<String> {
-    let mut columns: Map<String, Value> = serde_json::from_str(row)?;
-    if let Some(own) = columns.insert("completion".into(), answer.into()) {
-        columns.entry("reference_completion").or_insert(own);
+    let mut columns: BTreeMap<String, Box<RawValue>> = serde_json::from_str(row)?;
+    if let Some(own) = columns.insert("completion".into(), to_raw_value(answer)?) {
+        columns.entry("reference_completion".into()).or_insert(own);
     }
     Ok(serde_json::to_string(&columns)?)
 }

@@ -133,7 +133,7 @@ pub fn record(out: &Path, args: &RunArgs, world: &World) {
 pub fn advice_after_stop(out: &Path, args: &RunArgs) -> Result<String> {
     let mut advice = format!(
         "nothing was exported to {}, since the run has not finished. To finish and export it, run \
-         the same command without --stop-after",
+         the same command without any --stop-after",
         out.display()
     );
     if let Some(checkpoint) = &args.checkpoint

@@ -93,7 +93,7 @@ impl Adapter {
     fn check(&self, args: &Args, head: Head) -> Result<()> {
         let config = &self.config;
         ensure!(
-            head == Head::Tokens || config.modules_to_save.iter().any(|module| module == SCORE),
+            head == Head::Tokens || has_score(config),
             "the adapter in {} is not a reward model's; export it with --merge, and give that as \
              --model",
             self.folder.display()
@@ -114,8 +114,13 @@ impl Adapter {
 }
 
 impl Pretrained {
-    /// Finds a language model and any adapter on it, as they are.
-    pub fn open(model: Option<&str>, adapter: Option<&Path>, world: &World) -> Result<Self> {
+    /// Finds a language model and any adapter on it, as they are. `context` is that of `--context`.
+    pub fn open(
+        model: Option<&str>,
+        adapter: Option<&Path>,
+        context: Option<usize>,
+        world: &World,
+    ) -> Result<Self> {
         let (name, source, adapter) = find_base_and_adapter(model, adapter, world)?;
         let mut files = ModelFiles::from_folder(&source.folder)?;
         if let Some(adapter) = &adapter {
@@ -125,7 +130,7 @@ impl Pretrained {
             }
         }
         Ok(Self {
-            family: Family::from_config(&files.config()?, None)?,
+            family: Family::from_config(&files.config()?, context)?,
             name,
             source,
             files,
@@ -137,7 +142,7 @@ impl Pretrained {
 
     /// Finds the model to train, and makes the changes that the flags ask for.
     pub fn find(args: &Args, head: Head, world: &World) -> Result<Self> {
-        let mut this = Self::open(args.model.as_deref(), args.adapter.as_deref(), world)?;
+        let mut this = Self::open(args.model.as_deref(), args.adapter.as_deref(), None, world)?;
         this.head = head;
         if let Some(adapter) = &this.adapter {
             adapter.check(args, head)?;
@@ -245,6 +250,15 @@ impl Pretrained {
         vars: &MixedVarMap,
         device: &Device,
     ) -> Result<(Decoder, Option<Lora>)> {
+        let class = self.files.config()?["architectures"][0].take();
+        let has_score = adapters.as_ref().is_some_and(has_score);
+        ensure!(
+            !has_score
+                && !class
+                    .as_str()
+                    .is_some_and(|class| class.ends_with("ForSequenceClassification")),
+            "the model scores sequences, as a reward model does, and cannot write; give a language model"
+        );
         self.build_with(Family::build, adapters, vars, device)
     }
 
@@ -278,7 +292,7 @@ impl Pretrained {
             let (model, report) = import.build(self.source.weights(), vars, build)?;
             let mut others = report.missing.iter().chain(&report.unexpected);
             if let Some(name) =
-                others.find(|name| !name.starts_with(SCORE) && *name != "lm_head.weight")
+                others.find(|name| !name.starts_with(SCORE) && !name.ends_with("lm_head.weight"))
             {
                 candle_core::bail!(
                     "config.json and the weights of {} disagree on whether the model has {name:?}; take both from one model",
@@ -334,6 +348,11 @@ impl Pretrained {
             Head::Score => config.task_type("SEQ_CLS").modules_to_save([SCORE]),
         })
     }
+}
+
+/// Whether the adapters are a reward model's.
+fn has_score(config: &LoraConfig) -> bool {
+    config.modules_to_save.iter().any(|module| module == SCORE)
 }
 
 /// Returns the base model's name and its files, and the adapter of `--adapter` or of `--model`.

@@ -1,6 +1,7 @@
 //! The subcommands of post-training. Each reads its form of data, and builds its objective.
 
 mod args;
+mod form;
 mod reward_program;
 mod setup;
 
@@ -21,19 +22,12 @@ use std::time::Duration;
 pub fn dpo(flags: DpoArgs, settings: String) -> Result<ExitCode> {
     check_positive("--beta", flags.beta)?;
     flags.shared.launch(settings, |args, world| {
-        let setup = Setup::open(args, Head::Tokens, world, |reader, paths| {
-            reader.read_pairs(paths)
-        })?;
-        let Some(setup) = setup else {
+        let Some(setup) = Setup::open(args, Head::Tokens, world)? else {
             return Ok(ExitCode::SUCCESS);
         };
         let (policy, run) = setup.build_policy()?;
         let objective = Dpo::new(&policy, &setup.reference(&run)?).beta(flags.beta);
-        setup.train(
-            &run,
-            &objective,
-            Some((&policy, setup.example().chosen.prompt())),
-        )
+        setup.train(&run, &objective, Some(&policy))
     })
 }
 
@@ -42,10 +36,7 @@ pub fn kto(flags: KtoArgs, settings: String) -> Result<ExitCode> {
     check_positive("--good-weight", flags.good_weight)?;
     check_positive("--bad-weight", flags.bad_weight)?;
     flags.shared.launch(settings, |args, world| {
-        let setup = Setup::open(args, Head::Tokens, world, |reader, paths| {
-            reader.read_ratings(paths)
-        })?;
-        let Some(setup) = setup else {
+        let Some(setup) = Setup::open(args, Head::Tokens, world)? else {
             return Ok(ExitCode::SUCCESS);
         };
         let (policy, run) = setup.build_policy()?;
@@ -53,11 +44,7 @@ pub fn kto(flags: KtoArgs, settings: String) -> Result<ExitCode> {
             .beta(flags.beta)
             .good_weight(flags.good_weight)
             .bad_weight(flags.bad_weight);
-        setup.train(
-            &run,
-            &objective,
-            Some((&policy, setup.example().sequence.prompt())),
-        )
+        setup.train(&run, &objective, Some(&policy))
     })
 }
 
@@ -70,10 +57,7 @@ pub fn reward(flags: RewardArgs, settings: String) -> Result<ExitCode> {
         ] {
             ensure!(!is_given, "a reward model takes no {flag}; leave it out");
         }
-        let setup = Setup::open(args, Head::Score, world, |reader, paths| {
-            reader.read_pairs(paths)
-        })?;
-        let Some(setup) = setup else {
+        let Some(setup) = Setup::open(args, Head::Score, world)? else {
             return Ok(ExitCode::SUCCESS);
         };
         let (scorer, run) = setup.build_scorer()?;
@@ -93,10 +77,7 @@ pub fn grpo(flags: GrpoArgs, settings: String) -> Result<ExitCode> {
         "--group-size is 1, and answers are compared within a group; give at least 2"
     );
     flags.shared.launch(settings, |args, world| {
-        let setup = Setup::open(args, Head::Tokens, world, |reader, paths| {
-            reader.read_prompts(paths)
-        })?;
-        let Some(setup) = setup else {
+        let Some(setup) = Setup::open(args, Head::Tokens, world)? else {
             return Ok(ExitCode::SUCCESS);
         };
         let timeout = Duration::from_secs(own.reward_timeout as u64);
@@ -120,7 +101,7 @@ pub fn grpo(flags: GrpoArgs, settings: String) -> Result<ExitCode> {
         if own.beta != 0.0 {
             objective = objective.reference(&setup.reference(&run)?, own.beta);
         }
-        setup.train(&run, &objective, Some((&policy, &setup.example().prompt)))
+        setup.train(&run, &objective, Some(&policy))
     })
 }
 

@@ -10,6 +10,9 @@ use std::time::{Duration, Instant};
 
 /// A longer line is no number, and is not read to its end.
 const MAX_LINE_BYTES: u64 = 1 << 10;
+/// The least and the most time for which a spare line is waited for, after a step's last number.
+const MIN_SILENCE: Duration = Duration::from_millis(10);
+const MAX_SILENCE: Duration = Duration::from_secs(1);
 /// The time that a program has to exit, once its input or its output is closed.
 const EXIT_WAIT: Duration = Duration::from_secs(2);
 
@@ -77,7 +80,7 @@ impl RewardProgram {
     }
 
     fn exchange(&mut self, lines: Vec<String>) -> Result<Vec<f64>> {
-        self.check_silence()?;
+        self.check_silence(Duration::ZERO)?;
         let count = lines.len();
         let input = self.input.as_ref().context("its input is closed")?;
         for line in lines {
@@ -85,16 +88,20 @@ impl RewardProgram {
             input.send(line).ok();
         }
         let mut rewards = Vec::new();
+        let mut slowest = Duration::ZERO;
         for _ in 0..count {
+            let start = Instant::now();
             rewards.push(self.next_number()?);
+            slowest = slowest.max(start.elapsed());
         }
-        self.check_silence()?;
+        // After a spare line, the last sample's number is still to come, and takes as long as others.
+        self.check_silence((2 * slowest).clamp(MIN_SILENCE, MAX_SILENCE))?;
         Ok(rewards)
     }
 
     /// A spare line would give every later answer another's reward.
-    fn check_silence(&self) -> Result<()> {
-        if let Ok(line) = self.output.try_recv() {
+    fn check_silence(&self, wait: Duration) -> Result<()> {
+        if let Ok(line) = self.output.recv_timeout(wait) {
             bail!(
                 "it printed {}, which answers no sample; print one line for each, and all else to \
                  standard error",

@@ -1,9 +1,10 @@
 //! What the subcommands of post-training share: reading, building, training and exporting.
 
+use super::form::{Form, hold_out};
 use crate::common::data::Data;
 use crate::common::trainer::{Run, check_overflow};
 use crate::finetune::args::{Args, NOTHING_TO_EVALUATE, TokenRows};
-use crate::finetune::dataset::{default_steps, take_sample};
+use crate::finetune::dataset::default_steps;
 use crate::finetune::outputs::Outputs;
 use crate::finetune::pretrained::{Head, Pretrained};
 use crate::finetune::sample::Sampler;
@@ -12,15 +13,10 @@ use crate::say;
 use anyhow::{Result, ensure};
 use candle_apex::amp::MixedVarMap;
 use candle_apex::distributed::World;
-use candle_apex::hub::{ExampleReader, Examples};
 use candle_apex::lora::{Lora, LoraConfig};
 use candle_apex::models::{Decoder, DecoderClassifier};
 use candle_apex::train::{Objective, evaluate_objective};
-use std::path::PathBuf;
 use std::process::ExitCode;
-
-/// Reads one form of examples.
-type Read<E> = fn(&ExampleReader, &[PathBuf]) -> candle_core::Result<(Vec<E>, Examples)>;
 
 /// A pretrained model with the examples that it is to learn from.
 pub struct Setup<'a, E> {
@@ -49,14 +45,9 @@ impl Data for ExampleBatches {
     }
 }
 
-impl<'a, E> Setup<'a, E> {
+impl<'a, E: Form> Setup<'a, E> {
     /// Finds the model and reads the data. It returns `None` after a `--preview`.
-    pub fn open(
-        args: &'a Args,
-        head: Head,
-        world: &'a World,
-        read: Read<E>,
-    ) -> Result<Option<Self>> {
+    pub fn open(args: &'a Args, head: Head, world: &'a World) -> Result<Option<Self>> {
         let paths = [&args.data.data, args.data.chat.as_slice()].concat();
         ensure!(
             !paths.is_empty(),
@@ -77,12 +68,12 @@ impl<'a, E> Setup<'a, E> {
             .data
             .reader(files, args.max_tokens(max_context)?.min(max_context - 1));
 
-        let (mut training, examples) = read(&reader, &paths)?;
+        let (mut training, examples) = E::read(&reader, &paths)?;
         let mut losses = report::losses(&examples);
         let held_out = if args.data.eval_data.is_empty() {
-            take_sample(&mut training, args.data.eval_fraction, args.run.seed)
+            hold_out(&mut training, args.data.eval_fraction, args.run.seed)
         } else {
-            let (held_out, examples) = read(&reader, &args.data.eval_data)?;
+            let (held_out, examples) = E::read(&reader, &args.data.eval_data)?;
             losses.extend(report::losses(&examples));
             held_out
         };
@@ -119,11 +110,6 @@ impl<'a, E> Setup<'a, E> {
             has_chats: examples.chats > 0,
             checksum: examples.checksum,
         }))
-    }
-
-    /// A held-out example, or else the first.
-    pub fn example(&self) -> &E {
-        self.held_out.first().unwrap_or(&self.training[0])
     }
 
     fn adapters(&self) -> Option<LoraConfig> {
@@ -207,18 +193,19 @@ impl<'a, E> Setup<'a, E> {
         })
     }
 
-    /// Trains and exports. With a model and a prompt to `sample`, it then prints an answer.
+    /// Trains and exports. It then prints an answer of the `policy`, if there is one.
     pub fn train(
         &self,
         run: &Run<ExampleBatches>,
         objective: &impl Objective<Example = E>,
-        sample: Option<(&Decoder, &[u32])>,
+        policy: Option<&Decoder>,
     ) -> Result<ExitCode> {
         let args = self.args;
         let files = &self.pretrained.files;
         let outputs = Outputs::prepare(args, &self.pretrained, self.world)?;
         let mut sampler = None;
-        if let Some((model, prompt)) = sample {
+        if let Some(model) = policy {
+            let prompt = self.held_out.first().unwrap_or(&self.training[0]).prompt();
             let text = args.prompt.as_deref();
             sampler = Some((
                 model,

@@ -166,6 +166,8 @@ impl OutputLayer {
         let logits = if self.cap.is_none() && config == LogProbConfig::default() {
             // The cross-entropy widens them as it reads.
             self.product(hidden)?
+        } else if config.temperature == 1.0 {
+            self.logits(hidden)?
         } else {
             let logits = self.logits(hidden)?;
             logits.fused_affine(config.temperature.recip(), 0.0)?
@@ -215,7 +217,13 @@ impl OutputLayer {
             }
             let chunk_targets = targets_by_rank.narrow(1, start, len)?.flatten_all()?;
             let per_token = per_token.clone();
-            let results = recompute(&inputs, move |inputs| per_token(inputs, &chunk_targets))?;
+            let run = move |inputs: &[Tensor]| per_token(inputs, &chunk_targets);
+            // A lone chunk's logits may as well be kept for backward.
+            let results = if len == tokens {
+                run(&inputs)?
+            } else {
+                recompute(&inputs, run)?
+            };
             chunks_of_results.resize(results.len(), Vec::new());
             for (chunks, result) in chunks_of_results.iter_mut().zip(results) {
                 chunks.push(result.reshape((ranks, len))?);

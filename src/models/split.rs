@@ -83,10 +83,16 @@ impl Split {
         } else {
             &builders[stage_count - 1]
         };
-        let output_layer = match head_builder {
-            Some(vb) => Some(config.output_layer(vb)?.checked()?),
-            None => None,
-        };
+        let mut output_layer = None;
+        if let Some(vb) = head_builder {
+            let layer = output_layer.insert(config.output_layer(vb)?.checked()?);
+            // A copy for each micro-batch would make the last stage wait for the first.
+            if let Some(cap) = &mut layer.cap
+                && let Some(last) = &builders[stage_count - 1]
+            {
+                *cap = transfer(cap, last.device())?;
+            }
+        }
         Ok(Self {
             local_stages,
             stage_count,
@@ -168,7 +174,7 @@ impl Split {
         }
         let stream = last.forward(&last.fetch(&xs)?)?;
         let mut moved = OutputLayer::new(transfer(output_layer.weight(), &last.device)?);
-        moved.cap = cap_on(output_layer, &last.device)?;
+        moved.cap = output_layer.cap.clone();
         moved.scale = output_layer.scale;
         Ok((stream, moved))
     }
@@ -226,14 +232,9 @@ fn last_outputs(mut stream: Stream, output_layer: &OutputLayer) -> Result<Vec<Te
     let outputs = [
         Some(hidden),
         side_loss.transpose()?,
-        cap_on(output_layer, &device)?,
+        output_layer.cap.clone(),
     ];
     with_gaps(outputs, &device)
-}
-
-fn cap_on(output_layer: &OutputLayer, device: &Device) -> Result<Option<Tensor>> {
-    let cap = output_layer.cap.as_ref();
-    cap.map(|cap| transfer(cap, device)).transpose()
 }
 
 /// A pipeline passes plain lists, so a tensor that is absent before the last present one leaves a

@@ -253,9 +253,12 @@ impl DecoderConfig {
     }
 
     /// Whether a step can be replayed from a CUDA graph. It cannot with experts or longrope, which
-    /// read the routing or the positions on the host.
+    /// read the routing or the positions on the host, nor with Gated DeltaNet or sinks, which upload
+    /// their masks.
     pub fn is_capturable(&self) -> bool {
-        self.mixture.is_none() && self.long_rope.is_none()
+        let reads_on_host = self.mixture.is_some() || self.long_rope.is_some();
+        let has_delta_net = self.layers.iter().any(|layer| layer.delta_net.is_some());
+        !(reads_on_host || has_delta_net || self.attention.has_sinks)
     }
 
     /// The choices of the block with this index.

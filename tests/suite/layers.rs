@@ -1,3 +1,4 @@
+use crate::oracle;
 use crate::support::*;
 use anyhow::Result;
 use candle_apex::{Embedding, Linear, autograd, ops};
@@ -6,6 +7,7 @@ use candle_core::{Device, Module, Tensor, Var};
 use candle_nn::{LayerNormConfig, VarBuilder, VarMap};
 
 on_each_device!(
+    a_layer_takes_any_number_of_tokens,
     modules_share_names_and_results_with_candles,
     linear_and_matmul_match_f64,
     sums_of_many_half_gradients_do_not_stall,
@@ -172,5 +174,19 @@ fn bad_input_is_refused(device: &Device) -> Result<()> {
         Embedding::new(weight, 5).forward(&x),
         &["[3, 4]", "hidden size of 5"],
     );
+    Ok(())
+}
+
+/// The CPU takes another path for 2 to 32 tokens.
+fn a_layer_takes_any_number_of_tokens(device: &Device) -> Result<()> {
+    let ours = |xs: &[Tensor]| Linear::new(xs[1].clone(), Some(xs[2].clone())).forward(&xs[0]);
+    let reference = |xs: &[Tensor]| xs[0].matmul(&xs[1].t()?)?.broadcast_add(&xs[2]);
+    for tokens in [1, 2, 17, 32, 33] {
+        for dtype in DTYPES {
+            let tensors =
+                oracle::inputs(&[&[tokens, 150], &[257, 150], &[257]], 1.0, dtype, device)?;
+            oracle::compare(&format!("{tokens} tokens"), &tensors, ours, reference)?;
+        }
+    }
     Ok(())
 }

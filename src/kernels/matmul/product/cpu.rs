@@ -6,6 +6,7 @@ use crate::kernels::runtime::cpu::table::{required, with_storage, with_storages}
 use candle_core::{CpuStorage, Result, Storage, Tensor, bail};
 use gemm::Parallelism;
 use rayon::prelude::*;
+use std::ops::RangeInclusive;
 
 /// The storage's values from the tensor's first element on.
 fn values<'a>(storage: &'a Storage, tensor: &Tensor) -> Result<&'a [f32]> {
@@ -99,14 +100,46 @@ impl Batch<'_> {
         let left = a.over(&self.a[index * a.matrix_stride..]);
         let right = b.over(&self.b[index * b.matrix_stride..]);
         let accumulate = self.accumulate || self.bias.is_some();
-        gemm(
-            left,
-            right,
-            out.over(result),
-            accumulate,
-            self.alpha,
-            threads,
-        );
+        let out = out.over(result);
+        if has_few_rows(&right, &out) {
+            gemm_by_columns(left, right, out, accumulate, self.alpha, threads);
+        } else {
+            gemm(left, right, out, accumulate, self.alpha, threads);
+        }
+    }
+}
+
+/// Whether it is a linear layer on a few tokens, as in generation.
+fn has_few_rows(b: &Matrix<&[f32]>, out: &Matrix<&mut [f32]>) -> bool {
+    const FEW_ROWS: RangeInclusive<usize> = 2..=32;
+    const MIN_COLUMNS: usize = 128;
+    let [rows, columns] = out.shape;
+    FEW_ROWS.contains(&rows) && columns >= MIN_COLUMNS && b.steps[0] == 1 && out.steps[1] == 1
+}
+
+/// For a result that lies by rows, `gemm` first copies all of `b` into its own layout. With few rows,
+/// that takes longer than the product. For a result that lies by columns, it copies `a` instead.
+fn gemm_by_columns(
+    a: Matrix<&[f32]>,
+    b: Matrix<&[f32]>,
+    out: Matrix<&mut [f32]>,
+    accumulate: bool,
+    alpha: f32,
+    threads: Parallelism,
+) {
+    let [rows, columns] = out.shape;
+    let mut by_columns = vec![0f32; rows * columns];
+    let transposed = Matrix {
+        values: &mut by_columns[..],
+        shape: out.shape,
+        steps: [1, rows],
+    };
+    gemm(a, b, transposed, false, alpha, threads);
+    for (index, column) in by_columns.chunks_exact(rows).enumerate() {
+        for (row, &value) in column.iter().enumerate() {
+            let target = &mut out.values[row * out.steps[0] + index];
+            *target = if accumulate { *target + value } else { value };
+        }
     }
 }
 

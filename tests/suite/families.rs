@@ -9,8 +9,8 @@ use candle_apex::checkpoint::Export;
 use candle_apex::distributed::{DataParallel, DataParallelConfig, ShardConfig};
 use candle_apex::lora::{Lora, LoraConfig};
 use candle_apex::models::{
-    Decoder, DecoderConfig, Documents, LanguageModel, Packed, Prompt, SamplingConfig, Split,
-    tensor_parallel,
+    Decoder, DecoderConfig, Documents, LanguageModel, LogProbConfig, Packed, Prompt,
+    SamplingConfig, Split, tensor_parallel,
 };
 use candle_apex::pipeline::{Pipeline, Schedule};
 use candle_core::backprop::GradStore;
@@ -24,6 +24,7 @@ on_each_device!(
     each_keeps_packed_documents_apart,
     each_trains_on_packed_rows_in_a_pipeline,
     each_trains_with_sharded_weights,
+    plain_blocks_are_split_over_ranks,
     each_generates_the_greedy_tokens_of_transformers,
     each_trains_adapters_on_nf4,
     adapters_on_experts_give_the_results_of_peft,
@@ -222,6 +223,34 @@ fn each_trains_with_sharded_weights(device: &Device) -> Result<()> {
                     (0.0, 1e-4 * largest),
                     &format!("{family}: {name}"),
                 );
+            }
+        }
+        Ok(())
+    })?;
+    Ok(())
+}
+
+fn plain_blocks_are_split_over_ranks(device: &Device) -> Result<()> {
+    let mut folders = Vec::from(["gemma3", "mistral3", "smollm3", "granite"].map(fixture));
+    folders.push(crate::decoders::fixture("gemma2"));
+    in_threads(2, device, |world| {
+        let world = world.with_tensor_parallel(2)?;
+        let packed = packed_rows(world.device())?;
+        for folder in &folders {
+            // Two ranks need a key head each.
+            let text = std::fs::read_to_string(folder.join("config.json"))?;
+            let text = text.replace("_value_heads\": 1", "_value_heads\": 2");
+            let config = DecoderConfig::from_json(&text)?;
+            let split = MixedVarMap::new(Precision::F32);
+            split.split_layers(&world, tensor_parallel(&config))?;
+            let mut results = Vec::new();
+            for vars in [split, MixedVarMap::new(Precision::F32)] {
+                let model = Decoder::new(&config, vars.var_builder(world.device()))?;
+                let log_probs = model.log_probs(&packed, LogProbConfig::default())?;
+                results.push([log_probs.of_targets, model.packed_loss(&packed)?]);
+            }
+            for (actual, expected) in results[0].iter().zip(&results[1]) {
+                assert_near(actual, expected, 1e-5, &folder.to_string_lossy());
             }
         }
         Ok(())

@@ -71,7 +71,7 @@ def accuracy(files: list[Path]) -> tuple[list[str], float]:
 
 def rewards(files: list[Path]) -> tuple[list[str], float]:
     """From the `--metrics` file of a `grpo` run whose rewards lie between 0 and 1."""
-    series: Series = {"each step's prompts": [], "held-out prompts": []}
+    series: Series = {"held-out prompts": [], "each step's prompts": []}
     for line in map(json.loads, files[0].read_text().splitlines()):
         name = "held-out prompts" if "validation_loss" in line else "each step's prompts"
         series[name].append((line["step"], 100 * line["reward"]))

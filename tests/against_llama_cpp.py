@@ -2,7 +2,7 @@
 
 For a small random model of each family, llama.cpp must give the tokens and the logits that transformers gives
 for the same run's export. Then a real model is taught a fact, and must answer with it and stop in each type.
-It needs torch, transformers, and llama.cpp's programs on the path, as from conda-forge.
+It needs torch, transformers, sentencepiece, protobuf, and llama.cpp's programs on the path.
 """
 
 import argparse

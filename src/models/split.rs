@@ -125,9 +125,14 @@ impl Split {
     /// The loss for a pipeline of these [`stages`](Self::stages). A batch must have one tensor of
     /// targets.
     pub fn stage_loss(outputs: &[Tensor], targets: &[Tensor]) -> Result<Tensor> {
+        const MISUSE: &str =
+            "Split::stage_loss is for the stages of a Split, and one tensor of targets";
+        let [hidden, others @ ..] = outputs else {
+            bail!("{MISUSE}");
+        };
         // The pipeline appends the last stage's tied weight to the targets.
-        let ([hidden, others @ ..], [targets, weight]) = (outputs, targets) else {
-            bail!("Split::stage_loss is for the stages of a Split, and one tensor of targets");
+        let [targets, weight] = targets else {
+            bail!("{MISUSE}");
         };
         let other = |index: usize| others.get(index).filter(|tensor| !is_gap(tensor));
         let mut output_layer = OutputLayer::new(weight.clone());

@@ -119,7 +119,7 @@ impl Decoder {
 
     /// The mean cross-entropy of packed rows. A token attends only to its own document.
     pub fn packed_loss(&self, packed: &Packed) -> Result<Tensor> {
-        self.loss_of(self.forward(packed)?, &packed.targets)
+        self.loss_of(&mut self.forward(packed)?, &packed.targets)
     }
 
     /// The log-probability of each target of packed rows, without all the logits at once.
@@ -129,7 +129,9 @@ impl Decoder {
             .log_probs(&hidden, &packed.targets, config)
     }
 
-    fn loss_of(&self, mut stream: Stream, targets: &Tensor) -> Result<Tensor> {
+    /// The mean cross-entropy of `targets` with any side loss, from the stream that
+    /// [`forward`](Self::forward) has returned.
+    pub fn loss_of(&self, stream: &mut Stream, targets: &Tensor) -> Result<Tensor> {
         let loss = self.output_layer.loss(&stream.hidden()?, targets)?;
         stream.with_side_loss(loss)
     }
@@ -141,7 +143,7 @@ impl LanguageModel for Decoder {
     }
 
     fn loss(&self, tokens: &Tensor, targets: &Tensor) -> Result<Tensor> {
-        self.loss_of(self.forward(tokens)?, targets)
+        self.loss_of(&mut self.forward(tokens)?, targets)
     }
 }
 

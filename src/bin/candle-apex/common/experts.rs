@@ -18,8 +18,7 @@ impl LoadMetrics {
 
     /// The loss of `targets` after the pass that gave `stream`.
     pub fn loss(&self, model: &Decoder, mut stream: Stream, targets: &Tensor) -> Result<Loss> {
-        let cross_entropy = model.output_layer().loss(&stream.hidden()?, targets)?;
-        let mut loss = Loss::from(stream.with_side_loss(cross_entropy)?);
+        let mut loss = Loss::from(model.loss_of(&mut stream, targets)?);
         let Some(totals) = stream.find(DecoderConfig::ROUTER_TOTALS) else {
             return Ok(loss);
         };

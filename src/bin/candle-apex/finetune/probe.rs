@@ -27,8 +27,7 @@ impl<'a> Probe<'a> {
         let batch = run.data.first_rows(run.args.seed, run.data.batch_size())?;
         let batch = batch.to_device(run.world.device())?;
         let mut stream = model.forward(family.input(&batch)?)?;
-        let cross_entropy = model.output_layer().loss(&stream.hidden()?, &batch[1])?;
-        let loss = stream.with_side_loss(cross_entropy)?;
+        let loss = model.loss_of(&mut stream, &batch[1])?;
         let grads = loss.backward()?;
 
         let mut tensors = HashMap::new();

@@ -1,6 +1,7 @@
 //! Distillation from a teacher's logits.
 
-use super::packing::{PackedSequences, check_reference, checksum};
+use super::packing::{PackedSequences, checksum};
+use super::reference::check_reference;
 use super::sampling::sample;
 use crate::autograd::no_grad;
 use crate::data::Sequence;

@@ -1,6 +1,8 @@
 //! Direct preference optimization.
 
-use super::packing::{PackedSequences, check_reference, checksum};
+use super::packing::PackedSequences;
+use super::pairs::{PairRewards, describe, sequences_of};
+use super::reference::check_reference;
 use crate::data::Pair;
 use crate::device::check;
 use crate::models::Decoder;
@@ -43,12 +45,7 @@ impl Objective for Dpo {
     type Row = Pair;
 
     fn describe(&self, pairs: &[Pair]) -> String {
-        let crc = checksum(pairs.iter().flat_map(|pair| [&pair.chosen, &pair.rejected]));
-        format!(
-            "DPO with beta {} on {} pairs (CRC {crc:08x})",
-            self.beta,
-            pairs.len()
-        )
+        format!("DPO with beta {} on {}", self.beta, describe(pairs))
     }
 
     fn prepare(&self, draw: &Draw<Pair>) -> Result<Vec<Pair>> {
@@ -58,23 +55,12 @@ impl Objective for Dpo {
     }
 
     fn loss(&self, pairs: &[Pair]) -> Result<Loss> {
-        let chosen = pairs.iter().map(|pair| &pair.chosen);
-        let rejected = pairs.iter().map(|pair| &pair.rejected);
-        let sequences = PackedSequences::new(chosen.chain(rejected), self.policy.device())?;
+        let sequences = PackedSequences::new(sequences_of(pairs), self.policy.device())?;
         let (log_ratios, stream) = sequences.log_ratios(&self.policy, &self.reference)?;
-
-        let rewards = log_ratios.fused_affine(self.beta, 0.0)?;
-        let chosen = rewards.narrow(0, 0, pairs.len())?;
-        let rejected = rewards.narrow(0, pairs.len(), pairs.len())?;
-        // −ln σ(x) is softplus(−x), which stays finite.
-        let loss = rejected
-            .fused_sub(&chosen)?
-            .fused_softplus()?
-            .fused_mean_all()?;
-        Ok(Loss::from(stream.with_side_loss(loss)?)
-            .metric("accuracy", chosen.gt(&rejected)?)
-            .metric("margin", chosen.fused_sub(&rejected)?)
-            .metric("chosen_reward", chosen)
-            .metric("rejected_reward", rejected))
+        let rewards = PairRewards::new(&log_ratios.fused_affine(self.beta, 0.0)?)?;
+        let loss = rewards.with_metrics(stream.with_side_loss(rewards.loss()?)?)?;
+        Ok(loss
+            .metric("chosen_reward", rewards.chosen)
+            .metric("rejected_reward", rewards.rejected))
     }
 }

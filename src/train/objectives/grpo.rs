@@ -1,7 +1,8 @@
 //! Group relative policy optimization.
 
 use super::group::{Group, with_group_metrics};
-use super::packing::{PackedSequences, check_reference};
+use super::packing::PackedSequences;
+use super::reference::check_reference;
 use super::sampling::sample;
 use crate::Generator;
 use crate::autograd::no_grad;

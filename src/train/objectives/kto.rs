@@ -1,6 +1,7 @@
 //! Kahneman-Tversky optimization.
 
-use super::packing::{PackedSequences, check_reference, checksum};
+use super::packing::{PackedSequences, checksum};
+use super::reference::check_reference;
 use crate::data::{Rating, Sequence};
 use crate::device::check;
 use crate::models::Decoder;

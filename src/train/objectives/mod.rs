@@ -6,6 +6,8 @@ mod group;
 mod grpo;
 mod kto;
 mod packing;
+mod pairs;
+mod reference;
 mod reward;
 mod sampling;
 

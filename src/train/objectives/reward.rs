@@ -1,9 +1,9 @@
 //! The Bradley-Terry loss of a reward model.
 
-use super::packing::{PackedSequences, checksum};
+use super::packing::PackedSequences;
+use super::pairs::{PairRewards, describe, sequences_of};
 use crate::data::{Pair, Sequence};
 use crate::models::DecoderClassifier;
-use crate::ops::Fused;
 use crate::train::loss::Loss;
 use crate::train::objective::{Draw, Objective};
 use candle_core::{Result, bail};
@@ -47,8 +47,7 @@ impl Objective for RewardModel {
     type Row = Pair;
 
     fn describe(&self, pairs: &[Pair]) -> String {
-        let crc = checksum(pairs.iter().flat_map(|pair| [&pair.chosen, &pair.rejected]));
-        format!("a reward model on {} pairs (CRC {crc:08x})", pairs.len())
+        format!("a reward model on {}", describe(pairs))
     }
 
     fn prepare(&self, draw: &Draw<Pair>) -> Result<Vec<Pair>> {
@@ -56,8 +55,7 @@ impl Objective for RewardModel {
     }
 
     fn loss(&self, pairs: &[Pair]) -> Result<Loss> {
-        let mut sequences = Vec::from_iter(pairs.iter().map(|pair| &pair.chosen));
-        sequences.extend(pairs.iter().map(|pair| &pair.rejected));
+        let sequences = sequences_of(pairs);
         let row = PackedSequences::new(sequences.iter().copied(), self.model.device())?;
         let mut ends = Vec::new();
         for (start, sequence) in row.starts.iter().zip(sequences) {
@@ -69,16 +67,8 @@ impl Objective for RewardModel {
             bail!("RewardModel: the classifier has {labels} labels; build it with 1");
         }
 
-        let chosen = scores.narrow(0, 0, pairs.len())?;
-        let rejected = scores.narrow(0, pairs.len(), pairs.len())?;
-        // −ln σ(x) is softplus(−x), which stays finite.
-        let loss = rejected
-            .fused_sub(&chosen)?
-            .fused_softplus()?
-            .fused_mean_all()?;
-        Ok(Loss::from(loss)
-            .metric("accuracy", chosen.gt(&rejected)?)
-            .metric("margin", chosen.fused_sub(&rejected)?)
-            .metric("mean_reward", scores))
+        let rewards = PairRewards::new(&scores)?;
+        let loss = rewards.with_metrics(rewards.loss()?)?;
+        Ok(loss.metric("mean_reward", scores))
     }
 }

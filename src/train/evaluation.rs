@@ -57,9 +57,11 @@ pub fn evaluate_weighted(
                 loader
                     .next_batch()?
                     .place(world.device(), config.seed, round, world.replica())?;
-            let (loss, count) = no_grad(|| loss(&batch))?;
+            let (numbers, count) = no_grad(|| {
+                let (loss, count) = loss(&batch)?;
+                Result::Ok((loss.numbers()?, count))
+            })?;
             let weight = if start_of(round) < items { count } else { 0 };
-            let numbers = loss.numbers()?;
             total = Some(numbers.times(weight as f64)?.add_to(total.take())?);
             targets += weight;
         }

@@ -47,7 +47,7 @@ pub fn example_of(row: &Value) -> Result<Example> {
         Example::Chat(Conversation::new(list(row, "messages")?, 0, row)?)
     } else if has("conversations") {
         Example::Chat(share_gpt(row)?)
-    } else if has("chosen") && has("rejected") {
+    } else if is_pair(row) {
         bail!(
             "it has `chosen` and `rejected`, which are pairs for `dpo` or a reward model; to learn the \
              chosen answers, make them the `completion` of a `prompt`, and remove the two"
@@ -60,12 +60,23 @@ pub fn example_of(row: &Value) -> Result<Example> {
         // A label beside a document is its class, which a language model's loss does not read.
         return Ok(Example::Document(text(row, "text")?));
     } else {
-        let columns = entries(row).into_iter().map(|(key, _)| format!("`{key}`"));
-        let columns = Vec::from_iter(columns).join(", ");
-        bail!("it has the columns {columns:.400}, and a row needs {EXPECTED}");
+        return Err(missing(row, EXPECTED));
     };
     check_other_columns(row)?;
     Ok(example)
+}
+
+pub fn is_pair(row: &Value) -> bool {
+    present(row, "chosen").is_some() && present(row, "rejected").is_some()
+}
+
+/// The error for a row that lacks the `needed` columns.
+pub fn missing(row: &Value, needed: &str) -> Error {
+    let columns = entries(row).into_iter().map(|(key, _)| format!("`{key}`"));
+    let columns = Vec::from_iter(columns).join(", ");
+    Error::Msg(format!(
+        "it has the columns {columns:.400}, and a row needs {needed}"
+    ))
 }
 
 /// Refuses the columns that would make another tool learn something else from the row.
@@ -178,7 +189,7 @@ fn alpaca(row: &Value) -> Result<Conversation> {
 }
 
 /// An empty cell is a missing answer, and not one that says nothing.
-fn answer_text(row: &Value, column: &str) -> Result<String> {
+pub fn answer_text(row: &Value, column: &str) -> Result<String> {
     let answer = text(row, column)?;
     if answer.trim().is_empty() {
         return Err(Error::Msg(format!(

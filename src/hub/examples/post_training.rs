@@ -1,6 +1,6 @@
 //! Reads the data of post-training: pairs, ratings and prompts.
 
-use super::forms::Example;
+use super::forms::{Example, is_pair};
 use super::post_training_forms::{self as forms, Start};
 use super::rows::Row;
 use super::{ExampleReader, Examples, Kind, texts};
@@ -37,7 +37,7 @@ impl ExampleReader<'_> {
     pub fn read_ratings(&self, paths: &[impl AsRef<Path>]) -> Result<(Vec<Rating>, Examples)> {
         let encode = |row: Row| {
             let row = row.columns()?;
-            if forms::is_pair(&row) {
+            if is_pair(&row) {
                 return Ok((self.encode_answers(forms::pair_of(&row)?)?, true));
             }
             let (answer, is_good) = forms::rating_of(&row)?;

@@ -1,10 +1,11 @@
 //! Knows the forms of pairs, ratings and prompts by their columns.
 
 use super::forms::{
-    Example, check_other_columns, completion, example_of, messages_in, needs_template, text,
+    Example, answer_text, check_other_columns, completion, example_of, is_pair, messages_in,
+    missing, needs_template, text,
 };
 use crate::hub::chat::conversation::{Conversation, has_role, message};
-use crate::hub::chat::values::{entries, field, present, with_field, without_fields};
+use crate::hub::chat::values::{field, present, with_field, without_fields};
 use candle_core::{Result, bail};
 use minijinja::Value;
 
@@ -24,10 +25,6 @@ pub enum Start {
     Chat(Conversation),
     /// A text that takes no template.
     Text(String),
-}
-
-pub fn is_pair(row: &Value) -> bool {
-    present(row, "chosen").is_some() && present(row, "rejected").is_some()
 }
 
 /// The chosen and the rejected answer, each with the prompt.
@@ -106,13 +103,8 @@ fn whole_prompt(row: &Value, shared: &[Value]) -> Result<Vec<Value>> {
 
 /// Returns the prompt and the two answers. Without a `prompt`, that is the start of both texts.
 fn split_texts(row: &Value) -> Result<[Value; 3]> {
-    let chosen = text(row, "chosen")?;
-    let rejected = text(row, "rejected")?;
-    for (column, answer) in [("chosen", &chosen), ("rejected", &rejected)] {
-        if answer.trim().is_empty() {
-            bail!("its `{column}` is empty; fill it in, or remove the row");
-        }
-    }
+    let chosen = answer_text(row, "chosen")?;
+    let rejected = answer_text(row, "rejected")?;
     if let Some(prompt) = messages_in(row, "prompt")? {
         return Ok([prompt.into(), chosen.into(), rejected.into()]);
     }
@@ -197,22 +189,15 @@ pub fn prompt_of(row: &Value) -> Result<(Start, Value)> {
     let Example::Chat(mut chat) = example_of(&answered)? else {
         return Err(missing(row, "`prompt`, or a chat"));
     };
-    while chat
+    let last_question = chat
         .messages
-        .pop_if(|last| has_role(last, "assistant"))
-        .is_some()
-    {}
+        .iter()
+        .rposition(|message| !has_role(message, "assistant"));
+    chat.messages
+        .truncate(last_question.map_or(0, |index| index + 1));
     if chat.messages.is_empty() {
         bail!("the chat has nothing to answer; it needs a message with the role \"user\"");
     }
     let prompt = chat.messages.clone().into();
     Ok((Start::Chat(chat), prompt))
-}
-
-fn missing(row: &Value, needed: &str) -> candle_core::Error {
-    let columns = entries(row).into_iter().map(|(key, _)| format!("`{key}`"));
-    let columns = Vec::from_iter(columns).join(", ");
-    candle_core::Error::Msg(format!(
-        "it has the columns [{columns:.400}], and a row needs {needed}"
-    ))
 }

@@ -81,23 +81,6 @@ __device__ __forceinline__ u32 element(const Thin& factor, u32 rows, u32 rank, u
 
 __device__ __forceinline__ u32 pair_of(u32 low, u32 high) { return low | high << 16; }
 
-template <class T>
-__device__ __forceinline__ void mma_16x8(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-#define ASM(TYPE)                                                  \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE       \
-      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])             \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-  FOR_HALF_TYPE(T, ASM);
-#undef ASM
-}
-
-// Transposes the 8×8 matrix of which each lane has a pair.
-__device__ __forceinline__ u32 transposed(u32 pair) {
-  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
-  return pair;
-}
-
 // The word of a lane's first element in the slab at `row`. Its other elements are at fixed places
 // from that one.
 __device__ __forceinline__ u32 slab_word(u64 key, u32 row, u32 strip, u32 columns) {
@@ -192,7 +175,8 @@ __device__ __forceinline__ void thin_products(const ThinArgs& args) {
           const u32* lower = &slab.x[1][k / 2].words[k % 2 * 2];
           each<2>([&](int n) {
             const u32* right = &factor[n][k / 2][k % 2 * 2];
-            mma_16x8<T>(by_row[n], {upper[0], lower[0], upper[1], lower[1]}, right[0], right[1]);
+            mma_fragment<T>(by_row[n], {upper[0], lower[0], upper[1], lower[1]},
+                            {right[0], right[1]});
           });
         });
         each<4>([&](int i) {
@@ -206,7 +190,7 @@ __device__ __forceinline__ void thin_products(const ThinArgs& args) {
         each<8>([&](int i) {
           const u32 upper = transposed(slab.x[0][i / 4].words[i % 4]);
           const u32 lower = transposed(slab.x[1][i / 4].words[i % 4]);
-          mma_16x8<T>(by_column[i / 4][i % 4], left, upper, lower);
+          mma_fragment<T>(by_column[i / 4][i % 4], left, {upper, lower});
         });
       }
       slab.template load<BY_COLUMN>(job, slab_row + STEP_ROWS, end_row, strip);
@@ -294,7 +278,7 @@ __device__ __forceinline__ void expand(const ThinArgs& args) {
       const u32 second = pair_of(get(2 * place() + 8), get(2 * place() + 9));
       each<2>([&](int s) {
         float product[4] = {};
-        mma_16x8<T>(product, left[s], first, second);
+        mma_fragment<T>(product, left[s], {first, second});
         each<4>([&](int j) {
           const u32 bits = words[s] * square_factor(8 * (j / 2), offset + j % 2);
           float& sum = sums[s][j / 2][i / 4][i % 4 * 2 + j % 2];

@@ -18,16 +18,21 @@ __device__ __forceinline__ void follow_previous_kernel() {
 #endif
 }
 
-#define KERNEL_WITH(attributes, name, Args)                                       \
+#define KERNEL_WITH(attributes, name, Args, BEFORE_WAIT)                          \
   __device__ __forceinline__ void name##_body(const Args& args);                  \
   extern "C" __global__ void attributes name(const __grid_constant__ Args args) { \
+    BEFORE_WAIT;                                                                  \
     follow_previous_kernel();                                                     \
     name##_body(args);                                                            \
   }                                                                               \
   __device__ __forceinline__ void name##_body(const Args& args)
 
-#define KERNEL(name, Args, ...) KERNEL_WITH(__launch_bounds__(__VA_ARGS__), name, Args)
+#define KERNEL(name, Args, ...) KERNEL_WITH(__launch_bounds__(__VA_ARGS__), name, Args, )
+
+// Declares a kernel that calls `prefetch(args)` ahead of the wait. That may only fetch to L2.
+#define PREFETCHING_KERNEL(name, Args, prefetch, ...) \
+  KERNEL_WITH(__launch_bounds__(__VA_ARGS__), name, Args, prefetch(args))
 
 // Declares a kernel that runs in clusters of `blocks` blocks.
 #define CLUSTER_KERNEL(name, Args, blocks, ...) \
-  KERNEL_WITH(__cluster_dims__(blocks) __launch_bounds__(__VA_ARGS__), name, Args)
+  KERNEL_WITH(__cluster_dims__(blocks) __launch_bounds__(__VA_ARGS__), name, Args, )

@@ -6,17 +6,9 @@
 // covers 8 columns.
 template <class T>
 __device__ __forceinline__ void mma(Sums& sums, int n, const u32* a, const u32 (&b)[4]) {
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    float* c = &sums[8 * n + 4 * half];
-#define ASM(TYPE)                                                  \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE       \
-      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])             \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[2 * half]), "r"(b[2 * half + 1]))
-    FOR_HALF_TYPE(T, ASM);
-#undef ASM
-  }
+  each<2>([&](int half) {
+    mma_fragment<T>(&sums[8 * n + 4 * half], {a[0], a[1], a[2], a[3]}, {b[2 * half], b[2 * half + 1]});
+  });
 }
 
 template <class T, int PANELS>

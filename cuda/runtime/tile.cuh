@@ -136,6 +136,43 @@ __device__ __forceinline__ void store_tiles(Sums (&sums)[PANELS], const float (&
   else                                  \
     ASM("bf16")
 
+// Adds a 16×16 by 16×8 product to a warp's sums. With `row` = lane / 4 and `pair` = lane % 4:
+//
+// - `a` has two neighbouring terms of `row`, of `row` + 8, and then two later terms of each.
+// - `b` has those same four terms of the column `row`.
+// - `sums` has the columns 2·`pair` and 2·`pair` + 1 of `row`, and then of `row` + 8.
+//
+// A sum does not depend on which term a lane calls its first. So a lane can take all four from one
+// load of 16 bytes, as long as it does so for both operands.
+template <class T>
+__device__ __forceinline__ void mma_fragment(float* sums, const u32 (&a)[4], const u32 (&b)[2]) {
+#define ASM(TYPE)                                                  \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE       \
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  FOR_HALF_TYPE(T, ASM);
+#undef ASM
+}
+
+// Adds 32 terms, of which each lane has loaded eight: of its two rows, and of its column.
+template <class T>
+__device__ __forceinline__ void mma_packs(float* sums, const Pack<T, 8>& upper,
+                                          const Pack<T, 8>& lower, const Pack<T, 8>& column) {
+  each<2>([&](int step) {
+    const int word = 2 * step;
+    mma_fragment<T>(
+        sums, {upper.words[word], lower.words[word], upper.words[word + 1], lower.words[word + 1]},
+        {column.words[word], column.words[word + 1]});
+  });
+}
+
+// Transposes the 8×8 matrix of halves of which each lane holds two.
+__device__ __forceinline__ u32 transposed(u32 word) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+  return word;
+}
+
 // Both headers below define these functions, in which `right` has PANELS panels of HEIGHT tiles:
 //
 // - multiply_transposed(sums[HEIGHT], left, right) starts sums = left · rightᵀ.

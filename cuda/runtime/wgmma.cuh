@@ -58,16 +58,17 @@ __device__ __forceinline__ void wgmma(Sums* sums, u64 left, u64 right, int add) 
 }
 
 // Starts to add 16 terms of left · right to N tiles of sums, with the left operand in registers.
-template <class T, int N>
+// With BY_ROWS each term is a row of `right`, and otherwise a column.
+template <class T, int N, bool BY_ROWS = true>
 __device__ __forceinline__ void wgmma(Sums* sums, const u32* left, u64 right) {
-#define INPUTS "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right)
+#define INPUTS "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right), "n"(int(BY_ROWS))
 #define ONE_TILE(TYPE)                                                                        \
-  asm volatile(WGMMA("64", TYPE, "1", "{" FIRST_32 "}, {%32,%33,%34,%35}, %36, add, 1, 1, 1") \
+  asm volatile(WGMMA("64", TYPE, "1", "{" FIRST_32 "}, {%32,%33,%34,%35}, %36, add, 1, 1, %37") \
                : ALL_SUMS(sums[0])                                                            \
                : INPUTS)
 #define TWO_TILES(TYPE)                                                                           \
   asm volatile(                                                                                   \
-      WGMMA("128", TYPE, "1", "{" FIRST_32 "," NEXT_32 "}, {%64,%65,%66,%67}, %68, add, 1, 1, 1") \
+      WGMMA("128", TYPE, "1", "{" FIRST_32 "," NEXT_32 "}, {%64,%65,%66,%67}, %68, add, 1, 1, %69") \
       : ALL_SUMS(sums[0]), ALL_SUMS(sums[1])                                                      \
       : INPUTS)
   if constexpr (N == 1) {

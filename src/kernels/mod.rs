@@ -22,6 +22,22 @@ macro_rules! on_device {
     };
 }
 
+/// [`on_device!`] for an op that has no back end for the CPU. Its caller has another way there.
+macro_rules! on_gpu {
+    ($device:expr, $function:ident($($arg:expr),* $(,)?)) => {
+        match $device {
+            #[cfg(feature = "cuda")]
+            candle_core::Device::Cuda(gpu) => {
+                cuda::$function(&$crate::kernels::runtime::cuda::Gpu::new(gpu), $($arg),*)
+            }
+            other => {
+                $(let _ = &$arg;)*
+                Err($crate::kernels::unsupported(other))
+            }
+        }
+    };
+}
+
 // The runtime comes first, since the families use its `module!` macro.
 #[macro_use]
 pub mod runtime;
@@ -49,6 +65,16 @@ pub use runtime::swap::{absent_variable, replace_storage};
 
 /// Whether `build.rs` compiled the kernels that need Hopper's TMA and wgmma.
 const IS_HOPPER: bool = option_env!("CANDLE_APEX_HOPPER").is_some();
+
+/// Whether our kernels for the tensor cores can take this tensor: it holds halves, on a GPU for
+/// which the build is for sm_80 or newer.
+pub fn has_tensor_cores(tensor: &Tensor) -> bool {
+    #[cfg(feature = "cuda")]
+    if runtime::cuda::compatibility::target().sm < 80 {
+        return false;
+    }
+    tensor.device().is_cuda() && matches!(tensor.dtype(), DType::F16 | DType::BF16)
+}
 
 /// A row of a multi-tensor kernel's table: tensors of one length, such as a gradient, its weight
 /// and their moments.

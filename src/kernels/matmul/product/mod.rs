@@ -57,6 +57,18 @@ pub fn product(a: &Tensor, b: &Tensor, bias: Option<&Tensor>, dtype: DType) -> R
     narrowed(out, dtype)
 }
 
+/// Writes `a · b` to `out`, or with `accumulate` adds it.
+pub fn multiply(a: &Tensor, b: &Tensor, out: &Tensor, accumulate: bool) -> Result<()> {
+    Product {
+        a,
+        b,
+        bias: None,
+        accumulate,
+        out,
+    }
+    .run()
+}
+
 /// The dtype that [`operand`] gives a tensor of `dtype`, which is also that of a product's result.
 pub fn result_dtype(dtype: DType, device: &Device) -> DType {
     if device.is_cpu() { DType::F32 } else { dtype }

@@ -8,6 +8,9 @@ use cudarc::driver::sys;
 /// The columns of a tile. As halves they fill the 128 bytes that are swizzled together.
 pub const TILE: usize = 64;
 
+/// The size of a square tile of halves.
+pub const TILE_BYTES: usize = TILE * TILE * 2;
+
 /// The driver's `CUtensorMap`.
 #[derive(Clone, Copy, Default)]
 #[repr(C, align(64))]

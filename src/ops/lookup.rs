@@ -33,36 +33,43 @@ pub fn look_up_with_padding(
         like: ("the table", table),
     }
     .same_device()?;
-    let (entries, width) = table.dims2()?;
-    let table_id = table.id();
-    let table_shape = table.shape().clone();
-    // A table without columns has no values to protect.
-    let padding = if width == 0 { None } else { padding };
     let range = Range {
         what,
-        limit: entries,
+        limit: table.dims2()?.0,
         ignored: None,
         is_comparison: false,
     };
     with_checked(ids, range, |checked| {
-        let shape = [ids.dims(), &[width]].concat();
-        let rows = gather(&dense(table)?, &checked.indices, shape.into())?;
-        let backward = move |grads: &[Option<Tensor>], wanted: &Wanted| {
-            let sink = wanted.sink(table_id)?;
-            let dy = dense(only(grads)?)?;
-            if let Some(sink) = sink {
-                add_to_sink(sink, &checked.indices, &dy, padding)?;
-                return Ok(vec![None]);
-            }
-            let grad = table_grad(&table_shape, &checked.indices, &dy)?;
-            if let Some(row) = padding {
-                grad.narrow(0, row, 1)?.zero_set()?;
-            }
-            Ok(vec![Some(grad)])
-        };
-        let [rows] = attach(&[Some(table)], &[], [Output::take(rows)?], |_| backward)?;
-        Ok(rows)
+        look_up_checked(table, &checked.indices.reshape(ids.shape())?, padding)
     })
+}
+
+/// The lookup itself, for contiguous u32 `ids` that are known to be in range or have been checked.
+/// It does not wait for the device.
+pub fn look_up_checked(table: &Tensor, ids: &Tensor, padding: Option<usize>) -> Result<Tensor> {
+    let width = table.dims2()?.1;
+    let table_id = table.id();
+    let table_shape = table.shape().clone();
+    // A table without columns has no values to protect.
+    let padding = if width == 0 { None } else { padding };
+    let shape = [ids.dims(), &[width]].concat();
+    let ids = ids.flatten_all()?;
+    let rows = gather(&dense(table)?, &ids, shape.into())?;
+    let backward = move |grads: &[Option<Tensor>], wanted: &Wanted| {
+        let sink = wanted.sink(table_id)?;
+        let dy = dense(only(grads)?)?;
+        if let Some(sink) = sink {
+            add_to_sink(sink, &ids, &dy, padding)?;
+            return Ok(vec![None]);
+        }
+        let grad = table_grad(&table_shape, &ids, &dy)?;
+        if let Some(row) = padding {
+            grad.narrow(0, row, 1)?.zero_set()?;
+        }
+        Ok(vec![Some(grad)])
+    };
+    let [rows] = attach(&[Some(table)], &[], [Output::take(rows)?], |_| backward)?;
+    Ok(rows)
 }
 
 /// Adds the table's gradient straight to its f32 sum.

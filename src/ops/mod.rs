@@ -21,7 +21,7 @@ pub(crate) mod fused;
 mod gated;
 pub(crate) mod grouped;
 pub(crate) mod linear;
-mod lookup;
+pub(crate) mod lookup;
 mod matmul;
 mod norm;
 mod pointwise;

@@ -123,18 +123,19 @@ pub fn gather(xs: &Tensor, indexes: &Tensor, dim: usize) -> Result<Tensor> {
     let range = check_source(OP, "gather: the index", [xs, indexes, xs], dim)?;
     check_lined_up(OP, xs, indexes, dim)?;
     let _span = span(OP, xs);
-    let shape = xs.shape().clone();
     with_checked(indexes, range, |checked| {
-        let indexes = checked.indices.reshape(indexes.shape())?;
-        record(
-            &[xs],
-            &[],
-            gather_along(xs, &indexes, dim)?,
-            move |_, dy| {
-                let zeros = Tensor::zeros(&shape, dy.dtype(), dy.device())?;
-                scatter_along(Mode::Add, &zeros, &indexes, dy, dim)
-            },
-        )
+        gather_checked(xs, checked.indices.reshape(indexes.shape())?, dim)
+    })
+}
+
+/// [`gather`] for contiguous u32 `indexes` that are known to be in range or have been checked. It
+/// does not wait for the device.
+pub fn gather_checked(xs: &Tensor, indexes: Tensor, dim: usize) -> Result<Tensor> {
+    let shape = xs.shape().clone();
+    let result = gather_along(xs, &indexes, dim)?;
+    record(&[xs], &[], result, move |_, dy| {
+        let zeros = Tensor::zeros(&shape, dy.dtype(), dy.device())?;
+        scatter_along(Mode::Add, &zeros, &indexes, dy, dim)
     })
 }
 
@@ -159,16 +160,32 @@ pub fn scatter(
     pair.same_shape()?;
     let _span = span(op, xs);
     with_checked(indexes, range, |checked| {
-        let indexes = checked.indices.reshape(indexes.shape())?;
-        let result = scatter_along(mode, xs, &indexes, source, dim)?;
-        let overwrites = mode == Mode::Write && indexes.elem_count() != 0;
-        record(&[xs, source], &[], result, move |index, dy| {
-            match (index, overwrites) {
-                (0, true) => scatter_target(&indexes, dim, dy),
-                (_, true) => scatter_source(&indexes, dim, dy),
-                (0, false) => Ok(dy.clone()),
-                (_, false) => gather_along(dy, &indexes, dim),
-            }
-        })
+        scatter_checked(
+            mode,
+            xs,
+            checked.indices.reshape(indexes.shape())?,
+            source,
+            dim,
+        )
+    })
+}
+
+/// [`scatter`] for indexes as [`gather_checked`] takes them.
+pub fn scatter_checked(
+    mode: Mode,
+    xs: &Tensor,
+    indexes: Tensor,
+    source: &Tensor,
+    dim: usize,
+) -> Result<Tensor> {
+    let result = scatter_along(mode, xs, &indexes, source, dim)?;
+    let overwrites = mode == Mode::Write && indexes.elem_count() != 0;
+    record(&[xs, source], &[], result, move |index, dy| {
+        match (index, overwrites) {
+            (0, true) => scatter_target(&indexes, dim, dy),
+            (_, true) => scatter_source(&indexes, dim, dy),
+            (0, false) => Ok(dy.clone()),
+            (_, false) => gather_along(dy, &indexes, dim),
+        }
     })
 }

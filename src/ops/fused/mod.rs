@@ -2,7 +2,7 @@
 
 mod elementwise;
 mod gather;
-mod indexing;
+pub(crate) mod indexing;
 mod matmul;
 mod reduce;
 mod statistics;

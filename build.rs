@@ -16,7 +16,11 @@ const CUDARC_VERSION: &str = "CUDARC_CUDA_VERSION";
 const PORTABLE_ATTENTION: &str = "CANDLE_APEX_PORTABLE_ATTENTION";
 
 /// The sources that have kernels for Hopper's own instructions.
-const WGMMA_SOURCES: [&str; 2] = ["cuda/attention/flash.cu", "cuda/matmul/fused.cu"];
+const WGMMA_SOURCES: [&str; 3] = [
+    "cuda/attention/flash.cu",
+    "cuda/matmul/fused.cu",
+    "cuda/moe/grouped.cu",
+];
 
 fn main() -> ExitCode {
     println!("cargo::rerun-if-changed=build.rs");

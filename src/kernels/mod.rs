@@ -49,6 +49,7 @@ pub mod index;
 pub mod layout;
 pub mod loss;
 pub mod matmul;
+pub mod moe;
 pub mod norm;
 pub mod optim;
 pub mod reduce;

@@ -2,6 +2,7 @@
 
 use crate::device::check;
 use crate::ops::GatedActivation;
+use crate::ops::grouped::MAX_EXPERTS;
 use candle_core::{Result, bail};
 use candle_nn::Init;
 
@@ -22,7 +23,7 @@ pub struct MoeConfig {
     pub width: usize,
     /// The width of an expert's hidden layer.
     pub expert_width: usize,
-    /// The number of experts.
+    /// The number of experts, at most 8,192.
     pub experts: usize,
     /// The number of experts that each token goes through.
     pub picks: usize,
@@ -142,6 +143,9 @@ impl MoeConfig {
             if !(1..=MAX_SIZE).contains(&size) {
                 bail!("MoeConfig: {name} is {size}; it must be from 1 to {MAX_SIZE}");
             }
+        }
+        if experts > MAX_EXPERTS {
+            bail!("MoeConfig: there are {experts} experts; the limit is {MAX_EXPERTS}");
         }
         if picks > experts {
             bail!(

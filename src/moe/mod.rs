@@ -1,7 +1,7 @@
 //! Mixtures of experts: each token goes through a few of many small MLPs, which a router picks.
 //!
-//! No token is dropped, an expert may get none, and a pass repeats its bits. The layer reads the
-//! router's picks on the host in each forward pass, so a step with it cannot be captured.
+//! No token is dropped, an expert may get none, and a pass repeats its bits. The routing stays on
+//! the device, so the layer never waits for the host, and a step with it can be captured.
 //!
 //! ```
 //! use candle_apex::moe::{MixtureOfExperts, MoeConfig, balance_loss};
@@ -18,7 +18,6 @@
 
 mod balance;
 mod config;
-mod dispatch;
 mod experts;
 mod routing;
 

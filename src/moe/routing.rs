@@ -1,6 +1,14 @@
 //! Turns a router's logits into each token's experts and their weights.
+//!
+//! The picks are always in range, so the ops here skip the check for which the host would wait.
 
 use super::config::{MoeConfig, Scoring};
+use crate::device::check::Pair;
+use crate::kernels::index::indices::{Range, with_checked};
+use crate::kernels::index::scatter::Mode;
+use crate::kernels::reduce::top_k::top_indexes;
+use crate::ops::fused::indexing::{gather_checked, scatter_checked};
+use crate::ops::lookup::look_up_checked;
 use crate::ops::{Fused, softmax_last_dim};
 use candle_core::{D, DType, Result, Tensor, bail};
 
@@ -9,10 +17,9 @@ const SUM_EPS: f64 = 1e-20;
 
 /// The experts that each token goes through. The leading dimensions are those of the tokens.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct Routing {
-    /// The picked experts, as u32 `[.., picks]`.
-    pub experts: Tensor,
+    experts: Tensor,
+    expert_count: usize,
     /// The factor of each picked expert's result, as f32 `[.., picks]`.
     pub weights: Tensor,
     /// The scores of all experts, as f32 `[.., experts]`.
@@ -46,9 +53,9 @@ impl Routing {
         if config.picked_groups < config.groups {
             ranking = within_best_groups(config, &ranking)?;
         }
-        let (_, experts) = ranking.fused_topk(config.picks, D::Minus1)?;
+        let experts = top_indexes(&ranking, config.picks)?;
 
-        let mut weights = scores.fused_gather(&experts, D::Minus1)?;
+        let mut weights = gather_checked(&scores, experts.clone(), scores.rank() - 1)?;
         if config.normalizes {
             let sums = weights.fused_sum_keepdim(D::Minus1)?;
             weights = weights.fused_div(&sums.fused_affine(1.0, SUM_EPS)?)?;
@@ -58,9 +65,80 @@ impl Routing {
         }
         Ok(Self {
             experts,
+            expert_count: config.experts,
             weights,
             scores,
         })
+    }
+
+    /// The picked experts, as u32 `[.., picks]`.
+    pub fn experts(&self) -> &Tensor {
+        &self.experts
+    }
+
+    pub(super) fn expert_count(&self) -> usize {
+        self.expert_count
+    }
+
+    /// The routing with picks of your own: integers `[.., picks]`, and their `weights` of that shape.
+    pub fn with_picks(self, experts: &Tensor, weights: &Tensor) -> Result<Self> {
+        let pair = Pair {
+            op: "Routing::with_picks",
+            given: ("the tensor of weights", weights),
+            like: ("the tensor of experts", experts),
+        };
+        pair.same_shape()?.same_device()?;
+        let range = Range {
+            what: "Routing::with_picks: the expert",
+            limit: self.expert_count,
+            ignored: None,
+            is_comparison: false,
+        };
+        with_checked(experts, range, |checked| {
+            Ok(Self {
+                experts: checked.indices.reshape(experts.shape())?,
+                weights: weights.fused_to_dtype(DType::F32)?,
+                ..self
+            })
+        })
+    }
+
+    /// Multiplies each pick's weight by its expert's entry of `factors`, `[experts]`.
+    pub fn scale_experts(self, factors: &Tensor) -> Result<Self> {
+        if factors.dims() != [self.expert_count] {
+            bail!(
+                "Routing::scale_experts: the factors have shape {:?}; they must be [{}]",
+                factors.dims(),
+                self.expert_count
+            );
+        }
+        let pair = Pair {
+            op: "Routing::scale_experts",
+            given: ("the tensor of factors", factors),
+            like: ("the routing", &self.experts),
+        };
+        pair.same_device()?;
+        let table = factors.fused_to_dtype(DType::F32)?.unsqueeze(1)?;
+        let of_picks = look_up_checked(&table, &self.experts, None)?.squeeze(D::Minus1)?;
+        Ok(Self {
+            weights: self.weights.fused_mul(&of_picks)?,
+            ..self
+        })
+    }
+
+    /// Each token's weight of each expert, as f32 `[tokens, experts]`. It is 0 where not picked.
+    pub(super) fn weights_of_all(&self) -> Result<Tensor> {
+        self.spread(&self.weights.fused_to_dtype(DType::F32)?)
+    }
+
+    /// Adds an f32 value for each pick to zeros `[tokens, experts]`.
+    fn spread(&self, values: &Tensor) -> Result<Tensor> {
+        let picks = self.experts.dim(D::Minus1)?;
+        let tokens = self.experts.elem_count() / picks.max(1);
+        let zeros = Tensor::zeros((tokens, self.expert_count), DType::F32, values.device())?;
+        let picked = self.experts.reshape((tokens, picks))?;
+        let values = values.fused_reshape((tokens, picks))?;
+        scatter_checked(Mode::Add, &zeros, picked, &values, 1)
     }
 
     /// The sums over the tokens that [`balance_loss`](super::balance_loss) and [`loads`](super::loads)
@@ -75,11 +153,8 @@ impl Routing {
         let sums = scores.fused_sum_keepdim(1)?.fused_affine(1.0, SUM_EPS)?;
         let mut shares = scores.fused_div(&sums)?;
 
-        let picks = self
-            .experts
-            .reshape((tokens, self.experts.dim(D::Minus1)?))?;
-        let ones = Tensor::ones(picks.shape(), DType::F32, picks.device())?;
-        let mut is_picked = scores.zeros_like()?.fused_scatter(&picks, &ones, 1)?;
+        let ones = Tensor::ones(self.experts.shape(), DType::F32, scores.device())?;
+        let mut is_picked = self.spread(&ones)?;
         if let Some(mask) = mask {
             if mask.elem_count() != tokens {
                 bail!(
@@ -112,7 +187,7 @@ fn within_best_groups(config: &MoeConfig, ranking: &Tensor) -> Result<Tensor> {
     let device = ranking.device();
     let hidden = Tensor::full(f32::NEG_INFINITY, group_scores.shape(), device)?;
     let zeros = Tensor::zeros(best_groups.shape(), DType::F32, device)?;
-    let penalties = hidden.fused_scatter(&best_groups, &zeros, 1)?;
+    let penalties = scatter_checked(Mode::Write, &hidden, best_groups, &zeros, 1)?;
     let ranking_by_group = by_group.fused_add(&penalties.unsqueeze(2)?)?;
     ranking_by_group.reshape(ranking.shape())
 }

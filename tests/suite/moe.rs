@@ -1,11 +1,13 @@
 //! Mixtures of experts, against a dense sum over all experts in f64.
 
 use crate::decoders::assert_near;
-use crate::oracle::{compare_chain, inputs};
+use crate::oracle::{compare_chain, inputs, wide};
 use crate::support::*;
 use anyhow::Result;
 use candle_apex::amp::{LossScaler, MixedVarMap, Precision};
+use candle_apex::lora::{Lora, LoraConfig};
 use candle_apex::moe::{Experts, MixtureOfExperts, MoeConfig, Routing, balance_loss, loads};
+use candle_apex::ops::{GatedActivation, Gelu};
 use candle_apex::optim::{AdamConfig, FusedAdam, FusedMuon, MuonConfig};
 use candle_core::{DType, Device, Tensor, Var};
 use candle_nn::{Optimizer, VarBuilder};
@@ -15,6 +17,9 @@ use std::collections::HashMap;
 
 on_each_device!(
     experts_give_the_dense_sum,
+    experts_of_any_width_give_the_dense_sum,
+    many_experts_give_the_dense_sum,
+    adapters_add_to_each_experts_matrix,
     the_balancing_loss_has_its_formula,
     a_router_that_overflows_skips_the_step,
     muon_takes_each_expert_as_a_matrix,
@@ -25,74 +30,200 @@ const WIDTH: usize = 24;
 const EXPERT_WIDTH: usize = 8;
 const EXPERTS: usize = 5;
 
+fn routing_of(
+    config: &MoeConfig,
+    picks: &[Vec<u32>],
+    weights: &Tensor,
+) -> candle_core::Result<Routing> {
+    let device = weights.device();
+    let logits = Tensor::zeros((picks.len(), config.experts), DType::F32, device)?;
+    let experts = Tensor::from_vec(picks.concat(), weights.shape(), device)?;
+    Routing::new(config, &logits, None)?.with_picks(&experts, weights)
+}
+
 /// Runs [`Experts`] on the input, the picks' weights, and the two stacks.
-fn ours(tensors: &[Tensor], picks: &[Vec<u32>]) -> candle_core::Result<Tensor> {
+fn ours(tensors: &[Tensor], config: MoeConfig, picks: &[Vec<u32>]) -> candle_core::Result<Tensor> {
     let [xs, weights, gate_up, down] = tensors else {
         unreachable!("there are four tensors")
     };
-    let device = xs.device();
-    let config = MoeConfig::new(WIDTH, EXPERT_WIDTH, EXPERTS, weights.dim(1)?);
     let stacks = HashMap::from([
         ("gate_up_proj".into(), gate_up.clone()),
         ("down_proj".into(), down.clone()),
     ]);
-    let experts = Experts::new(config, VarBuilder::from_tensors(stacks, xs.dtype(), device))?;
-    let logits = Tensor::zeros((picks.len(), EXPERTS), DType::F32, device)?;
-    let mut routing = Routing::new(&config, &logits, None)?;
-    routing.experts = Tensor::from_vec(picks.concat(), weights.shape(), device)?;
-    routing.weights = weights.to_dtype(DType::F32)?;
-    experts.forward(xs, &routing)
+    let experts = Experts::new(
+        config,
+        VarBuilder::from_tensors(stacks, xs.dtype(), xs.device()),
+    )?;
+    experts.forward(xs, &routing_of(&config, picks, weights)?)
 }
 
 /// Every token goes through every expert, with a weight of 0 for those that it has not picked.
-fn dense_sum(tensors: &[Tensor], picks: &[Vec<u32>]) -> candle_core::Result<Tensor> {
+fn dense_sum(
+    tensors: &[Tensor],
+    config: MoeConfig,
+    picks: &[Vec<u32>],
+) -> candle_core::Result<Tensor> {
     let [xs, weights, gate_up, down] = tensors else {
         unreachable!("there are four tensors")
     };
+    let width = config.expert_width;
     let picks = Tensor::from_vec(picks.concat(), weights.shape(), xs.device())?;
     let mut sum = xs.zeros_like()?;
-    for expert in 0..EXPERTS {
+    for expert in 0..config.experts {
         let both = xs.matmul(&gate_up.get(expert)?.t()?)?;
-        let gate = both.narrow(1, 0, EXPERT_WIDTH)?;
-        let up = both.narrow(1, EXPERT_WIDTH, EXPERT_WIDTH)?;
-        let result = (gate.silu()? * up)?.matmul(&down.get(expert)?.t()?)?;
+        let gate = both.narrow(1, 0, width)?;
+        let activated = match config.activation {
+            GatedActivation::Silu => gate.silu()?,
+            _ => gate.gelu()?,
+        };
+        let result =
+            (activated * both.narrow(1, width, width)?)?.matmul(&down.get(expert)?.t()?)?;
         let is_picked = picks.eq(expert as u32)?.to_dtype(DType::F64)?;
         sum = (sum + result.broadcast_mul(&(weights * is_picked)?.sum_keepdim(1)?)?)?;
     }
     Ok(sum)
 }
 
-fn experts_give_the_dense_sum(device: &Device) -> Result<()> {
-    let mut rng = StdRng::seed_from_u64(0);
-    let mut routings = Vec::new();
-    for tokens in [1, 7, 63, 64, 65, 127, 128, 129, 257] {
-        let mut draw = |among: usize, picks: usize| {
-            let mut routing = Vec::new();
-            for _ in 0..tokens {
-                let picked = rand::seq::index::sample(&mut rng, among, picks);
-                routing.push(Vec::from_iter(picked.iter().map(|expert| expert as u32)));
-            }
-            routing
-        };
-        // In the second routing, two experts get no token. In the last, one gets all.
-        routings.extend([draw(EXPERTS, 2), draw(3, 2), draw(EXPERTS, EXPERTS)]);
-        routings.push(vec![vec![3]; tokens]);
+/// Each token picks this many different experts `among` the first ones.
+fn draw_picks(rng: &mut StdRng, tokens: usize, among: usize, picks: usize) -> Vec<Vec<u32>> {
+    let mut routing = Vec::new();
+    for _ in 0..tokens {
+        let picked = rand::seq::index::sample(rng, among, picks);
+        routing.push(Vec::from_iter(picked.iter().map(|expert| expert as u32)));
     }
-    for picks in &routings {
-        let shapes: [&[usize]; 4] = [
-            &[picks.len(), WIDTH],
-            &[picks.len(), picks[0].len()],
-            &[EXPERTS, 2 * EXPERT_WIDTH, WIDTH],
-            &[EXPERTS, WIDTH, EXPERT_WIDTH],
-        ];
-        for dtype in DTYPES {
-            compare_chain(
-                &format!("{} tokens that pick {}", picks.len(), picks[0].len()),
-                4,
-                &inputs(&shapes, 0.7, dtype, device)?,
-                |tensors: &[Tensor]| ours(tensors, picks),
-                |tensors: &[Tensor]| dense_sum(tensors, picks),
-            )?;
+    routing
+}
+
+/// The input, the picks' weights, and the two stacks. The sums keep about the size of their terms.
+fn tensors_for(
+    config: MoeConfig,
+    tokens: usize,
+    dtype: DType,
+    device: &Device,
+) -> Result<Vec<Tensor>> {
+    let shapes: [&[usize]; 4] = [
+        &[tokens, config.width],
+        &[tokens, config.picks],
+        &[config.experts, 2 * config.expert_width, config.width],
+        &[config.experts, config.width, config.expert_width],
+    ];
+    let mut tensors = inputs(&shapes, 0.7, dtype, device)?;
+    tensors[0] = (&tensors[0] * (WIDTH as f64 / config.width as f64).sqrt())?;
+    Ok(tensors)
+}
+
+fn compare_in_each_dtype(mut config: MoeConfig, picks: &[Vec<u32>], device: &Device) -> Result<()> {
+    config.picks = picks[0].len();
+    for dtype in DTYPES {
+        compare_chain(
+            &format!("{} tokens, {config:?}", picks.len()),
+            4,
+            &tensors_for(config, picks.len(), dtype, device)?,
+            |tensors: &[Tensor]| ours(tensors, config, picks),
+            |tensors: &[Tensor]| dense_sum(tensors, config, picks),
+        )?;
+    }
+    Ok(())
+}
+
+fn experts_give_the_dense_sum(device: &Device) -> Result<()> {
+    let config = MoeConfig::new(WIDTH, EXPERT_WIDTH, EXPERTS, 1);
+    let rng = &mut StdRng::seed_from_u64(0);
+    for tokens in [1, 7, 63, 64, 65, 127, 128, 129, 257] {
+        // In the second routing, two experts get no token. In the last, one gets all.
+        for picks in [
+            draw_picks(rng, tokens, EXPERTS, 2),
+            draw_picks(rng, tokens, 3, 2),
+            draw_picks(rng, tokens, EXPERTS, EXPERTS),
+            vec![vec![3]; tokens],
+        ] {
+            compare_in_each_dtype(config, &picks, device)?;
+        }
+    }
+    Ok(())
+}
+
+/// The widths lie on both sides of the edges of tiles. The last ones are no multiples of 8.
+fn experts_of_any_width_give_the_dense_sum(device: &Device) -> Result<()> {
+    let rng = &mut StdRng::seed_from_u64(1);
+    for [width, expert_width] in [
+        [64, 56],
+        [72, 64],
+        [128, 136],
+        [248, 128],
+        [264, 264],
+        [70, 67],
+    ] {
+        let config = MoeConfig::new(width, expert_width, 4, 1);
+        compare_in_each_dtype(config, &draw_picks(rng, 200, 3, 2), device)?;
+    }
+    let config = MoeConfig::new(72, 136, 4, 1).activation(GatedActivation::Gelu(Gelu::Tanh));
+    compare_in_each_dtype(config, &draw_picks(rng, 200, 4, 2), device)
+}
+
+/// A GPU's blocks then take several pieces each, and its sort takes several steps in each segment.
+fn many_experts_give_the_dense_sum(device: &Device) -> Result<()> {
+    let picks = draw_picks(&mut StdRng::seed_from_u64(2), 1100, 140, 8);
+    compare_in_each_dtype(MoeConfig::new(16, 8, 150, 1), &picks, device)
+}
+
+fn adapters_add_to_each_experts_matrix(device: &Device) -> Result<()> {
+    let config = MoeConfig::new(136, 72, 3, 2);
+    let picks = draw_picks(&mut StdRng::seed_from_u64(3), 210, 3, 2);
+    for (precision, share) in [
+        (Precision::F32, 1e-5),
+        (Precision::F16, 3e-3),
+        (Precision::Bf16, 2e-2),
+    ] {
+        for rank in [3, 16, 72] {
+            let vars = MixedVarMap::new(precision);
+            let adapters = LoraConfig::new(rank, ["experts.gate_up_proj", "experts.down_proj"]);
+            let build = || Experts::new(config, vars.var_builder(device).pp("mlp.experts"));
+            let (experts, lora) = Lora::build(adapters.alpha(2.0 * rank as f64), &vars, build)?;
+            let mut trained = Vec::new();
+            for (name, seed) in lora.trained().names().iter().zip(0..) {
+                let var = vars.var(name)?;
+                vars.set(
+                    name,
+                    &(random(var.dims(), seed, DType::F32, device)? * 0.1)?,
+                )?;
+                trained.push(var);
+            }
+            let given = tensors_for(config, picks.len(), precision.dtype(), device)?;
+            trained.push(Var::from_tensor(&given[0])?);
+            let ys = experts.forward(&trained[4], &routing_of(&config, &picks, &given[1])?)?;
+            let grads = ys.to_dtype(DType::F32)?.sqr()?.sum_all()?.backward()?;
+
+            // In the order of their names, the trained tensors are `a` and `b` of `down_proj`, and
+            // then of `gate_up_proj`.
+            let mut exact = Vec::new();
+            for var in &trained {
+                exact.push(Var::from_tensor(&wide(var)?)?.into_inner());
+            }
+            let merged = |name: &str, a: &Tensor, b: &Tensor| -> Result<Tensor> {
+                let stack = wide(vars.var(&format!("mlp.experts.{name}"))?.as_tensor())?;
+                let a = a.reshape((config.experts, rank, ()))?;
+                let b = b.reshape(((), rank, config.experts))?.permute((2, 0, 1))?;
+                Ok((stack + (b.contiguous()?.matmul(&a)? * 2.0)?)?)
+            };
+            let tensors = [
+                exact[4].clone(),
+                wide(&given[1])?,
+                merged("gate_up_proj", &exact[2], &exact[3])?,
+                merged("down_proj", &exact[0], &exact[1])?,
+            ];
+            let expected = dense_sum(&tensors, config, &picks)?;
+            let expected_grads = expected.sqr()?.sum_all()?.backward()?;
+            let what = format!("rank {rank} in {precision:?}");
+            assert_near(&ys, &expected, share, &what);
+            for (var, exact) in trained.iter().zip(&exact) {
+                assert_near(
+                    grad(&grads, var),
+                    grad(&expected_grads, exact),
+                    share,
+                    &what,
+                );
+            }
         }
     }
     Ok(())
@@ -102,7 +233,10 @@ fn the_balancing_loss_has_its_formula(device: &Device) -> Result<()> {
     let scores = [[0.5f32, 0.3, 0.2], [0.1, 0.6, 0.3], [0.2, 0.1, 0.7]];
     let logits = Tensor::new(&scores, device)?.log()?;
     let routing = Routing::new(&MoeConfig::new(4, 4, 3, 2), &logits, None)?;
-    assert_eq!(routing.experts.to_vec2::<u32>()?, [[0, 1], [1, 2], [2, 0]]);
+    assert_eq!(
+        routing.experts().to_vec2::<u32>()?,
+        [[0, 1], [1, 2], [2, 0]]
+    );
     assert_exact(&values(&routing.weights.get(0)?), &[0.625, 0.375]);
     assert_exact(&values(&balance_loss(&routing.totals(None)?)?), &[2.0]);
 
@@ -185,6 +319,19 @@ fn bad_settings_are_refused(device: &Device) -> Result<()> {
     );
     assert_error(build(config.groups(4), plain()), &["pick more groups"]);
     assert_error(build(config, plain().fp8(|_| true)), &["FP8", "experts"]);
+
+    assert_error(
+        build(MoeConfig::new(8, 8, 8193, 1), plain()),
+        &["8193 experts", "8192"],
+    );
+    assert_error(
+        routing_of(
+            &config,
+            &[vec![0, 4]],
+            &Tensor::ones((1, 2), DType::F32, device)?,
+        ),
+        &["is 4", "below 4"],
+    );
 
     let layer = build(config, plain())?;
     let (ys, _) = layer.forward(&Tensor::zeros((2, 0, 32), DType::BF16, device)?)?;

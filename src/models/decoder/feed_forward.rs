@@ -177,12 +177,6 @@ impl SideExperts {
         let norm = ops::Norm::rms(self.router_norm_eps).affine(&weight, None);
         let logits = self.router.forward(&norm.forward(hidden)?)?;
 
-        let mut routing = Routing::new(&self.config, &logits, None)?;
-        let all_scales = self.expert_scales.fused_to_dtype(DType::F32)?;
-        let scales = all_scales.fused_index_select(&routing.experts.flatten_all()?, 0)?;
-        routing.weights = routing
-            .weights
-            .fused_mul(&scales.reshape(routing.experts.shape())?)?;
-        Ok(routing)
+        Routing::new(&self.config, &logits, None)?.scale_experts(&self.expert_scales)
     }
 }

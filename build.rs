@@ -16,10 +16,11 @@ const CUDARC_VERSION: &str = "CUDARC_CUDA_VERSION";
 const PORTABLE_ATTENTION: &str = "CANDLE_APEX_PORTABLE_ATTENTION";
 
 /// The sources that have kernels for Hopper's own instructions.
-const WGMMA_SOURCES: [&str; 3] = [
+const WGMMA_SOURCES: [&str; 4] = [
     "cuda/attention/flash.cu",
     "cuda/matmul/fused.cu",
     "cuda/moe/grouped.cu",
+    "cuda/recurrent/delta_rule.cu",
 ];
 
 fn main() -> ExitCode {

@@ -52,6 +52,7 @@ pub mod matmul;
 pub mod moe;
 pub mod norm;
 pub mod optim;
+pub mod recurrent;
 pub mod reduce;
 
 use candle_core::{DType, Device, Error, Result, Tensor};

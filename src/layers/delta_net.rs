@@ -1,7 +1,7 @@
 //! Gated DeltaNet, the recurrent layer of Qwen3.5.
 
 use super::linear::Linear;
-use crate::ops::{self, Fused, GatedDeltaRule, Norm, causal_conv};
+use crate::ops::{self, Fused, GatedDeltaRule, Norm, causal_conv_silu};
 use candle_core::{DType, Module, Result, Tensor, bail};
 use candle_nn::{Init, VarBuilder};
 
@@ -116,6 +116,8 @@ pub struct GatedDeltaNet {
     /// The logarithm of each head's rate of decay.
     log_rate: Tensor,
     decay_bias: Tensor,
+    /// The inverse root of a key's size, for each of its elements.
+    unit_length_weight: Tensor,
     norm_weight: Tensor,
     output: Linear,
 }
@@ -152,6 +154,11 @@ impl GatedDeltaNet {
             conv_weight: vb.get_with_hints(conv_shape, "conv1d.weight", normal)?,
             log_rate: exact.get_with_hints(heads, "A_log", log_rates)?,
             decay_bias: exact.get_with_hints(heads, "dt_bias", Init::Const(1.0))?,
+            unit_length_weight: Tensor::full(
+                (config.key_size as f32).sqrt().recip(),
+                config.key_size,
+                vb.device(),
+            )?,
             norm_weight: exact.get_with_hints(
                 config.value_size,
                 "norm.weight",
@@ -194,10 +201,8 @@ impl GatedDeltaNet {
 
         let [qkv, output_gate] = Linear::forward_all([&self.qkv, &self.output_gate], xs)?;
         let [beta, decay] = Linear::forward_all([&self.beta, &self.decay], xs)?;
-        let (qkv, history) = causal_conv(&qkv, &self.conv_weight, history, documents)?;
-        let qkv = qkv.fused_silu()?.fused_to_dtype(xs.dtype())?;
         let widths = [config.key_width(), config.key_width(), config.value_width()];
-        let qkv = qkv.fused_split(&widths, 2)?;
+        let (qkv, history) = causal_conv_silu(&qkv, &self.conv_weight, widths, history, documents)?;
 
         let key_shape = (batch, time, config.key_heads, config.key_size);
         let value_shape = (batch, time, config.value_heads, config.value_size);
@@ -213,11 +218,11 @@ impl GatedDeltaNet {
         Ok((self.output.forward(&gated)?, vec![history, matrices]))
     }
 
-    /// Scales each head to a length of 1, in f32. That is an RMS norm with a smaller result.
+    /// Scales each head to a length of 1. That is an RMS norm with a constant weight.
     fn unit_length(&self, xs: &Tensor) -> Result<Tensor> {
         let size = self.config.key_size as f64;
-        let normalized = Norm::rms(LENGTH_EPS / size).forward(&xs.fused_to_dtype(DType::F32)?)?;
-        normalized.fused_affine(size.sqrt().recip(), 0.0)
+        let norm = Norm::rms(LENGTH_EPS / size).affine(&self.unit_length_weight, None);
+        norm.forward(xs)
     }
 
     /// `−exp(A_log) · softplus(projection + dt_bias)`.

@@ -1,6 +1,5 @@
 //! Where the documents of packed rows begin.
 
-use super::fused::Fused;
 use candle_core::{DType, Result, Tensor, bail};
 
 /// For document ids `[batch, time]`, a u8 tensor of that shape with a 1 wherever the id differs from
@@ -19,11 +18,4 @@ pub fn boundaries(op: &str, ids: &Tensor, batch: usize, time: usize) -> Result<T
     let ids = ids.to_dtype(DType::I64)?;
     let previous = Tensor::cat(&[ids.narrow(1, 0, 1)?, ids.narrow(1, 0, time - 1)?], 1)?;
     ids.ne(&previous)
-}
-
-/// The number of [`boundaries`] up to each token, as f32. Unlike an id, it never comes again in a
-/// later document of the row.
-pub fn indices(op: &str, ids: &Tensor, batch: usize, time: usize) -> Result<Tensor> {
-    let boundaries = boundaries(op, ids, batch, time)?;
-    boundaries.to_dtype(DType::F32)?.fused_cumsum(1)
 }

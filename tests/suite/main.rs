@@ -47,6 +47,7 @@ mod support;
 
 mod arithmetic;
 mod attention;
+mod attention_one_query;
 mod attention_options;
 mod attention_sinks;
 mod autograd;

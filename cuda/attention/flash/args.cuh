@@ -3,6 +3,7 @@
 #include "runtime/barrier.cuh"
 #include "elementwise/random.cuh"
 #include "attention/rope.cuh"
+#include "attention/sinks.cuh"
 #include "attention/spans.cuh"
 
 // A tensor as [batch, head, time, size], with strides in elements that are multiples of 8.
@@ -67,6 +68,7 @@ struct AttentionArgs {
   // If this is not null, the queries' backward kernel writes the scores' gradient here, in the
   // inputs' type. It is [batches][heads][queries][keys], with the last two padded to whole tiles.
   void* dscores;
+  Sinks sinks;
   Visibility visibility;
   Mask mask;
   Dropout dropout;
@@ -94,8 +96,7 @@ struct Variant {
   using T = Type;
   static constexpr int PANELS = PANELS_;
   static constexpr int HEIGHT = HEIGHT_;
-  static constexpr bool OPTIONS
-  = OPTIONS_;
+  static constexpr bool OPTIONS = OPTIONS_;
   static constexpr bool SOLO = PANELS == 1;
   // A warpgroup's own rows of an operand, which stay in shared memory.
   using Own = Tiles<T, PANELS>;

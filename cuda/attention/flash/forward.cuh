@@ -9,7 +9,7 @@
 // rescaling of the sums.
 struct OnlineSoftmax {
   // How far a score may exceed the reference, as a power of two. Weights then stay far below f16's
-  // step_max value.
+  // largest value.
   static constexpr float HEADROOM = 6;
 
   const float unit;
@@ -102,8 +102,17 @@ __device__ __forceinline__ void forward(const AttentionArgs& args) {
   float factors[2];
   each<2>([&](int half) {
     const int row = Sums::row(2 * half);
-    const float sum = row_sum(softmax.sums[half]);
+    float sum = row_sum(softmax.sums[half]);
     const bool empty = sum == 0 || block.first + row >= block.rows;
+    if (args.sinks.scores && !empty) {
+      const float exponent = args.sinks.scores[block.head] * LOG2_E - softmax.shift(half) * scoring.unit;
+      const float weight = fast_exp2(exponent);
+      // In this form the share is 1 for a weight that has overflowed.
+      const float share = 1 / (1 + sum / weight);
+      const u64 query = u64(block.batch * args.heads + block.head) * block.rows + block.first + row;
+      if (threadIdx.x % 4 == 0) args.sinks.shares[query] = share;
+      sum += weight;
+    }
     const float offset = empty ? 0 : softmax.offset(half);
     factors[half] = empty ? 0 : scoring.kept_scale / sum;
     if (threadIdx.x % 4 != 0) return;

@@ -23,12 +23,9 @@ struct Scoring {
 
   const Block& block;
   const AttentionArgs& args = block.args;
-  const bool has_cap = Variant::OPTIONS
-  &&args.cap != 0;
-  const bool has_mask = Variant::OPTIONS
-  &&args.mask.element_bytes != 0;
-  const bool has_dropout = Variant::OPTIONS
-  &&args.dropout.threshold != 0;
+  const bool has_cap = Variant::OPTIONS && args.cap != 0;
+  const bool has_mask = Variant::OPTIONS && args.mask.element_bytes != 0;
+  const bool has_dropout = Variant::OPTIONS && args.dropout.threshold != 0;
   // Scores are multiplied by `factor` as late as possible: when a mask is added, or else as part of
   // `unit`, which turns a score into a power of two.
   const float factor = has_cap ? args.cap : args.scale;

@@ -107,11 +107,9 @@ impl Layout {
     pub fn as_given(&self, tensor: &Tensor) -> Result<Tensor> {
         let (batches, heads, time, size) = tensor.dims4()?;
         if self.kind == Kind::ByHead {
-            tensor.contiguous()
+            dense(tensor)
         } else {
-            tensor
-                .transpose(1, 2)?
-                .reshape((batches, time, heads * size))
+            dense(&tensor.transpose(1, 2)?)?.reshape((batches, time, heads * size))
         }
     }
 

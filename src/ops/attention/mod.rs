@@ -3,6 +3,7 @@
 mod blocks;
 mod layout;
 mod masks;
+mod one_query;
 mod saved;
 mod scoring;
 mod sinks;
@@ -21,7 +22,8 @@ use saved::Saved;
 ///
 /// The options combine freely. On a GPU from sm_80 on, f16 and bf16 with a head size that is a
 /// multiple of 8 up to 256 use tensor-core kernels, which read q, k and v without copying them.
-/// Everything else works through the scores a block at a time. A query that may see no key gives
+/// Everything else works through the scores a block at a time, with ordinary products.
+/// A query that may see no key gives
 /// zeros.
 ///
 /// ```
@@ -141,8 +143,7 @@ impl Attention {
     }
 
     /// A learned score for each head, `[heads]`, that joins every query's softmax and adds nothing to
-    /// the result, as gpt-oss has it. It takes a mask with a byte for each query and key, and cannot
-    /// be combined with [`mask`](Self::mask) or [`soft_cap`](Self::soft_cap).
+    /// the result, as gpt-oss has it. It is neither scaled nor capped.
     #[must_use]
     pub fn sinks(self, scores: &Tensor) -> Self {
         Self {
@@ -187,21 +188,25 @@ impl Attention {
         self.mask.as_ref().filter(|mask| wants_grad(mask))
     }
 
+    /// The sinks, if they want a gradient.
+    fn learned_sinks(&self) -> Option<&Tensor> {
+        self.sinks.as_ref().filter(|sinks| wants_grad(sinks))
+    }
+
     /// Whether a gradient goes to anything besides q, k and v.
     pub(crate) fn has_own_weights(&self) -> bool {
-        self.learned_mask().is_some() || self.sinks.is_some()
+        self.learned_mask().is_some() || self.learned_sinks().is_some()
     }
 
     fn run(&self, inputs: &[&Tensor]) -> Result<Tensor> {
-        if let Some(sinks) = &self.sinks {
-            return self.run_with_sinks(inputs, sinks);
+        if let Some(out) = self.run_for_one_query(inputs)? {
+            return Ok(out);
         }
         let _span = span("attention", inputs[0]);
         let (out, saved) = self.compute(inputs)?;
         let mut graph_inputs = Vec::from_iter(inputs.iter().copied().map(Some));
-        if let Some(mask) = self.learned_mask() {
-            graph_inputs.push(Some(mask));
-        }
+        let own_weights = [self.learned_mask(), self.learned_sinks()];
+        graph_inputs.extend(own_weights.into_iter().filter(Option::is_some));
         let mut reads = graph_inputs.clone();
         reads.extend(self.masks());
         let [out] = attach(&graph_inputs, &reads, [Output::take(out)?], |[out]| {
@@ -253,6 +258,7 @@ impl Attention {
             input_shapes,
             lse,
             learned_mask,
+            learned_sinks: self.learned_sinks().map(Tensor::dtype),
         };
         Ok((out, saved))
     }

@@ -1,6 +1,6 @@
 //! Checks attention's options against its inputs, and turns them into what the kernels take.
 
-use super::{Attention, masks};
+use super::{Attention, masks, sinks};
 use crate::device::check::{self, Pair};
 use crate::kernels::attention::flash::Scoring;
 use crate::kernels::attention::spans::{self, KeyMask, MAX_LENGTH, Visibility};
@@ -19,7 +19,7 @@ impl Attention {
         let mut scoring = Scoring {
             batches,
             heads,
-            scale: self.scale.unwrap_or((size as f64).sqrt().recip()) as f32,
+            scale: self.scale_for(size),
             cap: self.soft_cap.map(|cap| cap as f32),
             mask: None,
             visibility: Visibility {
@@ -29,8 +29,12 @@ impl Attention {
                 key_mask: None,
                 runs: None,
             },
+            sinks: None,
             dropout: None,
         };
+        if let Some(scores) = &self.sinks {
+            scoring.sinks = Some(sinks::prepare(scores, q)?);
+        }
         // candle's ops fail on empty tensors, and without scores there is nothing to hide.
         if batches * queries * keys != 0 {
             self.add_masks(&mut scoring, q.dtype())?;
@@ -39,6 +43,11 @@ impl Attention {
             scoring.dropout = draw_dropout(*drop_p, generator)?;
         }
         Ok(scoring)
+    }
+
+    /// The factor of the scores, for heads of this `size`.
+    pub(super) fn scale_for(&self, size: usize) -> f32 {
+        self.scale.unwrap_or((size as f64).sqrt().recip()) as f32
     }
 
     fn add_masks(&self, scoring: &mut Scoring, dtype: DType) -> Result<()> {
@@ -61,7 +70,7 @@ impl Attention {
         Ok(())
     }
 
-    fn check_options(&self, queries: usize, keys: usize) -> Result<()> {
+    pub(super) fn check_options(&self, queries: usize, keys: usize) -> Result<()> {
         if queries.max(keys) > MAX_LENGTH {
             bail!(
                 "attention: there are {queries} queries and {keys} keys; each must be below 2^29"
@@ -93,7 +102,7 @@ impl Attention {
     }
 
     /// `shape` is that of the scores.
-    fn check_masks(&self, q: &Tensor, shape: [usize; 4]) -> Result<()> {
+    pub(super) fn check_masks(&self, q: &Tensor, shape: [usize; 4]) -> Result<()> {
         let [batches, _, _, keys] = shape;
         for (name, tensor) in [
             ("the key mask", &self.key_mask),

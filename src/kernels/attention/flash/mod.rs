@@ -20,7 +20,18 @@ pub struct Scoring {
     /// score, or values to add, in f32 or the inputs' dtype.
     pub mask: Option<Tensor>,
     pub visibility: Visibility,
+    pub sinks: Option<Sinks>,
     pub dropout: Option<Dropout>,
+}
+
+/// One more score in each softmax, whose value is zero.
+#[derive(Clone)]
+pub struct Sinks {
+    /// The score of each head, as dense f32.
+    pub scores: Tensor,
+    /// Forward writes the sink's share of each softmax here, as f32 `[batches, heads, queries, 1]`.
+    /// It starts as zeros, since a query that sees no key may be left out.
+    pub shares: Tensor,
 }
 
 impl Scoring {
@@ -95,27 +106,14 @@ pub fn supports(q: &Tensor, scoring: &Scoring) -> Result<bool> {
     }
 }
 
-#[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
 impl Flash<'_> {
     /// Writes `out`, and returns the statistics that backward needs of each row.
     pub fn forward(&self) -> Result<Tensor> {
-        match self.out.device() {
-            #[cfg(feature = "cuda")]
-            candle_core::Device::Cuda(gpu) => {
-                cuda::forward(&crate::kernels::runtime::cuda::Gpu::new(gpu), self)
-            }
-            other => Err(crate::kernels::unsupported(other)),
-        }
+        on_gpu!(self.out.device(), forward(self))
     }
 
     /// Writes the gradients of q, k and v. Returns that of the mask in f32, if it is wanted.
     pub fn backward(&self, grads: &FlashGrads) -> Result<Option<Tensor>> {
-        match self.out.device() {
-            #[cfg(feature = "cuda")]
-            candle_core::Device::Cuda(gpu) => {
-                cuda::backward(&crate::kernels::runtime::cuda::Gpu::new(gpu), self, grads)
-            }
-            other => Err(crate::kernels::unsupported(other)),
-        }
+        on_gpu!(self.out.device(), backward(self, grads))
     }
 }

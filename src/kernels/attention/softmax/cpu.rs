@@ -4,6 +4,7 @@ use super::{Scores, Softmax};
 use crate::kernels::runtime::cpu::bands::for_each_band;
 use crate::kernels::runtime::cpu::floats::{Floats, FloatsMut};
 use crate::kernels::runtime::cpu::math::{exponentiate, tanh};
+use crate::kernels::runtime::cpu::rows::writing_f32;
 use crate::kernels::runtime::cpu::simd::sum;
 use crate::kernels::runtime::cpu::table::{reading, required, writing};
 use candle_core::{CpuStorage, Result, Storage, Tensor};
@@ -26,9 +27,10 @@ struct Row<'a> {
 }
 
 impl<'a> Row<'a> {
-    fn new(scores: Scores<'a>, matrix: usize, query: usize, width: usize) -> Self {
-        let matrix = scores.first_matrix + matrix;
-        let query = scores.first_query + query;
+    /// The row `within` one of the block's matrices.
+    fn new(scores: Scores<'a>, matrix: usize, within: usize, width: usize) -> Self {
+        let matrix = scores.first_matrix + matrix * scores.group + within % scores.group;
+        let query = scores.first_query + within / scores.group;
         let span = scores.spans.keys_of(matrix / scores.scoring.heads, query);
         let start = span.start.saturating_sub(scores.first_key).min(width);
         let end = span.end.saturating_sub(scores.first_key).min(width);
@@ -90,7 +92,7 @@ impl<'a> Row<'a> {
 }
 
 pub fn softmax(call: &Softmax) -> Result<()> {
-    let (matrices, block_queries, width) = call.x.dims3()?;
+    let (matrices, matrix_rows, width) = call.x.dims3()?;
     let bias_tensor = call.scores.and_then(|scores| scores.bias);
     let locked_bias = bias_tensor.map(Tensor::storage_and_layout);
     let mut bias = None;
@@ -104,25 +106,43 @@ pub fn softmax(call: &Softmax) -> Result<()> {
         });
     }
     let dbias = call.scores.and_then(|scores| scores.dbias);
+    let sinks = call.scores.and_then(|scores| scores.scoring.sinks.as_ref());
+    let sink_scores = sinks.map(|sinks| sinks.scores.to_vec1()).transpose()?;
+    let mut shares = Vec::new();
     reading([Some(call.x), call.dy], |[x, dy]| {
         let inputs = Inputs {
             x: required(x)?,
             dy,
             bias,
             scores: call.scores,
-            block_queries,
+            sink_scores,
+            matrix_rows,
             width,
         };
         writing([call.y, call.dx, dbias], |outputs| {
-            for_each_band(
-                (matrices * block_queries, width),
+            shares = for_each_band(
+                (matrices * matrix_rows, width),
                 outputs,
                 #[inline(always)]
                 |band, outputs| inputs.run_band(band, outputs),
             );
             Ok(())
         })
-    })
+    })?;
+    match sinks {
+        Some(sinks) if call.dy.is_none() => writing_f32(&sinks.shares, |all_shares| {
+            for share in shares.iter().flatten() {
+                all_shares[share.index] = share.value;
+            }
+        }),
+        _ => Ok(()),
+    }
+}
+
+/// The sink's share of one softmax, and that softmax's index among all of attention's.
+struct Share {
+    index: usize,
+    value: f32,
 }
 
 /// A call's inputs, with their storages locked.
@@ -131,14 +151,16 @@ struct Inputs<'a> {
     dy: Option<Floats<'a>>,
     bias: Option<Bias<'a>>,
     scores: Option<Scores<'a>>,
-    block_queries: usize,
+    sink_scores: Option<Vec<f32>>,
+    matrix_rows: usize,
     width: usize,
 }
 
 impl Inputs<'_> {
-    /// Computes some rows. The outputs are those rows of `y`, `dx` and `dbias`.
+    /// Computes some rows. The outputs are those rows of `y`, `dx` and `dbias`. It returns the
+    /// shares of any sinks.
     #[inline(always)]
-    fn run_band(&self, band: Range<usize>, outputs: [Option<FloatsMut>; 3]) {
+    fn run_band(&self, band: Range<usize>, outputs: [Option<FloatsMut>; 3]) -> Vec<Share> {
         let [mut y, mut dx, mut dbias] = outputs;
         let width = self.width;
         let scale = self.scores.map_or(1.0, |scores| scores.scoring.scale);
@@ -146,12 +168,13 @@ impl Inputs<'_> {
         let mut grads = vec![0.0; width];
         // Without a cap, the slopes stay 1.
         let mut slopes = vec![1.0; width];
+        let mut shares = Vec::new();
         for (index, number) in band.enumerate() {
-            let matrix = number / self.block_queries;
-            let query = number % self.block_queries;
+            let matrix = number / self.matrix_rows;
+            let within = number % self.matrix_rows;
             let row = self
                 .scores
-                .map(|scores| Row::new(scores, matrix, query, width));
+                .map(|scores| Row::new(scores, matrix, within, width));
             let seen = row.as_ref().map_or(0..width, |row| row.seen.clone());
             let elements = number * width + seen.start..number * width + seen.end;
 
@@ -160,7 +183,15 @@ impl Inputs<'_> {
             if let Some(row) = &row {
                 row.score(probabilities, &mut slopes[seen.clone()], self.bias);
             }
-            normalize(probabilities);
+            if let (Some(row), Some(sink_scores)) = (&row, &self.sink_scores) {
+                let scoring = row.scores.scoring;
+                shares.push(Share {
+                    index: row.matrix * scoring.visibility.queries + row.query,
+                    value: normalize(probabilities, sink_scores[row.matrix % scoring.heads]),
+                });
+            } else {
+                normalize(probabilities, f32::NEG_INFINITY);
+            }
 
             if let (Some(dy), Some(dx)) = (self.dy, &mut dx) {
                 let seen_grads = zero_around(&mut grads, &seen);
@@ -188,6 +219,7 @@ impl Inputs<'_> {
                 y.write(index * width, &weights);
             }
         }
+        shares
     }
 }
 
@@ -199,12 +231,19 @@ fn zero_around<'a>(values: &'a mut [f32], part: &Range<usize>) -> &'a mut [f32] 
     &mut values[part.clone()]
 }
 
-/// Turns scores into probabilities, or into zeros if all are hidden.
+/// Turns scores into probabilities, or into zeros if all are hidden. Returns the share of one more
+/// score, the `sink`.
 #[inline(always)]
-fn normalize(scores: &mut [f32]) {
-    let (_, total) = exponentiate(scores);
-    let inverse = if total == 0.0 { 0.0 } else { 1.0 / total };
+fn normalize(scores: &mut [f32], sink: f32) -> f32 {
+    let (largest, total) = exponentiate(scores);
+    if total == 0.0 {
+        return 0.0;
+    }
+    let sink_weight = (sink - largest).exp();
+    let inverse = 1.0 / (total + sink_weight);
     for weight in scores {
         *weight *= inverse;
     }
+    // In this form the share is 1 for a weight that has overflowed.
+    1.0 / (1.0 + total / sink_weight)
 }

@@ -32,6 +32,8 @@ pub struct Scores<'a> {
     pub bias: Option<&'a Tensor>,
     /// Where to write this block of the bias's gradient, as f32 in the shape of `x`. It needs `dx`.
     pub dbias: Option<&'a Tensor>,
+    /// The number of heads that share a matrix of `x`. Its rows have those of one query together.
+    pub group: usize,
     /// The block's first matrix, counting the heads of all batches.
     pub first_matrix: usize,
     pub first_query: usize,

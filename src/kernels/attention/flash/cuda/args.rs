@@ -3,6 +3,7 @@
 use crate::kernels::IS_HOPPER;
 use crate::kernels::attention::flash::Flash;
 use crate::kernels::attention::rope::cuda::Angles;
+use crate::kernels::attention::softmax::cuda::SinkArgs;
 use crate::kernels::attention::spans::cuda::VisibilityArgs;
 use crate::kernels::dense;
 use crate::kernels::elementwise::pointwise::cuda::DropoutArgs;
@@ -111,6 +112,7 @@ pub struct AttentionArgs {
     offsets: u64,
     pub row_stats: u64,
     pub dscores: u64,
+    sinks: SinkArgs,
     visibility: VisibilityArgs,
     mask: MaskArgs,
     dropout: DropoutArgs,
@@ -143,6 +145,7 @@ impl AttentionArgs {
             lse: gpu.address(lse)?,
             offsets: gpu.address(&lse.get(1)?)?,
             visibility: VisibilityArgs::new(gpu, &scoring.visibility)?,
+            sinks: SinkArgs::new(gpu, scoring.sinks.as_ref())?,
             mask: MaskArgs::new(gpu, mask)?,
             dropout: DropoutArgs::new(gpu, scoring.dropout.as_ref())?,
             batches: scoring.batches as u32,

@@ -129,8 +129,13 @@ fn run(gpu: &Gpu, call: &Flash, kernel: Kernel, args: &mut AttentionArgs) -> Res
     let [q, k, _] = call.qkv;
     let owned = if kernel.owns_keys() { k } else { q };
     let (_, heads, len, size) = owned.dims4()?;
-    let plan = Plan::new(kernel, call.scoring, size, gpu.max_shared_bytes()?)
+    let mut plan = Plan::new(kernel, call.scoring, size, gpu.max_shared_bytes()?)
         .context("attention's tiles do not fit this GPU's shared memory")?;
+    // With few heads of keys, smaller blocks keep more of the GPU busy.
+    let tiles = args.batches as usize * heads * len.div_ceil(TILE);
+    if tiles <= gpu.multiprocessors()? {
+        plan.warpgroups = 1;
+    }
     args.slots = plan.slots as u32;
     // A section has as many heads as L2 holds, but enough that its last blocks do not leave the GPU
     // idle.

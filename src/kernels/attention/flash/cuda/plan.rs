@@ -3,7 +3,7 @@
 
 use crate::kernels::IS_HOPPER;
 use crate::kernels::attention::flash::Scoring;
-use crate::kernels::runtime::cuda::tensor_map::TILE;
+use crate::kernels::runtime::cuda::tensor_map::{TILE, TILE_BYTES};
 
 /// The forward kernel, or one of the backward kernels, named by the gradients that it computes.
 #[derive(Clone, Copy, PartialEq)]
@@ -131,7 +131,7 @@ impl Plan {
     /// A block's shared memory, as `cuda/attention/flash/block.cuh` lays it out.
     pub fn shared_bytes(&self) -> usize {
         const ALIGNMENT: usize = 1024;
-        let head_bytes = self.panels * TILE * TILE * 2;
+        let head_bytes = self.panels * TILE_BYTES;
         let owned_operands = if matches!(self.kernel, Kernel::Forward | Kernel::Values) {
             1
         } else {

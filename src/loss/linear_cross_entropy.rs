@@ -10,7 +10,7 @@ use crate::kernels::Output;
 use crate::kernels::elementwise::axpby::{Factors, Term, combine, combine_into};
 use crate::kernels::index::indices::{Checked, with_checked};
 use crate::kernels::loss::cross_entropy::{Grads, Rows, Share, mean, rows, shared_rows, summarize};
-use crate::kernels::matmul::product::{Product, operand};
+use crate::kernels::matmul::product::{Product, multiply, operand};
 use crate::kernels::runtime::device::empty;
 use crate::ops::Fused;
 use crate::ops::linear::{check_linear, linear};
@@ -33,12 +33,7 @@ impl CrossEntropy {
         bias: Option<&Tensor>,
         targets: &Tensor,
     ) -> Result<Tensor> {
-        let adapted = Adapted::claim_table(weight);
-        if let Some((adapter, rows)) = adapted.as_deref().and_then(Adapted::token_rows) {
-            // The changes to the logits of the trained rows become a few more inputs of the layer.
-            let changes = linear(xs, &adapter.a.hand_out(), None, None)?;
-            let wider_xs = Tensor::fused_cat(&[xs, &changes], D::Minus1)?;
-            let wider_weight = Tensor::fused_cat(&[&rows.table, &adapter.b.hand_out()], 1)?;
+        if let Some([wider_xs, wider_weight]) = with_token_rows(xs, weight)? {
             return self.forward_linear(&wider_xs, &wider_weight, bias, targets);
         }
         let _span = span("linear and cross_entropy", xs);
@@ -106,6 +101,19 @@ impl CrossEntropy {
             Ok(loss)
         })
     }
+}
+
+/// If some rows of the `weight` are trained, an input and a plain weight that give the same logits.
+/// The changes to the logits of those rows become a few more inputs of the layer.
+pub(super) fn with_token_rows(xs: &Tensor, weight: &Tensor) -> Result<Option<[Tensor; 2]>> {
+    let adapted = Adapted::claim_table(weight);
+    let Some((adapter, rows)) = adapted.as_deref().and_then(Adapted::token_rows) else {
+        return Ok(None);
+    };
+    let changes = linear(xs, &adapter.a.hand_out(), None, None)?;
+    let wider_xs = Tensor::fused_cat(&[xs, &changes], D::Minus1)?;
+    let wider_weight = Tensor::fused_cat(&[&rows.table, &adapter.b.hand_out()], 1)?;
+    Ok(Some([wider_xs, wider_weight]))
 }
 
 /// The f32 gradients of the sum of the rows' losses, times the boost. Each is there if it is
@@ -276,16 +284,4 @@ impl Head<'_> {
         let all = split.peers().gather_parts(&own, 0, &rows_of_ranks)?;
         shared_rows(&share, &all)
     }
-}
-
-/// Writes `a · b` to `out`, or with `accumulate` adds it.
-fn multiply(a: &Tensor, b: &Tensor, out: &Tensor, accumulate: bool) -> Result<()> {
-    Product {
-        a,
-        b,
-        bias: None,
-        accumulate,
-        out,
-    }
-    .run()
 }

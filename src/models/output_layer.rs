@@ -3,9 +3,9 @@
 use super::Packed;
 use crate::Linear;
 use crate::autograd::recompute;
-use crate::loss::{CrossEntropy, Reduction};
+use crate::loss::{CrossEntropy, LinearLogProbs};
 use crate::ops::Fused;
-use candle_core::{D, DType, Module, Result, Tensor, bail};
+use candle_core::{DType, Module, Result, Tensor, bail};
 
 /// A chunk's logits exist in several f32 copies, so a chunk has no more than this many.
 const MAX_CHUNK_LOGITS: usize = 1 << 26;
@@ -124,7 +124,8 @@ impl OutputLayer {
     pub fn loss(&self, hidden: &Tensor, targets: &Tensor) -> Result<Tensor> {
         if self.cap.is_none() {
             let hidden = self.scaled(hidden)?;
-            return cross_entropy().forward_linear(&hidden, self.weight(), None, targets);
+            let loss = CrossEntropy::new().ignore_index(Packed::IGNORED);
+            return loss.forward_linear(&hidden, self.weight(), None, targets);
         }
         let log_probs = self.log_probs(hidden, targets, LogProbConfig::default())?;
         let is_counted = targets.to_dtype(DType::I64)?.ne(Packed::IGNORED)?;
@@ -143,47 +144,18 @@ impl OutputLayer {
         targets: &Tensor,
         config: LogProbConfig,
     ) -> Result<LogProbs> {
-        let temperature = config.temperature;
-        if !(temperature.is_finite() && temperature >= 1e-6) {
-            bail!("log_probs: the temperature is {temperature}; it must be finite, from 1e-6 up");
+        self.sequence_ranks(&[hidden], targets)?;
+        let mut op = LinearLogProbs::new()
+            .temperature(config.temperature)
+            .ignore_index(Packed::IGNORED);
+        if let Some(cap) = &self.cap {
+            op = op.soft_cap(cap);
         }
-        let layer = self.clone();
-        let mut results = self.in_chunks(&[hidden], targets, move |hidden, targets| {
-            layer.chunk_log_probs(&hidden[0], targets, config)
-        })?;
+        let (of_targets, entropy) = op.forward(&self.scaled(hidden)?, self.weight(), targets)?;
         Ok(LogProbs {
-            of_targets: results.remove(0),
-            entropy: results.pop(),
+            of_targets,
+            entropy: config.entropy.then_some(entropy),
         })
-    }
-
-    fn chunk_log_probs(
-        &self,
-        hidden: &Tensor,
-        targets: &Tensor,
-        config: LogProbConfig,
-    ) -> Result<Vec<Tensor>> {
-        let logits = if self.cap.is_none() && config == LogProbConfig::default() {
-            // The cross-entropy widens them as it reads.
-            self.product(hidden)?
-        } else if config.temperature == 1.0 {
-            self.logits(hidden)?
-        } else {
-            let logits = self.logits(hidden)?;
-            logits.fused_affine(config.temperature.recip(), 0.0)?
-        };
-        let each_loss = cross_entropy().reduction(Reduction::None);
-        let mut results = vec![
-            each_loss
-                .forward(&logits, targets)?
-                .fused_affine(-1.0, 0.0)?,
-        ];
-        if config.entropy {
-            let log_probs = logits.fused_log_softmax(D::Minus1)?;
-            let terms = log_probs.fused_exp()?.fused_mul(&log_probs)?;
-            results.push(terms.fused_sum(D::Minus1)?.fused_affine(-1.0, 0.0)?);
-        }
-        Ok(results)
     }
 
     /// Calls `per_token` on a chunk of tokens at a time, and again in backward, so that the logits
@@ -283,8 +255,4 @@ impl OutputLayer {
         }
         hidden.fused_affine(self.scale, 0.0)
     }
-}
-
-fn cross_entropy() -> CrossEntropy {
-    CrossEntropy::new().ignore_index(Packed::IGNORED)
 }

@@ -120,6 +120,7 @@ mod hub_mock;
 mod image_ops;
 mod layers;
 mod linear_groups;
+mod log_probs;
 mod lora;
 mod lora_modules;
 mod losses;

@@ -18,6 +18,7 @@ use std::collections::HashMap;
 on_each_device!(
     random_groups_give_the_plain_sums,
     many_squares_give_the_plain_sums,
+    few_rows_of_wide_layers_give_the_plain_sums,
     an_unused_result_gives_its_layer_no_gradient,
     a_shared_weight_accumulates_all_its_gradients,
     layers_that_do_not_fit_are_refused,
@@ -321,6 +322,36 @@ fn many_squares_give_the_plain_sums(device: &Device) -> Result<()> {
                 adapted: [rank != 0; 3],
                 rank,
                 dropout,
+                is_quantized: false,
+                trains_input: true,
+            };
+            case.check(device)?;
+        }
+    }
+    Ok(())
+}
+
+/// The kernel for few rows then takes several steps, in blocks of both of its heights.
+fn few_rows_of_wide_layers_give_the_plain_sums(device: &Device) -> Result<()> {
+    for (rows, is_mlp, widths) in [
+        (33, true, [1096, 1100, 1100, 40]),
+        (64, true, [264, 1112, 1112, 72]),
+        (17, false, [1096, 2100, 20, 136]),
+        (3, false, [2056, 8, 72, 33]),
+    ] {
+        for rank in [0, 16] {
+            let case = Case {
+                precision: Precision::Bf16,
+                is_mlp,
+                gelu: None,
+                rows,
+                widths,
+                biases: [true, false, true],
+                frozen: [false; 3],
+                is_geglu: rank == 0,
+                adapted: [rank != 0, false, rank != 0],
+                rank,
+                dropout: 0.0,
                 is_quantized: false,
                 trains_input: true,
             };

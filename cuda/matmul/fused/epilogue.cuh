@@ -3,10 +3,7 @@
 #pragma once
 #include "elementwise/activation.cuh"
 #include "matmul/fused/ring.cuh"
-
-// A thread's 32 elements of a panel, which is 64 columns wide, in the order of `Sums`.
-template <class T>
-using Panel = Pack<T, 32>;
+#include "runtime/tile_product.cuh"
 
 // The address that this lane gives to ldmatrix or stmatrix for the nth 16 columns of a panel.
 __device__ __forceinline__ u32 matrices_at(u32 rows, int n) {

@@ -9,7 +9,7 @@ use crate::kernels::runtime::cuda::tensor_map::{TILE, TensorMap};
 use crate::kernels::runtime::cuda::{Gpu, Launch, Module};
 use crate::kernels::runtime::device::empty;
 use candle_core::cuda::WrapErr;
-use candle_core::{Result, Tensor, bail};
+use candle_core::{Result, Tensor};
 
 const MODULE: Module = module!("matmul/fused");
 
@@ -263,7 +263,7 @@ fn operand_args(gpu: &Gpu, product: &FusedProduct, is_backward: bool) -> Result<
     };
     let right_height = if is_backward { TILE } else { 2 * TILE };
     for (index, term) in product.terms.iter().enumerate() {
-        let Some(left) = readable_by_tma(&term.left, false) else {
+        let Some(left) = aligned_rows(&term.left, false) else {
             return Ok(None);
         };
         args.left[index] = tensor_map(gpu, &left, 2 * TILE)?;
@@ -280,29 +280,23 @@ fn operand_args(gpu: &Gpu, product: &FusedProduct, is_backward: bool) -> Result<
             if !right.start.is_multiple_of(ALIGNMENT) {
                 return Ok(None);
             }
-            let Some(matrix) = readable_by_tma(&right.operand, is_backward) else {
+            let Some(matrix) = aligned_rows(&right.operand, is_backward) else {
                 return Ok(None);
             };
             args.right[at] = tensor_map(gpu, &matrix, right_height)?;
             args.shifts[at] = right.start as u32;
         }
     }
-    for (part, bias) in product.biases.iter().enumerate() {
-        let columns = product.columns(part);
-        if let Some(bias) = bias
-            && bias.dims() != [columns]
-        {
-            bail!("the bias {bias:?} does not fit a product of {columns} columns");
-        }
-        args.columns[part] = columns as u32;
-        args.biases[part] = gpu.address_or_null(bias.as_ref())?;
+    for part in 0..parts {
+        args.columns[part] = product.columns(part) as u32;
+        args.biases[part] = gpu.address_or_null(product.checked_bias(part)?)?;
     }
     Ok(Some(args))
 }
 
-/// The operand with its contiguous axis last, if TMA can read it. `is_transposed` says that the
-/// contiguous axis is expected to be the operand's first.
-fn readable_by_tma(operand: &Operand, is_transposed: bool) -> Option<Tensor> {
+/// The operand with its contiguous axis last, if its rows are whole 16-byte chunks, as TMA needs.
+/// `is_transposed` says that the contiguous axis is expected to be the operand's first.
+pub(super) fn aligned_rows(operand: &Operand, is_transposed: bool) -> Option<Tensor> {
     // The kernels take no FP8.
     if operand.scale.is_some() {
         return None;

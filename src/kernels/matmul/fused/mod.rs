@@ -1,11 +1,14 @@
 //! The products of linear layers that work together: several that share an input, sums of several,
 //! and rope or an activation on their results.
 //!
-//! Hopper has one kernel for each of these. On other devices, and where that kernel would be
-//! slower, they are composed of plain products and elementwise kernels.
+//! Hopper has one kernel for each of these, and all GPUs from sm_80 on have one for few rows. On
+//! other devices, and where those kernels would be slower, they are composed of plain products and
+//! elementwise kernels.
 
 #[cfg(feature = "cuda")]
 pub mod cuda;
+#[cfg(feature = "cuda")]
+mod few_rows;
 
 use super::operand::Operand;
 use super::product::{narrowed, result_dtype};
@@ -194,14 +197,29 @@ impl FusedProduct {
         }
     }
 
-    /// Runs the fused kernel, if there is one and it is faster than separate kernels.
+    /// A part's bias, if it has one. A kernel reads as much of it as the part has columns.
+    #[cfg(feature = "cuda")]
+    fn checked_bias(&self, part: usize) -> Result<Option<&Tensor>> {
+        let columns = self.columns(part);
+        match &self.biases[part] {
+            Some(bias) if bias.dims() != [columns] => {
+                candle_core::bail!("the bias {bias:?} does not fit a product of {columns} columns")
+            }
+            bias => Ok(bias.as_ref()),
+        }
+    }
+
+    /// Runs a fused kernel, if there is one and it is faster than separate kernels.
     #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
     fn try_fused(&self, epilogue: Epilogue) -> Result<Option<Outputs>> {
         match self.device() {
             #[cfg(feature = "cuda")]
             Device::Cuda(gpu) => {
                 let gpu = crate::kernels::runtime::cuda::Gpu::new(gpu);
-                cuda::run(&gpu, self, epilogue)
+                match few_rows::run(&gpu, self, epilogue)? {
+                    Some(outputs) => Ok(Some(outputs)),
+                    None => cuda::run(&gpu, self, epilogue),
+                }
             }
             _ => Ok(None),
         }

@@ -100,7 +100,9 @@ struct Packing {
 impl Packing {
     /// Returns `None` if the row needs too many threads.
     fn new(x: &Tensor, max_threads: usize) -> Option<Self> {
-        let width = rows_and_width(x).1;
+        // So few rows leave most of a GPU idle, and take the time of their loads' latency.
+        const FEW_ROWS: usize = 128;
+        let (rows, width) = rows_and_width(x);
         let pack_len = PACK_BYTES / x.dtype().size_in_bytes();
         let is_ragged = !width.is_multiple_of(pack_len);
         // A ragged row may begin at a pack's last element.
@@ -109,6 +111,8 @@ impl Packing {
         // Few threads with many packs each have more loads in flight, and need fewer barriers.
         let threads = if row_packs <= WARP {
             row_packs.next_power_of_two()
+        } else if rows <= FEW_ROWS && row_packs <= max_threads && !is_ragged {
+            row_packs.next_multiple_of(WARP)
         } else {
             row_packs.div_ceil(MAX_PACKS).next_multiple_of(WARP)
         };

@@ -63,7 +63,7 @@ pub mod train;
 /// A whole training step as one CUDA graph, for models so small that launching kernels takes
 /// longer than running them.
 pub mod graph {
-    pub use crate::capture::CapturedStep;
+    pub use crate::capture::{CapturedPass, CapturedStep};
 }
 
 /// Rotary position embeddings with a backward, under the signatures of `candle_nn::rotary_emb`.

@@ -1,7 +1,9 @@
 //! Captures a training step as a CUDA graph. Its public path is `candle_apex::graph`.
 
+mod pass;
 mod recorded;
 
+pub use pass::CapturedPass;
 pub(crate) use recorded::{Recorded, WeightSetup};
 
 use crate::amp::LossScaler;
@@ -257,6 +259,7 @@ impl<'a> CapturedStep<'a> {
 
         let step = |inputs: &[Tensor]| self.plain.run(inputs, true);
         let inputs = shape.inputs.clone();
+        capture::make_room(&self.device)?;
         shape.captured = Some(Recorded::new(inputs, shape.loss.clone(), &unwatched, step)?);
         Ok(())
     }

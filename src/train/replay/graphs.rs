@@ -2,7 +2,7 @@
 
 use crate::Generator;
 use crate::capture::Recorded;
-use crate::kernels::runtime::capture::rehearse;
+use crate::kernels::runtime::capture::{make_room, rehearse};
 use crate::kernels::runtime::device::copy_of;
 use crate::multi_tensor::l2norm;
 use crate::state::access::Storages;
@@ -39,6 +39,7 @@ impl BatchGraph {
         }
         let own_input = input.with_tensors(&buffers);
         let output = copy_of(example, example.device())?;
+        make_room(example.device())?;
         let recorded = Recorded::new(buffers, output, &unwatched, |_| work(state, &own_input))?;
         let generators = own_input.batch.uses().generators.clone();
         Ok(Self {

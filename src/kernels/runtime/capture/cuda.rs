@@ -2,7 +2,6 @@
 
 use super::allocations::{Allocations, Node};
 use crate::kernels::runtime::cuda::Gpu;
-use crate::kernels::runtime::cuda::memory::release_free_memory;
 use crate::kernels::runtime::cuda::recording::{self, Fault, Recording};
 use candle_core::cuda::WrapErr;
 use candle_core::{Result, Tensor, bail};
@@ -53,10 +52,6 @@ impl Graph {
                  and not within a capture"
             );
         }
-        // A graph has memory of its own, so the pool gives back what the rehearsal left in it.
-        gpu.stream.synchronize().w()?;
-        release_free_memory(gpu.device)?;
-
         let (graph, faults) = record(gpu, work)?;
         let memory = GraphMemory(context.clone());
         let nodes = nodes_of(&graph)?;

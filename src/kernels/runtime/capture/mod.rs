@@ -68,6 +68,20 @@ pub fn rehearse<R>(device: &Device, work: impl FnOnce() -> R) -> R {
     work()
 }
 
+/// Makes the pool give back what a rehearsal left in it, since a graph has memory of its own.
+#[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+pub fn make_room(device: &Device) -> Result<()> {
+    #[cfg(feature = "cuda")]
+    if let Device::Cuda(gpu) = device
+        && !is_capturing()
+        && gpu.cuda_stream().context().has_async_alloc()
+    {
+        device.synchronize()?;
+        super::cuda::memory::release_free_memory(gpu)?;
+    }
+    Ok(())
+}
+
 /// Records what `work` queues on a GPU, without running it. `work` must have been
 /// [rehearsed](rehearse) on this thread.
 ///

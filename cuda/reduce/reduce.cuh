@@ -18,6 +18,17 @@ __device__ __forceinline__ void warp_reduce(T (&values)[K], u32 lanes, Op op) {
   }
 }
 
+// The sum of the values of this lane and all lanes before it.
+template <class T>
+__device__ __forceinline__ T warp_running_sum(T value) {
+#pragma unroll
+  for (u32 distance = 1; distance < WARP; distance *= 2) {
+    const T earlier = __shfl_up_sync(ALL_LANES, value, distance);
+    if (threadIdx.x % WARP >= distance) value += earlier;
+  }
+  return value;
+}
+
 // Combines the values over threadIdx.x, separately for each threadIdx.y, and gives every thread the
 // results. blockDim.x is a power of two or a multiple of 32. The whole block must call it.
 // Successive calls must alternate `phase` between 0 and 1, since two buffers save a second barrier.

@@ -38,11 +38,7 @@ __device__ __forceinline__ void find_bin(Selection& selection, u32 wanted) {
   const u32 highest = BINS - 1 - threadIdx.x * OWN;
   u32 own = 0;
   for (u32 i = 0; i < OWN; ++i) own += selection.bins[highest - i];
-  u32 reached = own;
-  for (u32 distance = 1; distance < WARP; distance *= 2) {
-    const u32 earlier = __shfl_up_sync(ALL_LANES, reached, distance);
-    if (threadIdx.x >= distance) reached += earlier;
-  }
+  const u32 reached = warp_running_sum(own);
   u32 above = reached - own;
   if (above >= wanted || reached < wanted) return;
   u32 bin = highest;

@@ -49,5 +49,5 @@ pub use data::config::DataParallelConfig;
 pub use data::parallel::DataParallel;
 pub use sharding::ShardConfig;
 pub use sharding::block::Block;
-pub use tensor::TensorParallel;
+pub use tensor::{TensorParallel, is_split};
 pub use trace::Trace;

@@ -4,8 +4,9 @@
 //! copy continued. `write` works in place on a batch of slots, in which each row has its own length.
 
 use crate::ops::Fused;
-use candle_core::{Device, Result, Tensor, bail};
+use candle_core::{Result, Tensor, bail};
 use std::collections::HashMap;
+use std::hash::Hash;
 use std::sync::{Mutex, PoisonError};
 
 #[derive(Clone, Debug, Default)]
@@ -31,7 +32,7 @@ impl BlockCache {
         Ok((keys, values))
     }
 
-    /// Writes one token for each row, and returns the keys and values up to the longest row's end.
+    /// Writes one token for each row, and returns the keys and values that the step covers.
     pub fn write(
         &mut self,
         keys: &Tensor,
@@ -42,8 +43,7 @@ impl BlockCache {
             bail!("a block cached keys and values for a later token, and none for the prompt");
         };
         for (all, new) in [(all_keys, keys), (all_values, values)] {
-            let columns = step.positions.unsqueeze(2)?.broadcast_as(new.shape())?;
-            all.scatter_set(&columns.contiguous()?, &new.fused_contiguous()?, 1)?;
+            all.scatter_set(&step.places(new.dim(2)?)?, &new.fused_contiguous()?, 1)?;
         }
         let length = step.key_count();
         Ok((
@@ -80,17 +80,43 @@ impl BlockCache {
         Ok(())
     }
 
-    /// Overwrites the slot `row` with a cache of one row.
-    pub fn fill_slot(&mut self, row: usize, source: &Self) -> Result<()> {
-        for (slots, tokens) in self.keys_and_values.iter().zip(&source.keys_and_values) {
-            let slot = slots.get(row)?;
-            // The mask hides what the slot held, but a hidden NaN would still reach the result.
-            slot.zero_set()?;
-            slot.slice_set(&tokens.get(0)?.fused_contiguous()?, 0, 0)?;
+    /// Removes a slot's tokens. Hiding them is not enough, since a hidden NaN still reaches a product.
+    pub fn clear_slot(&self, slot: usize) -> Result<()> {
+        for slots in &self.keys_and_values {
+            slots.get(slot)?.zero_set()?;
         }
-        for (slots, state) in self.state.iter_mut().zip(&source.state) {
-            *slots = slots.fused_contiguous()?;
-            slots.slice_set(&state.fused_contiguous()?, 0, row)?;
+        Ok(())
+    }
+
+    /// Copies the first `length` tokens of a `row` of `source` into a `slot`.
+    pub fn fill_slot(&self, slot: usize, source: &Self, row: usize, length: usize) -> Result<()> {
+        for (slots, rows) in self.keys_and_values.iter().zip(&source.keys_and_values) {
+            let tokens = rows.get(row)?.narrow(0, 0, length)?;
+            slots
+                .get(slot)?
+                .slice_set(&tokens.fused_contiguous()?, 0, 0)?;
+        }
+        for (slots, rows) in self.state.iter().zip(&source.state) {
+            slots.slice_set(&rows.narrow(0, row, 1)?.fused_contiguous()?, 0, slot)?;
+        }
+        Ok(())
+    }
+
+    /// Overwrites the slots' state with that of `stepped`, a clone that has taken a step. The tensors
+    /// stay the same ones, as a captured step needs.
+    pub fn take_state(&self, stepped: &Self) -> Result<()> {
+        let mut values = Vec::new();
+        for new in &stepped.state {
+            // A block may hand on a view of its old state, which is about to be overwritten.
+            let is_old = self.state.iter().any(|old| shares_storage(old, new));
+            values.push(if is_old {
+                new.force_contiguous()?
+            } else {
+                new.fused_contiguous()?
+            });
+        }
+        for (slots, new) in self.state.iter().zip(values) {
+            slots.slice_set(&new, 0, 0)?;
         }
         Ok(())
     }
@@ -104,47 +130,77 @@ impl BlockCache {
     }
 }
 
-/// One step of generation in a batch of slots: a token for each row, at a position of its own.
+fn shares_storage(a: &Tensor, b: &Tensor) -> bool {
+    let address = |tensor: &Tensor| std::ptr::from_ref(&*tensor.storage_and_layout().0);
+    address(a) == address(b)
+}
+
+/// One step of generation in a batch of slots: a token for each row, at a position of its own. The
+/// host does not read the positions, so the step can be captured.
 #[derive(Debug)]
 pub struct SlotStep {
-    /// The positions as u32 `[rows, 1]`, on the model's device.
-    pub positions: Tensor,
-    host_positions: Vec<u32>,
-    /// The key mask for each window. All blocks share them.
-    masks: Mutex<HashMap<Option<usize>, Tensor>>,
+    /// u32 `[rows, 1]`.
+    positions: Tensor,
+    /// The u32 numbers from 0 on, for at least as many keys as the longest row has.
+    key_positions: Tensor,
+    /// What all blocks share: the key mask for each window, and the places for each width.
+    masks: Shared<Option<usize>>,
+    places: Shared<usize>,
 }
 
 impl SlotStep {
-    pub fn new(positions: Vec<u32>, device: &Device) -> Result<Self> {
-        Ok(Self {
-            positions: Tensor::from_slice(&positions, (positions.len(), 1), device)?,
-            host_positions: positions,
-            masks: Mutex::default(),
-        })
+    pub fn new(positions: Tensor, key_positions: Tensor) -> Self {
+        Self {
+            positions,
+            key_positions,
+            masks: Shared::default(),
+            places: Shared::default(),
+        }
     }
 
-    /// The length of the longest row, with its new token.
-    pub fn key_count(&self) -> usize {
-        let last_position = self.host_positions.iter().max().copied();
-        last_position.unwrap_or(0) as usize + 1
+    fn key_count(&self) -> usize {
+        self.key_positions.elem_count()
     }
 
     /// The keys that each row's new token sees, as u8 `[rows, key_count]`.
     pub fn key_mask(&self, window: Option<usize>) -> Result<Tensor> {
-        let mut masks = self.masks.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(mask) = masks.get(&window) {
-            return Ok(mask.clone());
+        self.masks.get_or_make(window, || {
+            let keys = self.key_positions.unsqueeze(0)?;
+            let is_written = keys.broadcast_le(&self.positions)?;
+            match window {
+                Some(window) if window < self.key_count() => {
+                    let first_to_miss = keys.affine(1.0, window as f64)?;
+                    is_written.mul(&first_to_miss.broadcast_gt(&self.positions)?)
+                }
+                _ => Ok(is_written),
+            }
+        })
+    }
+
+    /// Each row's position for all elements of a token, as `[rows, 1, width]`.
+    fn places(&self, width: usize) -> Result<Tensor> {
+        self.places.get_or_make(width, || {
+            let shape = (self.positions.dim(0)?, 1, width);
+            self.positions
+                .unsqueeze(2)?
+                .broadcast_as(shape)?
+                .contiguous()
+        })
+    }
+}
+
+/// Tensors that are made on their first use.
+#[derive(Debug, Default)]
+struct Shared<Key>(Mutex<HashMap<Key, Tensor>>);
+
+impl<Key: Eq + Hash> Shared<Key> {
+    fn get_or_make(&self, key: Key, make: impl FnOnce() -> Result<Tensor>) -> Result<Tensor> {
+        let mut tensors = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(tensor) = tensors.get(&key) {
+            return Ok(tensor.clone());
         }
-        let key_count = self.key_count();
-        let mut visible = vec![0u8; self.host_positions.len() * key_count];
-        for (row, &position) in visible.chunks_mut(key_count).zip(&self.host_positions) {
-            let end = position as usize + 1;
-            let start = end.saturating_sub(window.unwrap_or(end));
-            row[start..end].fill(1);
-        }
-        let shape = (self.host_positions.len(), key_count);
-        let mask = Tensor::from_vec(visible, shape, self.positions.device())?;
-        masks.insert(window, mask.clone());
-        Ok(mask)
+        let tensor = make()?;
+        tensors.insert(key, tensor.clone());
+        Ok(tensor)
     }
 }

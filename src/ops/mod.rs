@@ -25,7 +25,9 @@ pub(crate) mod lookup;
 mod matmul;
 mod norm;
 mod pointwise;
+mod resample;
 pub(crate) mod rope;
+mod sample;
 mod sides;
 mod softmax;
 
@@ -41,5 +43,7 @@ pub use gated::GatedActivation;
 pub use matmul::matmul;
 pub use norm::{Norm, layer_norm, rms_norm};
 pub use pointwise::{add, dropout, silu_mul, swiglu};
+pub use resample::{Interpolation, Pool, adaptive_avg_pool, adaptive_max_pool, upsample};
+pub use sample::sample;
 pub use sides::Sides;
 pub use softmax::softmax_last_dim;

@@ -31,7 +31,7 @@ on_each_device!(
     an_export_is_laid_out_as_its_source,
 );
 
-const FAMILIES: [&str; 18] = [
+pub const FAMILIES: [&str; 18] = [
     "qwen3_moe",
     "mixtral",
     "olmoe",
@@ -117,7 +117,7 @@ fn documents() -> Result<Documents> {
 }
 
 /// Those documents in two rows, one of which ends in padding.
-fn packed_rows(device: &Device) -> Result<Packed> {
+pub fn packed_rows(device: &Device) -> Result<Packed> {
     let rows = [vec![0, 1, 3], vec![2, 4]];
     Ok(documents()?.batch(&rows, 14, device)?.0)
 }

@@ -1,91 +1,89 @@
-//! Sampling from a decoder, and the log-probabilities of given tokens.
+//! Sampling from a decoder.
 
-use crate::decoders::{assert_near, pretrained};
-use crate::oracle::{compare_chain, inputs};
+use crate::decoders::pretrained;
+use crate::families;
+use crate::oracle::wide;
 use crate::support::*;
 use anyhow::Result;
 use candle_apex::amp::{MixedVarMap, Precision};
 use candle_apex::lora::{Lora, LoraConfig};
-use candle_apex::models::{
-    Decoder, Gpt2, LanguageModel, LogProbConfig, OutputLayer, Packed, Prompt, SamplingConfig,
-};
+use candle_apex::models::{Decoder, Gpt2, LanguageModel, Prompt, SamplingConfig};
+use candle_apex::{Generator, ops};
 use candle_core::{DType, Device, Tensor};
 use candle_nn::ops::log_softmax;
 
 on_each_device!(
-    log_probs_match_whole_logits,
-    log_probs_of_a_large_vocabulary_come_in_chunks,
+    draws_are_the_same_on_each_device,
+    top_p_keeps_as_many_tokens_as_it_needs,
     a_row_does_not_depend_on_its_batch,
+    rows_start_anew_among_waiting_ones,
     draws_follow_the_distribution,
     a_penalty_lowers_the_tokens_that_a_row_has,
     sampling_reads_the_adapters_as_they_are_now,
     bad_requests_are_refused,
 );
 
-fn log_probs_match_whole_logits(device: &Device) -> Result<()> {
-    let targets = [[3, Packed::IGNORED, 10], [0, 7, 7]];
-    let mut one_hot = vec![0f64; 6 * 11];
-    for (row, &target) in one_hot.chunks_mut(11).zip(targets.as_flattened()) {
-        if target != Packed::IGNORED {
-            row[target as usize] = 1.0;
+/// The reference adds Gumbel noise, made of the generator's uniform numbers, in f64.
+fn draws_are_the_same_on_each_device(device: &Device) -> Result<()> {
+    const ROWS: u64 = 12;
+    for classes in [1, 4096, 9001] {
+        let logits = (random(&[ROWS as usize, classes], 0, DType::F32, device)? * 3.0)?;
+        let generators = Vec::from_iter((0..ROWS).map(Generator::new));
+        let (drawn, drawn_log_probs) =
+            ops::sample(&logits, 0.7, None, &Vec::from_iter(&generators))?;
+        for (class, seed) in drawn.to_vec1::<u32>()?.into_iter().zip(0..) {
+            let log_probs = values(&log_softmax(
+                &(wide(&logits.get(seed as usize)?)? / 0.7)?,
+                0,
+            )?);
+            let uniform = values(&Generator::new(seed).uniform(classes, &Device::Cpu)?);
+            let score = |class: &usize| log_probs[*class] - (-uniform[*class].ln()).ln();
+            let best = (0..classes)
+                .max_by(|a, b| score(a).total_cmp(&score(b)))
+                .expect("a class");
+            assert_eq!(class as usize, best);
+            assert_within(
+                &values(&drawn_log_probs.get(seed as usize)?),
+                &[log_probs[best]],
+                (0.0, 1e-5),
+                "a draw",
+            );
         }
     }
-    let one_hot = Tensor::from_vec(one_hot, (2, 3, 11), &Device::Cpu)?;
-    let targets = Tensor::new(&targets, device)?;
-
-    for (temperature, cap, entropy) in [
-        (1.0, None, false),
-        (0.7, None, true),
-        (2.0, Some(1.5), true),
-    ] {
-        let config = LogProbConfig::default()
-            .temperature(temperature)
-            .entropy(entropy);
-        let ours = |tensors: &[Tensor]| {
-            let mut layer = OutputLayer::new(tensors[1].clone());
-            if let Some(cap) = cap {
-                layer = layer.soft_cap(cap)?;
-            }
-            let results = layer.log_probs(&tensors[0], &targets, config)?;
-            let mut both = vec![results.of_targets];
-            both.extend(results.entropy);
-            Tensor::stack(&both, 0)
-        };
-        let reference = |tensors: &[Tensor]| {
-            let mut logits = tensors[0].broadcast_matmul(&tensors[1].t()?)?;
-            if let Some(cap) = cap {
-                logits = ((logits / cap)?.tanh()? * cap)?;
-            }
-            let log_probs = log_softmax(&(logits / temperature)?, 2)?;
-            let mut both = vec![(&log_probs * &one_hot)?.sum(2)?];
-            if entropy {
-                both.push((log_probs.exp()? * &log_probs)?.sum(2)?.neg()?);
-            }
-            Tensor::stack(&both, 0)
-        };
-        for dtype in DTYPES {
-            let tensors = inputs(&[&[2, 3, 8], &[11, 8]], 1.0, dtype, device)?;
-            compare_chain(&format!("{config:?}"), 2, &tensors, ours, reference)?;
-        }
-    }
+    let ties = Tensor::zeros((1, 9001), DType::F32, device)?;
+    let (first, _) = ops::sample(&ties, 0.0, None, &[&Generator::new(0)])?;
+    assert_eq!(first.to_vec1::<u32>()?, [0]);
+    assert_error(
+        ops::sample(&ties, 1.0, None, &[]),
+        &["[1, 9001]", "0 generators"],
+    );
     Ok(())
 }
 
-fn log_probs_of_a_large_vocabulary_come_in_chunks(device: &Device) -> Result<()> {
-    // A chunk has 64 of these 66 tokens.
-    let layer = OutputLayer::new(random(&[1 << 20, 2], 0, DType::F32, device)?);
-    let hidden = random(&[2, 33, 2], 1, DType::F32, device)?;
-    let targets = Tensor::arange_step(0u32, 66 * 999, 999, device)?.reshape((2, 33))?;
-    let config = LogProbConfig::default();
-    let together = layer.log_probs(&hidden, &targets, config)?.of_targets;
-    for row in 0..2 {
-        let alone = layer.log_probs(
-            &hidden.narrow(0, row, 1)?,
-            &targets.narrow(0, row, 1)?,
-            config,
-        )?;
-        assert_near(&together.get(row)?, &alone.of_targets, 1e-6, "a row");
+/// The model is untrained, so about half of its 4,000 tokens make up a `top_p` of a half.
+fn top_p_keeps_as_many_tokens_as_it_needs(device: &Device) -> Result<()> {
+    let vars = MixedVarMap::new(Precision::F32);
+    let gpt2 = Gpt2::new(tiny_gpt(16, 1).vocabulary(4000), vars.var_builder(device))?;
+    let log_probs = next_log_probs(gpt2.decoder(), &[3], 1.0)?;
+    let prompts = Vec::from_iter((0..200).map(|seed| Prompt::new([3], seed)));
+    let mut highest_mass: f64 = 0.0;
+    for completion in gpt2
+        .decoder()
+        .generate(&prompts, &SamplingConfig::new(1).top_p(0.5))?
+    {
+        let own = log_probs[completion.tokens[0] as usize];
+        let of_likelier = log_probs
+            .iter()
+            .filter(|&&other| other > own)
+            .map(|other| other.exp());
+        highest_mass = highest_mass.max(of_likelier.sum());
     }
+    assert_within(
+        &[highest_mass],
+        &[0.49],
+        (0.0, 0.0101),
+        "the mass before a drawn token",
+    );
     Ok(())
 }
 
@@ -144,6 +142,20 @@ fn a_row_does_not_depend_on_its_batch(device: &Device) -> Result<()> {
             assert_eq!(completion.is_stopped, stop.is_some());
             assert_eq!(completion.tokens.len(), stop.map_or(limit, |at| at + 1));
         }
+    }
+    Ok(())
+}
+
+/// This Phi-3 changes its frequencies after 8 tokens, when a row goes back to wait for a new pass.
+fn rows_start_anew_among_waiting_ones(device: &Device) -> Result<()> {
+    let config = families::config_of("phi3")?;
+    let vars = MixedVarMap::new(Precision::F32);
+    let model = Decoder::new(&config, vars.var_builder(device))?;
+    let prompts = Vec::from_iter((0..4).map(|seed| Prompt::new([4, 9, 1, 2, 2, 7], seed)));
+    let config = SamplingConfig::new(8).top_p(0.9).min_p(0.01).max_rows(2);
+    for (prompt, completion) in prompts.iter().zip(model.generate(&prompts, &config)?) {
+        let alone = model.generate(std::slice::from_ref(prompt), &config)?;
+        assert_eq!(completion.tokens, alone[0].tokens);
     }
     Ok(())
 }

@@ -56,6 +56,7 @@ mod blocks;
 mod broadcasts;
 mod buffers;
 mod captured;
+mod captured_models;
 mod changed_weights;
 mod channel_norms;
 mod chats;

@@ -178,7 +178,8 @@ fn read_tasks(args: &Args, pretrained: &mut Pretrained) -> Result<Vec<Task<Strin
 fn sampling(args: &Args, files: &ModelFiles) -> Result<SamplingConfig> {
     let mut config = files
         .sampling(args.max_new_tokens)?
-        .max_rows(args.batch_size);
+        .max_rows(args.batch_size)
+        .capture(true);
     // These flags would do nothing for a model that takes the likeliest token by default.
     let asks_to_sample = args.samples > 1 || args.top_k.is_some() || args.top_p.is_some();
     if asks_to_sample && config.temperature == 0.0 {

@@ -2,7 +2,7 @@
 
 use crate::amp::MixedVarMap;
 use crate::comm::{Axis, World};
-use crate::param::{LayerPlan, Style};
+use crate::param::{LayerPlan, Marks, Style};
 use candle_core::{Result, Tensor, bail};
 use std::sync::Arc;
 
@@ -120,4 +120,9 @@ impl MixedVarMap {
         ));
         self.before_building(CALL, |rules| rules.layers = Some(plan))
     }
+}
+
+/// Whether this rank has only a part of `weight`, because tensor parallelism has split it.
+pub fn is_split(weight: &Tensor) -> bool {
+    Marks::of(weight).part.is_some()
 }

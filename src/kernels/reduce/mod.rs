@@ -2,5 +2,6 @@
 
 pub mod columns;
 pub mod l2norm;
+pub mod sample;
 pub mod scan;
 pub mod top_k;

@@ -252,13 +252,10 @@ impl DecoderConfig {
         self
     }
 
-    /// Whether a step can be replayed from a CUDA graph. It cannot with experts or longrope, which
-    /// read the routing or the positions on the host, nor with Gated DeltaNet or sinks, which upload
-    /// their masks.
+    /// Whether a step can be replayed from a CUDA graph. It cannot with longrope, which reads the
+    /// positions on the host.
     pub fn is_capturable(&self) -> bool {
-        let reads_on_host = self.mixture.is_some() || self.long_rope.is_some();
-        let has_delta_net = self.layers.iter().any(|layer| layer.delta_net.is_some());
-        !(reads_on_host || has_delta_net || self.attention.has_sinks)
+        self.long_rope.is_none()
     }
 
     /// The choices of the block with this index.

@@ -1,16 +1,16 @@
 //! Generates many rows at a time, each in a slot of one cache.
 //!
-//! A prompt goes through the model by itself, and its cache is copied into a free slot. Each step
-//! then adds one token to all slots. A row that ends frees its slot for the next prompt.
+//! Prompts go through the model in a pass of their own, and each one's cache is copied into a free
+//! slot. A step then adds one token to all slots. A row that ends frees its slot for the next prompt.
 
 use super::config::{Completion, Prompt, SamplingConfig};
-use super::sampling::{Choice, RowHistory, choose};
+use super::prefill::Prefill;
+use super::sampling::{Choice, Choices, RowHistory, choose};
+use super::slots::SlotCache;
 use crate::Generator;
-use crate::models::cache::{BlockCache, SlotStep};
-use crate::models::stream::Stream;
 use crate::models::whole::Decoder;
 use crate::ops::Fused;
-use candle_core::{Device, Result, Tensor, bail};
+use candle_core::{Result, Tensor, bail};
 use std::collections::VecDeque;
 
 impl Decoder {
@@ -54,20 +54,20 @@ impl Decoder {
             .map(|row| row.tokens.len())
             .max()
             .unwrap_or(0);
+        let max_capacity = longest_prompt
+            .saturating_add(config.max_new_tokens)
+            .min(context);
+        let slot_count = config.max_rows.min(prompts.len());
 
         let mut batch = Batch {
             model: self,
             config,
-            device: self.device().clone(),
             waiting,
-            slots: Vec::from_iter((0..config.max_rows.min(prompts.len())).map(|_| None)),
-            caches: Vec::new(),
-            capacity: 1,
-            max_capacity: longest_prompt
-                .saturating_add(config.max_new_tokens)
-                .min(context),
+            slots: Vec::from_iter((0..slot_count).map(|_| None)),
+            cache: SlotCache::new(self, slot_count, max_capacity, config.capture)?,
             completions: vec![Completion::default(); prompts.len()],
             last_prefill: None,
+            may_pad: false,
         };
         loop {
             batch.fill_free_slots()?;
@@ -75,7 +75,7 @@ impl Decoder {
                 return Ok(batch.completions);
             }
             batch.drop_free_slots()?;
-            batch.step()?;
+            batch.take_steps()?;
         }
     }
 }
@@ -98,79 +98,67 @@ impl Row {
     }
 }
 
-/// The pass over one row's tokens.
-struct Prefill {
-    tokens: Vec<u32>,
-    caches: Vec<BlockCache>,
-    logits: Tensor,
-}
-
 struct Batch<'a> {
     model: &'a Decoder,
     config: &'a SamplingConfig,
-    device: Device,
     waiting: VecDeque<Row>,
     slots: Vec<Option<Row>>,
-    /// The slots of each part of the model. It is empty until the first prompt shows their shapes.
-    caches: Vec<BlockCache>,
-    /// The tokens that each slot has room for.
-    capacity: usize,
-    max_capacity: usize,
+    cache: SlotCache<'a>,
     completions: Vec<Completion>,
+    /// It is kept while the next prompt is one of its own.
     last_prefill: Option<Prefill>,
+    /// Whether prompts of different lengths can share a pass. The first pass shows that.
+    may_pad: bool,
 }
 
 impl Batch<'_> {
     fn fill_free_slots(&mut self) -> Result<()> {
-        while let Some(slot) = self.slots.iter().position(Option::is_none)
-            && let Some(row) = self.waiting.pop_front()
-        {
+        while self.slots.iter().any(Option::is_none) && !self.waiting.is_empty() {
             let prefill = match self.last_prefill.take() {
-                Some(prefill) if prefill.tokens == row.tokens => prefill,
-                _ => self.prefill(&row.tokens)?,
+                Some(prefill) if self.next_row_in(&prefill).is_some() => prefill,
+                _ => {
+                    let prompts = self.waiting.iter().map(|row| &row.tokens[..]);
+                    Prefill::new(self.model, prompts.take(self.config.max_rows), self.may_pad)?
+                }
             };
-            let choice = choose(&prefill.logits, &[row.history()], self.config)?.remove(0);
-            self.slots[slot] = self.extend(row, choice);
+            // Padding would also count towards the length at which a cache goes stale.
+            self.may_pad = !prefill.has_state() && self.model.cache_limit.is_none();
+            self.start_rows(&prefill)?;
+            if self.next_row_in(&prefill).is_some() {
+                self.last_prefill = Some(prefill);
+            }
+        }
+        Ok(())
+    }
+
+    /// The row of `prefill` that has the next waiting prompt.
+    fn next_row_in(&self, prefill: &Prefill) -> Option<usize> {
+        prefill.row_of(&self.waiting.front()?.tokens)
+    }
+
+    /// Gives free slots to the next waiting rows, as far as `prefill` has their prompts.
+    fn start_rows(&mut self, prefill: &Prefill) -> Result<()> {
+        let free_slots = self.slots_where(Option::is_none);
+        let mut rows = Vec::new();
+        let mut sources = Vec::new();
+        while rows.len() < free_slots.len()
+            && let Some(source) = self.next_row_in(prefill)
+        {
+            rows.extend(self.waiting.pop_front());
+            sources.push(source as u32);
+        }
+        let source_rows = Tensor::new(&sources[..], self.model.device())?;
+        let logits = prefill.logits.fused_index_select(&source_rows, 0)?;
+        let histories = Vec::from_iter(rows.iter().map(Row::history));
+        let choices = Choices::read(&[choose(&logits, &histories, self.config)?])?;
+
+        for (index, row) in rows.into_iter().enumerate() {
+            let slot = free_slots[index] as usize;
+            let length = row.tokens.len();
+            self.slots[slot] = self.extend(row, choices[index][0])?;
             if self.slots[slot].is_some() {
-                self.copy_into_slot(slot, &prefill)?;
-            }
-            self.last_prefill = Some(prefill);
-        }
-        Ok(())
-    }
-
-    fn prefill(&self, tokens: &[u32]) -> Result<Prefill> {
-        let row = Tensor::new(tokens, &self.device)?.unsqueeze(0)?;
-        let mut caches = self.model.empty_caches();
-        let logits = self
-            .model
-            .last_logits(Stream::from(&row), &mut caches, None)?;
-        Ok(Prefill {
-            tokens: tokens.into(),
-            caches,
-            logits,
-        })
-    }
-
-    fn copy_into_slot(&mut self, slot: usize, prefill: &Prefill) -> Result<()> {
-        if self.caches.is_empty() {
-            for cache in &prefill.caches {
-                self.caches.push(cache.empty_slots(self.slots.len())?);
-            }
-        }
-        self.make_room(prefill.tokens.len())?;
-        for (slots, cache) in self.caches.iter_mut().zip(&prefill.caches) {
-            slots.fill_slot(slot, cache)?;
-        }
-        Ok(())
-    }
-
-    /// The capacity doubles, so that a large `max_new_tokens` costs no memory until it is used.
-    fn make_room(&mut self, length: usize) -> Result<()> {
-        if length > self.capacity {
-            self.capacity = (2 * length).min(self.max_capacity);
-            for cache in &mut self.caches {
-                cache.grow(self.capacity)?;
+                self.cache
+                    .fill(slot, prefill, sources[index] as usize, length)?;
             }
         }
         Ok(())
@@ -179,59 +167,98 @@ impl Batch<'_> {
     /// A free slot costs a step as much as a used one. Dropping it copies the cache, so that waits
     /// until a quarter are free.
     fn drop_free_slots(&mut self) -> Result<()> {
-        let used = self.used_slots();
+        let used = self.slots_where(Option::is_some);
         if 4 * used.len() > 3 * self.slots.len() {
             return Ok(());
         }
-        let used = Tensor::new(used, &self.device)?;
-        for cache in &mut self.caches {
-            cache.keep_slots(&used)?;
-        }
+        self.cache.keep(&used)?;
         self.slots.retain(Option::is_some);
         Ok(())
     }
 
-    fn used_slots(&self) -> Vec<u32> {
+    fn slots_where(&self, test: fn(&Option<Row>) -> bool) -> Vec<u32> {
         let all = 0..self.slots.len() as u32;
-        all.filter(|&slot| self.slots[slot as usize].is_some())
+        all.filter(|&slot| test(&self.slots[slot as usize]))
             .collect()
     }
 
-    fn step(&mut self) -> Result<()> {
-        // A free slot takes token 0 at position 0, and its logits are not read.
-        let mut tokens = vec![0; self.slots.len()];
-        let mut positions = vec![0; self.slots.len()];
-        for (slot, row) in self.slots.iter().enumerate() {
-            if let Some(row) = row {
-                let position = row.tokens.len() - 1;
-                tokens[slot] = row.tokens[position];
-                positions[slot] = position as u32;
+    /// The number of steps that are queued before the host looks at their tokens. Meanwhile a GPU
+    /// never waits for the host, but a row that has stopped keeps its slot.
+    fn steps_at_once(&self) -> usize {
+        const MAX_STEPS: usize = 8;
+        // A penalty needs each row's latest token on the host.
+        if self.model.device().is_cpu() || self.config.repetition_penalty != 1.0 {
+            return 1;
+        }
+        let mut steps = MAX_STEPS;
+        for row in self.slots.iter().flatten() {
+            let length = row.tokens.len();
+            steps =
+                steps.min(self.config.max_new_tokens - self.completions[row.index].tokens.len());
+            steps = steps.min(self.model.max_length() - length);
+            if let Some(limit) = self.model.cache_limit.filter(|&limit| length <= limit) {
+                steps = steps.min(limit + 1 - length);
             }
         }
-        let step = SlotStep::new(positions, &self.device)?;
-        self.make_room(step.key_count())?;
-        let mut stream = Stream::from(&Tensor::new(tokens, &self.device)?.unsqueeze(1)?);
-        stream.set(Stream::POSITIONS, step.positions.clone());
-        let mut logits = self
-            .model
-            .last_logits(stream, &mut self.caches, Some(&step))?;
+        steps
+    }
 
-        let used = self.used_slots();
-        if used.len() < self.slots.len() {
-            logits = logits.fused_index_select(&Tensor::new(&used[..], &self.device)?, 0)?;
+    fn take_steps(&mut self) -> Result<()> {
+        // A free slot stays at position 0, and its tokens are not read.
+        let nobody = Row {
+            index: 0,
+            tokens: vec![0],
+            generator: Generator::new(0),
+        };
+        let rows = Vec::from_iter(self.slots.iter().map(|row| row.as_ref().unwrap_or(&nobody)));
+        let histories = Vec::from_iter(rows.iter().map(|row| row.history()));
+        let longest = rows.iter().map(|row| row.tokens.len()).max().unwrap_or(1);
+        let step_count = self.steps_at_once();
+        let mut positions = Vec::new();
+        for step in 0..step_count {
+            let position_of = |row: &Row| (row.tokens.len() - 1 + step) as u32;
+            positions.extend(
+                self.slots
+                    .iter()
+                    .map(|row| row.as_ref().map_or(0, position_of)),
+            );
         }
-        let histories = Vec::from_iter(self.slots.iter().flatten().map(Row::history));
-        let choices = choose(&logits, &histories, self.config)?;
-        for (slot, choice) in used.into_iter().zip(choices) {
-            if let Some(row) = self.slots[slot as usize].take() {
-                self.slots[slot as usize] = self.extend(row, choice);
+
+        let device = self.model.device();
+        let positions = Tensor::from_vec(positions, (step_count, rows.len()), device)?;
+        let mut tokens = Tensor::from_iter(
+            rows.iter().map(|row| row.tokens[row.tokens.len() - 1]),
+            device,
+        )?;
+        let mut steps = Vec::new();
+        for step in 0..step_count {
+            let logits = self
+                .cache
+                .step(&tokens, &positions.get(step)?, longest + step)?;
+            let choices = choose(&logits, &histories, self.config)?;
+            tokens = choices.tokens.clone();
+            steps.push(choices);
+        }
+
+        for (slot, choices) in Choices::read(&steps)?.into_iter().enumerate() {
+            for choice in choices {
+                let Some(row) = self.slots[slot].take() else {
+                    break;
+                };
+                self.slots[slot] = self.extend(row, choice)?;
             }
         }
         Ok(())
     }
 
     /// Appends the chosen token, and returns the row if it is to stay in its slot.
-    fn extend(&mut self, mut row: Row, choice: Choice) -> Option<Row> {
+    fn extend(&mut self, mut row: Row, choice: Choice) -> Result<Option<Row>> {
+        if !choice.log_prob.is_finite() {
+            bail!(
+                "the model's logits are not finite. If it runs in f16, its activations have \
+                 overflowed, so use bf16 or f32; otherwise its weights have diverged"
+            );
+        }
         row.tokens.push(choice.token);
         let completion = &mut self.completions[row.index];
         completion.tokens.push(choice.token);
@@ -241,13 +268,13 @@ impl Batch<'_> {
             || completion.tokens.len() == self.config.max_new_tokens
             || row.tokens.len() == self.model.max_length()
         {
-            return None;
+            return Ok(None);
         }
         // Past this limit the row's cache is stale, so all its tokens go through the model again.
         if self.model.cache_limit == Some(row.tokens.len() - 1) {
             self.waiting.push_front(row);
-            return None;
+            return Ok(None);
         }
-        Some(row)
+        Ok(Some(row))
     }
 }

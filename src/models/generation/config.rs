@@ -57,6 +57,9 @@ pub struct SamplingConfig {
     pub stop_tokens: Vec<u32>,
     /// The most rows that are generated at a time, which bounds the cache. The default is 64.
     pub max_rows: usize,
+    /// Whether a GPU replays each step from a CUDA graph, which is much faster for a small model. No
+    /// other thread may use the model's device meanwhile, so the default is false.
+    pub capture: bool,
 }
 
 impl SamplingConfig {
@@ -71,6 +74,7 @@ impl SamplingConfig {
             repetition_penalty: 1.0,
             stop_tokens: Vec::new(),
             max_rows: 64,
+            capture: false,
         }
     }
 
@@ -90,6 +94,9 @@ impl SamplingConfig {
         stop_tokens: Vec<u32>,
         /// The most rows that are generated at a time, which bounds the cache. The default is 64.
         max_rows: usize,
+        /// Whether a GPU replays each step from a CUDA graph, which is much faster for a small model.
+        /// No other thread may use the model's device meanwhile, so the default is false.
+        capture: bool,
     }
 
     /// Refuses settings with which no token can be drawn.

@@ -3,7 +3,9 @@
 mod batch;
 mod config;
 mod next_logits;
+mod prefill;
 mod sampling;
+mod slots;
 
 pub use config::{Completion, Prompt, SamplingConfig};
 pub use next_logits::DecoderCache;

@@ -1,13 +1,9 @@
 //! Chooses each row's next token from its logits, on their device.
-//!
-//! A draw adds Gumbel noise to the logits and takes the largest. Unlike a search in the running sums
-//! of the probabilities, that picks the same token when rounding moves the logits a little, as it
-//! does in another batch.
 
 use super::config::SamplingConfig;
 use crate::Generator;
-use crate::ops::{Fused, softmax_last_dim};
-use candle_core::{DType, Result, Tensor, bail};
+use crate::ops::{Fused, sample};
+use candle_core::{Result, Tensor};
 
 /// What the choice needs of a row besides its logits.
 pub struct RowHistory<'a> {
@@ -15,48 +11,56 @@ pub struct RowHistory<'a> {
     pub generator: &'a Generator,
 }
 
+/// One token for each row, on the device.
+pub struct Choices {
+    /// u32 `[rows]`.
+    pub tokens: Tensor,
+    log_probs: Tensor,
+}
+
+#[derive(Clone, Copy)]
 pub struct Choice {
     pub token: u32,
     pub log_prob: f32,
 }
 
-/// Takes f32 logits `[rows, vocabulary]`. It waits for the device.
-pub fn choose(
-    logits: &Tensor,
-    rows: &[RowHistory],
-    config: &SamplingConfig,
-) -> Result<Vec<Choice>> {
-    let is_greedy = config.temperature == 0.0;
-    let factor = if is_greedy {
-        1.0
-    } else {
-        config.temperature.recip()
-    };
-    let tempered = logits.fused_affine(factor, 0.0)?;
-
-    let mut scores = tempered.clone();
-    if config.repetition_penalty != 1.0 {
-        scores = penalize(&scores, rows, config.repetition_penalty)?;
-    }
-    if !is_greedy {
-        scores = keep_likeliest(&scores, config)?.fused_sub(&log_exponentials(logits, rows)?)?;
-    }
-    let (_, tokens) = scores.fused_topk(1, 1)?;
-    let chosen = tempered.fused_gather(&tokens, 1)?.squeeze(1)?;
-    let log_probs = chosen.fused_sub(&tempered.fused_log_sum_exp(1)?)?;
-
-    let mut choices = Vec::new();
-    let tokens: Vec<u32> = tokens.squeeze(1)?.to_vec1()?;
-    for (token, log_prob) in tokens.into_iter().zip(log_probs.to_vec1::<f32>()?) {
-        if !log_prob.is_finite() {
-            bail!(
-                "the model's logits are not finite. If it runs in f16, its activations have \
-                 overflowed, so use bf16 or f32; otherwise its weights have diverged"
-            );
+impl Choices {
+    /// Waits for the device, and gives each row's choices in the order of the `steps`.
+    pub fn read(steps: &[Self]) -> Result<Vec<Vec<Choice>>> {
+        let tokens = Vec::from_iter(steps.iter().map(|step| &step.tokens));
+        let log_probs = Vec::from_iter(steps.iter().map(|step| &step.log_probs));
+        let tokens: Vec<Vec<u32>> = Tensor::stack(&tokens, 0)?.t()?.to_vec2()?;
+        let log_probs: Vec<Vec<f32>> = Tensor::stack(&log_probs, 0)?.t()?.to_vec2()?;
+        let mut rows = Vec::new();
+        for (tokens, log_probs) in tokens.into_iter().zip(log_probs) {
+            let both = tokens.into_iter().zip(log_probs);
+            rows.push(Vec::from_iter(
+                both.map(|(token, log_prob)| Choice { token, log_prob }),
+            ));
         }
-        choices.push(Choice { token, log_prob });
+        Ok(rows)
     }
-    Ok(choices)
+}
+
+/// Takes f32 logits `[rows, vocabulary]`.
+pub fn choose(logits: &Tensor, rows: &[RowHistory], config: &SamplingConfig) -> Result<Choices> {
+    let is_greedy = config.temperature == 0.0;
+    let has_penalty = config.repetition_penalty != 1.0;
+    let has_limits = config.top_k.is_some() || config.top_p < 1.0 || config.min_p > 0.0;
+
+    let mut scores = None;
+    if has_penalty {
+        scores = Some(penalize(logits, rows, config.repetition_penalty)?);
+    }
+    if !is_greedy && (has_penalty || has_limits) {
+        let penalized = scores.as_ref().unwrap_or(logits);
+        let tempered = penalized.fused_affine(config.temperature.recip(), 0.0)?;
+        scores = Some(keep_likeliest(&tempered, config)?);
+    }
+
+    let generators = Vec::from_iter(rows.iter().map(|row| row.generator));
+    let (tokens, log_probs) = sample(logits, config.temperature, scores.as_ref(), &generators)?;
+    Ok(Choices { tokens, log_probs })
 }
 
 fn penalize(scores: &Tensor, rows: &[RowHistory], penalty: f64) -> Result<Tensor> {
@@ -80,9 +84,12 @@ fn keep_likeliest(scores: &Tensor, config: &SamplingConfig) -> Result<Tensor> {
     let vocabulary = scores.dim(1)?;
     let top_k = config.top_k.unwrap_or(vocabulary).min(vocabulary);
     let mut kept = scores.clone();
-    if top_k < vocabulary || config.top_p < 1.0 {
+    if top_k < vocabulary {
         let (sorted, _) = scores.fused_topk(top_k, 1)?;
-        kept = at_least(&kept, &nucleus_floor(&sorted, config.top_p)?)?;
+        kept = at_least(&kept, &sorted.narrow(1, top_k - 1, 1)?)?;
+    }
+    if config.top_p < 1.0 {
+        kept = at_least(&kept, &nucleus_floor(&kept, config.top_p as f32, top_k)?)?;
     }
     if config.min_p > 0.0 {
         let largest = scores.fused_max_keepdim(1)?;
@@ -91,18 +98,35 @@ fn keep_likeliest(scores: &Tensor, config: &SamplingConfig) -> Result<Tensor> {
     Ok(kept)
 }
 
-/// The lowest of each row's `sorted` scores that `top_p` keeps, as `[rows, 1]`.
-fn nucleus_floor(sorted: &Tensor, top_p: f64) -> Result<Tensor> {
-    if top_p == 1.0 {
-        return sorted.fused_min_keepdim(1);
+/// The lowest of each row's scores that `top_p` keeps, as `[rows, 1]`. At most `top_k` are kept.
+///
+/// A few likely tokens nearly always add up to `top_p`. So it sorts only those, and more if a row
+/// needs them.
+fn nucleus_floor(scores: &Tensor, top_p: f32, top_k: usize) -> Result<Tensor> {
+    const FIRST_COUNT: usize = 1024;
+    let log_totals = scores.fused_log_sum_exp(1)?.unsqueeze(1)?;
+    let mut count = FIRST_COUNT.min(top_k);
+    loop {
+        let (sorted, _) = scores.fused_topk(count, 1)?;
+        let probabilities = sorted.fused_sub(&log_totals)?.fused_exp()?;
+        let running_sums = probabilities.fused_cumsum(1)?;
+        let least_total = || {
+            running_sums
+                .narrow(1, count - 1, 1)?
+                .fused_min(0)?
+                .get(0)?
+                .to_scalar::<f32>()
+        };
+        if count < top_k && least_total()? < top_p {
+            count = (8 * count).min(top_k);
+            continue;
+        }
+        let is_kept = running_sums.fused_sub(&probabilities)?.lt(top_p)?;
+        let infinity = Tensor::new(f32::INFINITY, sorted.device())?;
+        return is_kept
+            .fused_where_cond(&sorted, &infinity)?
+            .fused_min_keepdim(1);
     }
-    let probabilities = softmax_last_dim(sorted)?;
-    let of_likelier = probabilities.fused_cumsum(1)?.fused_sub(&probabilities)?;
-    let infinity = Tensor::new(f32::INFINITY, sorted.device())?;
-    let kept = of_likelier
-        .lt(top_p as f32)?
-        .fused_where_cond(sorted, &infinity)?;
-    kept.fused_min_keepdim(1)
 }
 
 fn at_least(scores: &Tensor, floor: &Tensor) -> Result<Tensor> {
@@ -110,18 +134,4 @@ fn at_least(scores: &Tensor, floor: &Tensor) -> Result<Tensor> {
     scores
         .broadcast_lt(floor)?
         .fused_where_cond(&ruled_out, scores)
-}
-
-/// The negative of Gumbel noise for each logit, from each row's own generator.
-fn log_exponentials(logits: &Tensor, rows: &[RowHistory]) -> Result<Tensor> {
-    let shape = (1, logits.dim(1)?);
-    let mut uniform = Vec::new();
-    for row in rows {
-        uniform.push(
-            row.generator
-                .uniform_as(shape, DType::F32, logits.device())?,
-        );
-    }
-    let logarithms = Tensor::fused_cat(&uniform, 0)?.fused_log()?;
-    logarithms.fused_affine(-1.0, 0.0)?.fused_log()
 }

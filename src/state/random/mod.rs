@@ -55,9 +55,14 @@ impl Generator {
 
     /// Draws 64 random bits, which is enough to seed any other generator for one batch.
     pub fn next_u64(&self) -> u64 {
+        self.next_stream().word(0)
+    }
+
+    /// Makes one draw, whose key the host knows.
+    pub(crate) fn next_stream(&self) -> Stream {
         live::refuse_host_draw();
         let key = self.key();
-        key.stream.branch(key.draw).word(0)
+        key.stream.branch(key.draw)
     }
 
     /// Makes one draw, whose numbers a kernel works out.

@@ -80,7 +80,7 @@ impl PretrainingArgs {
             shard_optimizer: self.shard_optimizer || self.text.shard_weights,
             lora: None,
             peak_speed: None,
-            is_capturable: config.experts().is_none(),
+            is_capturable: true,
         };
         Ok((config, run))
     }

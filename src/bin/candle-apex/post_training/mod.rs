@@ -95,7 +95,8 @@ pub fn grpo(flags: GrpoArgs, settings: String) -> Result<ExitCode> {
         let (policy, run) = setup.build_policy()?;
         let sampling = SamplingConfig::new(own.max_new_tokens)
             .temperature(own.temperature)
-            .stop_tokens(files.stop_tokens()?);
+            .stop_tokens(files.stop_tokens()?)
+            .capture(!args.run.no_capture);
         let reward = |samples: &[Sample<String>]| rewards_of(samples).map_err(to_candle);
         let mut objective = Grpo::new(&policy, sampling, reward).group_size(own.group_size);
         if own.beta != 0.0 {

@@ -276,5 +276,8 @@ fn main() -> Result<()> {
     time_shape(&bench, shape(4, 32, 8, 4096, 128), Masks::Timed)?;
     time_shape(&bench, shape(1, 32, 8, 16384, 128), Masks::Skipped)?;
     time_shape(&bench, shape(4, 8, 4, 4096, 256), Masks::Skipped)?;
+    time_shape(&bench, shape(4, 8, 4, 4096, 512), Masks::Skipped)?;
+    time_shape(&bench, shape(4, 8, 1, 2048, 256), Masks::Skipped)?;
+    time_shape(&bench, shape(4, 8, 1, 2048, 512), Masks::Skipped)?;
     time_shape(&bench, shape(8, 12, 12, 1001, 80), Masks::Timed)
 }

@@ -1,4 +1,4 @@
-//! Steps with adapters of rank 16 on all seven projections, and loading a model.
+//! Steps with adapters of rank 16 on all projections, and loading a model.
 //! The peers are `benches/unsloth_lora.py`, `benches/pytorch_llama.py` and `benches/pytorch_lora.py`.
 
 mod support;
@@ -12,6 +12,7 @@ use candle_apex::lora::{Lora, LoraConfig};
 use candle_apex::models::{Decoder, DecoderConfig, LanguageModel, LlamaConfig, Packed};
 use candle_apex::optim::{AdamConfig, FusedAdam};
 use candle_core::{DType, Tensor};
+use serde_json::json;
 use std::io::Read;
 use std::time::Instant;
 use support::steps::{
@@ -42,18 +43,52 @@ fn gemma3_small() -> Result<DecoderConfig> {
     Ok(DecoderConfig::from_json(config)?.context(2048))
 }
 
-fn adapters(rank: usize) -> LoraConfig {
-    LoraConfig::new(rank, DecoderConfig::PROJECTIONS).alpha(32.0)
+/// The shape of Qwen3-30B-A3B, which has 48 blocks.
+fn qwen3_moe(blocks: usize) -> Result<DecoderConfig> {
+    let config = json!({
+        "model_type": "qwen3_moe", "hidden_size": 2048, "num_hidden_layers": blocks,
+        "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "vocab_size": 151_936,
+        "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768,
+        "norm_topk_prob": true
+    });
+    Ok(DecoderConfig::from_json(&config.to_string())?.context(2048))
+}
+
+fn qwen3_5_small() -> Result<DecoderConfig> {
+    let config = r#"{
+        "model_type": "qwen3_5_text", "hidden_size": 1024, "intermediate_size": 3584,
+        "num_hidden_layers": 24, "num_attention_heads": 8, "num_key_value_heads": 2,
+        "linear_num_value_heads": 16, "tie_word_embeddings": true
+    }"#;
+    Ok(DecoderConfig::from_json(config)?.context(2048))
+}
+
+fn gemma4_e2b() -> Result<DecoderConfig> {
+    let layer_type = |index: usize| match index % 5 {
+        4 => "full_attention",
+        _ => "sliding_attention",
+    };
+    let config = json!({
+        "model_type": "gemma4_text", "hidden_size": 1536, "intermediate_size": 6144,
+        "num_hidden_layers": 35, "num_key_value_heads": 1, "num_kv_shared_layers": 20,
+        "use_double_wide_mlp": true, "final_logit_softcapping": 30.0,
+        "layer_types": Vec::from_iter((0..35).map(layer_type))
+    });
+    Ok(DecoderConfig::from_json(&config.to_string())?.context(2048))
+}
+
+fn adapters(config: &DecoderConfig, rank: usize) -> LoraConfig {
+    LoraConfig::new(rank, config.projections()).alpha(32.0)
 }
 
 /// A map that stores the projections' weights in NF4 if `is_quantized`.
-fn var_map(precision: Precision, is_quantized: bool) -> MixedVarMap {
-    MixedVarMap::new(precision)
-        .quantize_nf4(move |name| is_quantized && name.ends_with("_proj.weight"))
+fn var_map(config: &DecoderConfig, precision: Precision, is_quantized: bool) -> MixedVarMap {
+    let is_projection = config.projection_weights();
+    MixedVarMap::new(precision).quantize_nf4(move |name| is_quantized && is_projection(name))
 }
 
-fn frozen_var_map(is_quantized: bool) -> MixedVarMap {
-    let vars = var_map(Precision::Bf16, is_quantized);
+fn frozen_var_map(config: &DecoderConfig, is_quantized: bool) -> MixedVarMap {
+    let vars = var_map(config, Precision::Bf16, is_quantized);
     vars.freeze(|_| true);
     vars
 }
@@ -75,13 +110,13 @@ fn steps(
         Precision::Bf16
     };
     let is_quantized = matches!(form, Form::Nf4 | Form::Nf4Recomputed);
-    let vars = var_map(precision, is_quantized);
+    let vars = var_map(&config, precision, is_quantized);
     time_steps(bench, &name, &vars, |vb| {
         let adapters = match form {
-            Form::Dropout => adapters(16).dropout(0.05),
-            Form::Rank(rank, true) => adapters(rank).dropout(0.05),
-            Form::Rank(rank, false) => adapters(rank),
-            _ => adapters(16),
+            Form::Dropout => adapters(&config, 16).dropout(0.05),
+            Form::Rank(rank, true) => adapters(&config, rank).dropout(0.05),
+            Form::Rank(rank, false) => adapters(&config, rank),
+            _ => adapters(&config, 16),
         };
         let (mut model, lora) = Lora::build(adapters, &vars, || Decoder::new(&config, vb))?;
         let generator = Generator::new(0);
@@ -121,9 +156,11 @@ fn long_row(bench: &Bench, time: usize) -> Result<()> {
     let device = &bench.device;
     let baseline_gib = gib_in_use(device)?;
     let config = DecoderConfig::from(llama_8b().context(time));
-    let vars = var_map(Precision::Bf16, true);
+    let vars = var_map(&config, Precision::Bf16, true);
     let build = || Decoder::new(&config, quick_builder(&vars, device));
-    let model = Lora::build(adapters(16), &vars, build)?.0.with_offloading();
+    let model = Lora::build(adapters(&config, 16), &vars, build)?
+        .0
+        .with_offloading();
     let mut optimizer = FusedAdam::for_vars(&vars, AdamConfig::new(1e-4).clip_norm(1.0))?;
     let mut scaler = LossScaler::for_vars(&vars)?;
     let vocabulary = config.sizes().vocabulary as u32;
@@ -159,7 +196,7 @@ fn loading(bench: &Bench, name: &str, config: LlamaConfig) -> Result<()> {
     }
     let folder = tempfile::tempdir()?;
     let path = folder.path().join("model.safetensors");
-    let source = frozen_var_map(false);
+    let source = frozen_var_map(&config, false);
     // Building the model fills the map with weights to export.
     Decoder::new(&config, quick_builder(&source, device))?;
     Export::new(DType::BF16).save(&path, &source)?;
@@ -177,7 +214,7 @@ fn loading(bench: &Bench, name: &str, config: LlamaConfig) -> Result<()> {
         candle_apex::device::reset_peak_memory(device)?;
         let baseline_gib = gib_in_use(device)?;
         let build_ms = bench.wall(|_| {
-            let vars = frozen_var_map(is_quantized);
+            let vars = frozen_var_map(&config, is_quantized);
             let new_model = || Decoder::new(&config, vars.var_builder(device));
             config.import().build(&path, &vars, new_model)?;
             Ok(())
@@ -218,6 +255,24 @@ fn main() -> Result<()> {
         steps(&bench, "Qwen3 0.6B", qwen3_small()?, shape, form)?;
         steps(&bench, "Gemma 3 1B", gemma3_small()?, shape, form)?;
     }
+    for form in [Plain, Packed] {
+        steps(&bench, "Qwen3.5 0.8B", qwen3_5_small()?, (4, 2048), form)?;
+        steps(&bench, "Gemma 4 E2B", gemma4_e2b()?, (4, 2048), form)?;
+    }
+    steps(
+        &bench,
+        "4 blocks of Qwen3-30B-A3B",
+        qwen3_moe(4)?,
+        (4, 2048),
+        Plain,
+    )?;
+    steps(
+        &bench,
+        "Qwen3-30B-A3B",
+        qwen3_moe(48)?,
+        (1, 2048),
+        Nf4Recomputed,
+    )?;
     steps(&bench, "Llama 8B", llama_8b(), (2, 4096), Plain)?;
     steps(&bench, "Llama 8B", llama_8b(), (1, 2048), Nf4Recomputed)?;
     long_row(&bench, 80_000)?;

@@ -31,6 +31,22 @@ SHAPES: dict[str, tuple[str, list[int], dict[str, Any]]] = {
     "qwen3-0.6b": ("qwen3", [1024, 3072, 28, 16, 8, 128, 151936], {}),
     "gemma3-1b": ("gemma3_text", [1152, 6912, 26, 4, 1, 256, 262144], {"sliding_window": 512}),
     "llama-8b": ("llama", [4096, 14336, 32, 32, 8, 128, 128256], {"tie_word_embeddings": False}),
+    "qwen3-moe-4-blocks": (
+        "qwen3_moe",
+        [2048, 6144, 4, 32, 4, 128, 151936],
+        {"moe_intermediate_size": 768, "norm_topk_prob": True, "tie_word_embeddings": False},
+    ),
+    "qwen3.5-0.8b": ("qwen3_5_text", [1024, 3584, 24, 8, 2, 256, 248320], {"linear_num_value_heads": 16}),
+    "gemma4-e2b": (
+        "gemma4_text",
+        [1536, 6144, 35, 8, 1, 256, 262144],
+        {
+            "layer_types": 7 * (4 * ["sliding_attention"] + ["full_attention"]),
+            "num_kv_shared_layers": 20,
+            "use_double_wide_mlp": True,
+            "final_logit_softcapping": 30.0,
+        },
+    ),
 }
 
 TEMPLATE = (

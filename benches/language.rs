@@ -1,4 +1,4 @@
-//! Experts, the gated delta rule, log-probabilities, sampling and DPO. A CPU takes smaller shapes, in
+//! Experts, the gated delta rule, log-probabilities, sampling, DPO and GRPO. A CPU takes smaller shapes, in
 //! f32, for which `benches/pytorch_language.py` is the peer.
 
 mod support;
@@ -7,18 +7,20 @@ use anyhow::Result;
 use candle_apex::Generator;
 use candle_apex::amp::{MixedVarMap, Precision};
 use candle_apex::autograd::{backward, no_retain_graph};
-use candle_apex::data::{Pair, Sequence};
+use candle_apex::data::{Pair, Sequence, Task};
+use candle_apex::distributed::{World, WorldConfig};
 use candle_apex::lora::{Lora, LoraConfig};
 use candle_apex::models::{
     Decoder, DecoderConfig, LanguageModel, LlamaConfig, LogProbConfig, OutputLayer, Prompt,
     SamplingConfig,
 };
 use candle_apex::moe::{Experts, MoeConfig, Routing};
-use candle_apex::ops::{Fused, GatedDeltaRule};
-use candle_apex::train::{Dpo, Objective};
+use candle_apex::ops::GatedDeltaRule;
+use candle_apex::train::{Dpo, Grpo, Objective, Sample, TrainConfig, Trainer};
 use candle_core::{DType, Tensor, Var};
+use std::time::Instant;
 use support::steps::{quick_builder, qwen3_small, tokens};
-use support::{Bench, Work, peak_gib};
+use support::{Bench, Work, gib_in_use, median, peak_gib};
 
 /// The first value on a GPU, and the second on a CPU.
 fn by_device<T>(bench: &Bench, on_gpu: T, on_cpu: T) -> T {
@@ -43,21 +45,31 @@ fn variable(bench: &Bench, shape: &[usize], scale: f64) -> Result<Var> {
 fn time(bench: &Bench, name: &str, work: impl Work) -> Result<()> {
     if bench.wants(name) {
         candle_apex::device::reset_peak_memory(&bench.device)?;
-        let wall = bench.wall(work)?;
-        println!("{name:<64} {wall:>10.2} {:>9.2}", peak_gib(&bench.device)?);
+        let at_rest = gib_in_use(&bench.device)?;
+        report(bench, name, bench.wall(work)?, at_rest)?;
     }
     Ok(())
 }
 
-/// Times the forward and the backward pass of the sum of what `forward` gives.
+/// `at_rest` is the memory that the weights and the inputs take, in GiB.
+fn report(bench: &Bench, name: &str, wall: f64, at_rest: f64) -> Result<()> {
+    let added = peak_gib(&bench.device)? - at_rest;
+    println!("{name:<72} {wall:>10.2} {added:>10.2}");
+    Ok(())
+}
+
+/// Times `forward` and its backward pass, whose gradient is random.
 fn time_both_passes(
     bench: &Bench,
     name: &str,
     forward: impl Fn() -> candle_core::Result<Tensor>,
 ) -> Result<()> {
+    if !bench.wants(name) {
+        return Ok(());
+    }
+    let grad = Generator::new(2).normal_like(&forward()?.detach())?;
     time(bench, name, |_| {
-        let sum = no_retain_graph(&forward)?.fused_sum_all()?;
-        backward(&sum, &sum.ones_like()?)?;
+        backward(&no_retain_graph(&forward)?, &grad)?;
         Ok(())
     })
 }
@@ -143,10 +155,22 @@ fn sampling_and_dpo(bench: &Bench) -> Result<()> {
     }
     let name =
         format!("sampling, {model_name}, {rows} rows, {new_tokens} tokens after {prompt_length}");
-    time(bench, &name, |_| {
-        policy.generate(&prompts, &SamplingConfig::new(new_tokens))?;
-        Ok(())
-    })?;
+    let base = Decoder::new(&config, lora.base()?.var_builder(device))?;
+    let sampling = SamplingConfig::new(new_tokens).capture(true);
+    let mut forms = vec![("with LoRA", &policy, sampling.clone())];
+    if !device.is_cpu() {
+        forms.extend([
+            ("captured", &base, sampling.clone()),
+            ("not captured", &base, sampling.clone().capture(false)),
+            ("top 50", &base, sampling.clone().top_k(Some(50)).top_p(0.9)),
+        ]);
+    }
+    for (form, model, sampling) in forms {
+        time(bench, &format!("{name}, {form}"), |_| {
+            model.generate(&prompts, &sampling)?;
+            Ok(())
+        })?;
+    }
 
     // Each sequence is half prompt and half answer.
     let (rows, length) = by_device(bench, (8, 1024), (4, 128));
@@ -159,10 +183,7 @@ fn sampling_and_dpo(bench: &Bench) -> Result<()> {
             rejected: sequence_of(&both[1])?,
         });
     }
-    let dpo = Dpo::new(
-        &policy,
-        &Decoder::new(&config, lora.base()?.var_builder(device))?,
-    );
+    let dpo = Dpo::new(&policy, &base);
     let shape = format!("{model_name} with LoRA, {rows}×{length}");
     time_both_passes(bench, &format!("fine-tuning, {shape}"), || {
         policy.loss(&batch, &batch)
@@ -172,11 +193,52 @@ fn sampling_and_dpo(bench: &Bench) -> Result<()> {
     })
 }
 
+/// Times whole steps of the trainer, from one call of the reward to the next.
+fn grpo(bench: &Bench) -> Result<()> {
+    const NAME: &str = "GRPO step, Qwen3 0.6B with LoRA, 8×8 samples of 512 after 128";
+    if bench.device.is_cpu() || !bench.wants(NAME) {
+        return Ok(());
+    }
+    let world = World::from_env(WorldConfig::default())?;
+    let device = world.device();
+    let config = qwen3_small()?;
+    let vars = var_map(bench);
+    let build = || Decoder::new(&config, quick_builder(&vars, device));
+    let (policy, lora) = Lora::build(LoraConfig::new(16, config.projections()), &vars, build)?;
+    let prompts = tokens(
+        (8, 128),
+        config.sizes().vocabulary as u32,
+        &Generator::new(0),
+        device,
+    )?;
+    let prompts = prompts.to_vec2::<u32>()?.into_iter();
+    let tasks = Vec::from_iter(prompts.map(|prompt| Task { prompt, data: () }));
+
+    let mut times = Vec::new();
+    let reward = |samples: &[Sample<()>]| {
+        times.push(Instant::now());
+        let is_odd = |sample: &Sample<()>| f64::from(sample.completion.tokens[0] % 2);
+        Ok(samples.iter().map(is_odd).collect())
+    };
+    candle_apex::device::reset_peak_memory(device)?;
+    let at_rest = gib_in_use(device)?;
+    let objective = Grpo::new(&policy, SamplingConfig::new(512).capture(true), reward);
+    let trainer = Trainer::new(&world, &vars, TrainConfig::new(8).steps(4).lr(1e-6));
+    trainer.lora(&lora).fit_objective(&objective, &tasks)?;
+    drop(objective);
+
+    let steps = times
+        .windows(2)
+        .map(|pair| (pair[1] - pair[0]).as_secs_f64() * 1e3);
+    report(bench, NAME, median(steps.collect()), at_rest)
+}
+
 fn main() -> Result<()> {
     let bench = Bench::from_args()?;
-    println!("{:<64} {:>10} {:>9}", "work", "wall", "peak GiB");
+    println!("{:<72} {:>10} {:>10}", "work", "wall", "added GiB");
     experts(&bench)?;
     delta_rule(&bench)?;
     log_probs(&bench)?;
-    sampling_and_dpo(&bench)
+    sampling_and_dpo(&bench)?;
+    grpo(&bench)
 }

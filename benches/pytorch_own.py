@@ -8,7 +8,6 @@ import argparse
 import math
 
 import torch
-from pytorch import Work
 from pytorch_step import report_step
 from torch import Tensor, nn
 from torch.nn import functional
@@ -28,7 +27,11 @@ def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None, is_t5: b
     return mixed.transpose(1, 2).flatten(2)
 
 
-class Block(nn.Module):
+class Compiled(nn.Module):
+    """A module that `time_model` compiles."""
+
+
+class Block(Compiled):
     """The layers that all three models have in a block."""
 
     def __init__(self, has_bias: bool) -> None:
@@ -124,7 +127,7 @@ class Vit(nn.Module):
 def rms_norm(x: Tensor, weight: Tensor) -> Tensor:
     # Autocast would run it in f32.
     with torch.autocast("cuda", enabled=False):
-        return functional.rms_norm(x, [WIDTH], weight.to(x.dtype), 1e-6)
+        return functional.rms_norm(x, weight.shape, weight.to(x.dtype), 1e-6)
 
 
 def drop(x: Tensor) -> Tensor:
@@ -198,11 +201,11 @@ class T5(nn.Module):
 MODELS: dict[str, type[nn.Module]] = {"dit": Dit, "t5": T5, "vit": Vit}
 
 
-def make_step(name: str) -> Work:
+def time_model(name: str, build: type[nn.Module]) -> None:
     torch.set_default_device("cuda")
-    model = MODELS[name]()
+    model = build()
     for module in model.modules():
-        if isinstance(module, Block):
+        if isinstance(module, Compiled):
             module.compile(dynamic=False)
     weights = list(model.parameters())
     optimizer = torch.optim.AdamW(weights, 1e-4, fused=True)
@@ -219,14 +222,14 @@ def make_step(name: str) -> Work:
     for run in range(3):
         step(run)
     torch.cuda.synchronize()
-    return step
+    report_step(name, step)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=MODELS)
     name = parser.parse_args().model
-    report_step(name, make_step(name))
+    time_model(name, MODELS[name])
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from pytorch import Work
 from pytorch_step import report_step
 
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+DELTA_NET_PROJECTIONS = ["in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj"]
 
 
 def make_step(folder: Path, rows: int, length: int) -> Work:
@@ -25,11 +26,14 @@ def make_step(folder: Path, rows: int, length: int) -> Work:
         load_in_4bit=False,
         use_gradient_checkpointing=False,
     )
+    has_delta_net = "linear_attention" in (getattr(model.config, "layer_types", None) or [])
+    targets = PROJECTIONS + (DELTA_NET_PROJECTIONS if has_delta_net else [])
     model = FastLanguageModel.get_peft_model(
-        model, r=16, lora_alpha=32, target_modules=PROJECTIONS, use_gradient_checkpointing=False
+        model, r=16, lora_alpha=32, target_modules=targets, use_gradient_checkpointing=False
     )
     FastLanguageModel.for_training(model, use_gradient_checkpointing=False)
     adapters = [weight for weight in model.parameters() if weight.requires_grad]
+    print(f"{sum(weight.numel() for weight in adapters) / 1e6:.1f}M weights are trained")
     optimizer = torch.optim.AdamW(adapters, 1e-4, fused=True)
     # The lowest tokens are left out, since the pad token is among them.
     tokens = torch.randint(1000, model.config.vocab_size, (rows, length), device="cuda")

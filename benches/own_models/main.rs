@@ -5,6 +5,7 @@
 mod support;
 
 mod dit;
+mod moe;
 mod t5;
 
 use anyhow::Result;
@@ -80,6 +81,12 @@ fn main() -> Result<()> {
     for [inputs, outputs] in [[512, 128], [501, 117]] {
         let name = format!("T5-base, {rows}×{inputs} and {rows}×{outputs}");
         time(name, &|vb| t5::workload(vb, rows, [inputs, outputs]))?;
+    }
+    let rows = 8usize.div_ceil(shrink);
+    for length in [1024, 1001] {
+        time(format!("4 blocks of 32 experts, {rows}×{length}"), &|vb| {
+            moe::workload(vb, rows, length)
+        })?;
     }
     let rows = 128 / shrink;
     time(format!("ViT-B/16, {rows}×224²"), &|vb| vit(vb, rows))

@@ -60,10 +60,10 @@ impl SimpleBackend for DrawnOnDevice {
         shape: Shape,
         name: &str,
         init: Init,
-        _: DType,
+        dtype: DType,
         device: &Device,
     ) -> candle_core::Result<Tensor> {
-        let vb = self.vars.var_builder(device);
+        let vb = self.vars.var_builder(device).to_dtype(dtype);
         let Init::Randn { mean, stdev } = init else {
             return vb.get_with_hints(shape, name, init);
         };
@@ -161,6 +161,8 @@ pub fn time_steps_with(
     }
     let device = &bench.device;
     let baseline_gib = gib_in_use(device)?;
+    // The peak includes building the model.
+    device::reset_peak_memory(device)?;
     let Workload { loss, batches } = build(quick_builder(vars, device))?;
     let loss = move |batch: &[Tensor]| no_retain_graph(|| loss(batch));
     let config = AdamConfig::new(1e-4).clip_norm(1.0).state(state);
@@ -174,7 +176,6 @@ pub fn time_steps_with(
     drop(held_loss);
 
     // The losses below have no names, so that each is freed before the optimizer's step.
-    device::reset_peak_memory(device)?;
     let direct_ms = bench.wall(|run| {
         let batch = &batches[run % BATCHES];
         let grads = scaler.backward(&loss(batch)?)?;

@@ -3,8 +3,8 @@
 // not read.
 //
 // A block takes up to eight query heads that share a head of keys, and one split of those keys. Its
-// warps take tiles of 16 keys in turn, each with a softmax of its own, and merge them at the end. If
-// there are several splits, a second kernel merges those in the same way.
+// warps take tiles of 16 keys in turn, each with a softmax of its own, and merge them at the end.
+// If there are several splits, a second kernel merges those in the same way.
 #include <cfloat>
 
 #include "runtime/pack.cuh"

@@ -90,14 +90,17 @@ struct Row {
     return first + (threadIdx.x + i / PACK * blockDim.x) * PACK + i % PACK;
   }
 
-  __device__ __forceinline__ float tanh_of(float x) const { return tanhf(x * args.scale / args.cap); }
+  __device__ __forceinline__ float tanh_of(float x) const {
+    return tanhf(x * args.scale / args.cap);
+  }
 
   __device__ __forceinline__ float score_of(u32 column, float x) const {
     const int key = args.first_key + column;
     if (column >= width || key < span.start || key >= span.end) return -INFINITY;
     if (OPTIONS && !args.visibility.is_usable(query.batch, key)) return -INFINITY;
     const u64* strides = args.bias_strides;
-    const u64 of_query = query.batch * strides[0] + query.head * strides[1] + query.time * strides[2];
+    const u64 of_query =
+        query.batch * strides[0] + query.head * strides[1] + query.time * strides[2];
     const float bias = OPTIONS && args.bias ? args.bias[of_query + key * strides[3]] : 0;
     return has_cap ? fmaf(tanh_of(x), args.cap, bias) : fmaf(x, args.scale, bias);
   }
@@ -118,7 +121,8 @@ struct Row {
       using Values = Pack<decltype(type), PACK>;
 #pragma unroll
       for (int i = 0; i < HELD; i += PACK) {
-        const Values pack = column_of(i) < width ? Values::load(input, start + column_of(i)) : Values{};
+        const Values pack =
+            column_of(i) < width ? Values::load(input, start + column_of(i)) : Values{};
 #pragma unroll
         for (int n = 0; n < PACK; ++n) values[i + n] = pack[n];
       }
@@ -158,12 +162,14 @@ struct Row {
   __device__ __forceinline__ void store_run(float inverse, float delta) const {
     const auto dscore = [&](int i) { return scores[i] * inverse * (dweights[i] - delta); };
     if (args.y) {
-      store(args.y, args.out_dtype, [&](int i) { return dropped(column_of(i), scores[i] * inverse); });
+      store(args.y, args.out_dtype,
+            [&](int i) { return dropped(column_of(i), scores[i] * inverse); });
     }
     if (!IS_BACKWARD) return;
     if (OPTIONS && args.dbias) store(args.dbias, F32, dscore);
     store(args.dx, args.out_dtype, [&](int i) {
-      const float capped = has_cap ? tanh_of(load_any(args.x, args.in_dtype, start + column_of(i))) : 0;
+      const float capped =
+          has_cap ? tanh_of(load_any(args.x, args.in_dtype, start + column_of(i))) : 0;
       return dscore(i) * fmaf(-capped, capped, 1) * args.scale;
     });
   }

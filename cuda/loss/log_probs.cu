@@ -120,7 +120,8 @@ __device__ __forceinline__ void differentiate_row(const PartArgs& args) {
       const float capped = cap.apply(logits[i]);
       const float log_prob = capped * args.factor - row.log_total;
       const float of_all = dlog_prob + row.dentropy * (log_prob + row.entropy);
-      const float dscore = (column + i == target_column ? dlog_prob : 0) - fast_exp(log_prob) * of_all;
+      const float dscore =
+          (column + i == target_column ? dlog_prob : 0) - fast_exp(log_prob) * of_all;
       const float tanh = capped * cap.inverse;
       grads[i] = dscore * args.factor * fmaf(-tanh, tanh, 1);
     }

@@ -32,8 +32,8 @@ struct FewRowsArgs {
   Right rights[MAX_TERMS][MAX_PARTS];
   // They may be null.
   const void* biases[MAX_PARTS];
-  // With a gated unit, the parts are gate and up, and the last output is the unit's value. Only that
-  // one must be there.
+  // With a gated unit, the parts are gate and up, and the last output is the unit's value. Only
+  // that one must be there.
   void* outputs[MAX_PARTS];
   int columns[MAX_PARTS];
   int rows;
@@ -96,7 +96,8 @@ struct FewRows {
 
   static __device__ __forceinline__ Eight load(const Matrix& matrix, int row, int rows, int column,
                                                bool exists) {
-    return row < rows && exists ? Eight::load(matrix.first, u64(row) * matrix.stride + column) : Eight{};
+    return row < rows && exists ? Eight::load(matrix.first, u64(row) * matrix.stride + column)
+                                : Eight{};
   }
 
   // Adds a term to COUNT strips from FIRST on, whose weights meet the same columns of its left
@@ -120,7 +121,8 @@ struct FewRows {
         });
         each<ROW_TILES>([&](int tile) {
           const int row = first_row + 8 * tile + line;
-          inputs[step][tile] = load(args.lefts[term], row, args.rows, first_right.start + k, exists);
+          inputs[step][tile] =
+              load(args.lefts[term], row, args.rows, first_right.start + k, exists);
         });
       });
       each<STEPS * COUNT * ROW_TILES>([&](int i) {

@@ -63,7 +63,8 @@ struct Run {
     part_width = args.part_ends[index] - part_start;
     part = static_cast<T*>(args.parts[index]) + first_token * part_width + (channel - part_start);
 #pragma unroll
-    for (int c = 0; c < OWN; ++c) Pack<f32, TAPS>::load(args.weight, (channel + c) * TAPS).unpack(weights[c]);
+    for (int c = 0; c < OWN; ++c)
+      Pack<f32, TAPS>::load(args.weight, (channel + c) * TAPS).unpack(weights[c]);
   }
 
   __device__ __forceinline__ void shift_in(const Values& x, bool is_start) {
@@ -123,7 +124,8 @@ struct Run {
         const bool exists = time >= 0 && time < args.time;
         if (exists) xs[i] = Values::load(args.x, (first_token + time) * args.channels + channel);
         if (exists && args.starts) are_starts[i] = args.starts[first_token + time];
-        if (IS_BACKWARD && exists && time >= start) dys[i] = Values::load(part, u64(time) * part_width);
+        if (IS_BACKWARD && exists && time >= start)
+          dys[i] = Values::load(part, u64(time) * part_width);
       }
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {

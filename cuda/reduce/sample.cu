@@ -1,5 +1,5 @@
-// Draws a class for each row. A block summarizes one part of a row, and a warp then joins the parts.
-// src/kernels/reduce/sample/mod.rs says what is computed.
+// Draws a class for each row. A block summarizes one part of a row, and a warp then joins the
+// parts. src/kernels/reduce/sample/mod.rs says what is computed.
 #include <cfloat>
 
 #include "elementwise/random.cuh"
@@ -80,7 +80,8 @@ KERNEL(summarize, SampleArgs, THREADS) {
   block_reduce(best_class, 0, ~0u, [](u32 a, u32 b) { return min(a, b); });
   if (threadIdx.x != 0) return;
   const float logit_of_best = args.logits[start + best_class[0]] * args.factor;
-  args.summaries[blockIdx.x] = {best_of_all, best_class[0], logit_of_best, largest, exponentials[0]};
+  args.summaries[blockIdx.x] = {best_of_all, best_class[0], logit_of_best, largest,
+                                exponentials[0]};
 }
 
 KERNEL(join, SampleArgs, WARP) {

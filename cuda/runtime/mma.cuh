@@ -7,7 +7,8 @@
 template <class T>
 __device__ __forceinline__ void mma(Sums& sums, int n, const u32* a, const u32 (&b)[4]) {
   each<2>([&](int half) {
-    mma_fragment<T>(&sums[8 * n + 4 * half], {a[0], a[1], a[2], a[3]}, {b[2 * half], b[2 * half + 1]});
+    mma_fragment<T>(&sums[8 * n + 4 * half], {a[0], a[1], a[2], a[3]},
+                    {b[2 * half], b[2 * half + 1]});
   });
 }
 

@@ -108,7 +108,8 @@ struct Tiles {
 // that each thread can store 16 bytes at once.
 template <class T, int PANELS>
 __device__ __forceinline__ void store_tiles(Sums (&sums)[PANELS], const float (&factors)[2],
-                                            u32 tile, T* matrix, u64 stride, int rows, int columns) {
+                                            u32 tile, T* matrix, u64 stride, int rows,
+                                            int columns) {
   each<32 * PANELS>([&](int i) { sums[i / 32][i % 32] *= factors[Sums::half(i)]; });
   const Halves<T, PANELS> halves(sums);
   each<16 * PANELS>([&](int i) {

@@ -105,7 +105,8 @@ __device__ __forceinline__ void forward(const AttentionArgs& args) {
     float sum = row_sum(softmax.sums[half]);
     const bool empty = sum == 0 || block.first + row >= block.rows;
     if (args.sinks.scores && !empty) {
-      const float exponent = args.sinks.scores[block.head] * LOG2_E - softmax.shift(half) * scoring.unit;
+      const float exponent =
+          args.sinks.scores[block.head] * LOG2_E - softmax.shift(half) * scoring.unit;
       const float weight = fast_exp2(exponent);
       // In this form the share is 1 for a weight that has overflowed.
       const float share = 1 / (1 + sum / weight);

@@ -152,7 +152,8 @@ struct ChunkGradients {
     float values[2];
 
     __device__ __forceinline__ void store(float* vector) const {
-      if (threadIdx.x % 4 == 0) each<2>([&](int half) { vector[Sums::row(2 * half)] = values[half]; });
+      if (threadIdx.x % 4 == 0)
+        each<2>([&](int half) { vector[Sums::row(2 * half)] = values[half]; });
     }
   };
 
@@ -289,7 +290,8 @@ struct ChunkGradients {
       each<32 * KEY_PANELS>([&](int i) { grads[i / 32][i % 32] += handed_over[i * WARPGROUP]; });
     }
     each<KEY_PANELS>([&](int n) {
-      const Target<T> target = head.target(role == QUERY ? args.dq : args.dk, args.key_size, chunk, n);
+      const Target<T> target =
+          head.target(role == QUERY ? args.dq : args.dk, args.key_size, chunk, n);
       store_panel(Panel<T>::round(grads[n].values), own_tiles + n * TILE_BYTES, target);
     });
   }

@@ -6,7 +6,8 @@
 // What follows the tiles of the keys and the queries in shared memory.
 struct PrepareMemory {
   Gates gates;
-  // The matrix whose sum with the identity is inverted. The padding spreads a column over the banks.
+  // The matrix whose sum with the identity is inverted. The padding spreads a column over the
+  // banks.
   alignas(16) float overlaps[CHUNK][CHUNK + 8];
 };
 

@@ -84,7 +84,8 @@ struct Scan {
 
     // Starts to add its product with each token's query or key.
     __device__ __forceinline__ void read_into(Sums (&sums)[1], u32 tiles) const {
-      each<KEY_PANELS>([&](int n) { add_product<T, K_MAJOR>(sums, panels[n], tiles + n * TILE_BYTES); });
+      each<KEY_PANELS>(
+          [&](int n) { add_product<T, K_MAJOR>(sums, panels[n], tiles + n * TILE_BYTES); });
     }
 
     __device__ __forceinline__ void store(T* first, u32 staging) const {

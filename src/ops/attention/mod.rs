@@ -23,8 +23,7 @@ use saved::Saved;
 /// The options combine freely. On a GPU from sm_80 on, f16 and bf16 with a head size that is a
 /// multiple of 8 up to 256 use tensor-core kernels, which read q, k and v without copying them.
 /// Everything else works through the scores a block at a time, with ordinary products.
-/// A query that may see no key gives
-/// zeros.
+/// A query that may see no key gives zeros.
 ///
 /// ```
 /// # use candle_apex::ops::Attention;

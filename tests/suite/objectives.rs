@@ -134,6 +134,7 @@ fn each_is_the_same_however_it_is_spread_and_resumed(device: &Device) -> Result<
 
 fn the_base_of_adapters_is_a_reference(device: &Device) -> Result<()> {
     let world = alone(device)?;
+    let device = world.device();
     let mut logs = Vec::new();
     for shares_weights in [true, false] {
         let vars = MixedVarMap::new(Precision::F32);
@@ -168,6 +169,7 @@ fn the_base_of_adapters_is_a_reference(device: &Device) -> Result<()> {
 
 fn grpo_raises_its_reward(device: &Device) -> Result<()> {
     let world = alone(device)?;
+    let device = world.device();
     let vars = MixedVarMap::new(Precision::F32);
     let policy = pretrained("qwen2", &vars, device)?;
     let objective = Grpo::new(&policy, sampling(), share_of_wanted_tokens);
@@ -187,6 +189,8 @@ fn grpo_raises_its_reward(device: &Device) -> Result<()> {
 }
 
 fn equal_rewards_and_unfinished_answers_change_nothing(device: &Device) -> Result<()> {
+    let world = alone(device)?;
+    let device = world.device();
     let vars = MixedVarMap::new(Precision::F32);
     let policy = pretrained("qwen2", &vars, device)?;
     let before = values(&vars.master("lm_head.weight")?);
@@ -197,11 +201,7 @@ fn equal_rewards_and_unfinished_answers_change_nothing(device: &Device) -> Resul
     };
     let objective = Grpo::new(&policy, SamplingConfig::new(3), constant).group_size(3);
     let config = TrainConfig::new(2).steps(2).weight_decay(0.0);
-    for (loss, metrics) in fit(
-        Trainer::new(&alone(device)?, &vars, config),
-        &objective,
-        &tasks(),
-    )? {
+    for (loss, metrics) in fit(Trainer::new(&world, &vars, config), &objective, &tasks())? {
         assert_eq!(loss, 0.0);
         let names = [
             "reward",
@@ -247,6 +247,7 @@ fn a_reward_that_fails_ends_the_run_after_a_save(device: &Device) -> Result<()> 
 
 fn bad_settings_are_refused(device: &Device) -> Result<()> {
     let world = alone(device)?;
+    let device = world.device();
     let vars = MixedVarMap::new(Precision::F32);
     let policy = pretrained("qwen2", &vars, device)?;
     let other = pretrained("qwen3", &MixedVarMap::new(Precision::F32), device)?;

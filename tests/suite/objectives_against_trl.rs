@@ -6,6 +6,7 @@ use crate::support::*;
 use anyhow::Result;
 use candle_apex::amp::{MixedVarMap, Precision};
 use candle_apex::data::{Pair, Rating, Sequence};
+use candle_apex::distributed::World;
 use candle_apex::models::{Completion, Decoder, DecoderClassifier, SamplingConfig};
 use candle_apex::optim::{FusedSgd, SgdConfig};
 use candle_apex::train::{
@@ -70,7 +71,7 @@ fn assert_step<O: Objective>(
     objective: &O,
     examples: &[O::Example],
     vars: &MixedVarMap,
-    device: &Device,
+    world: &World,
 ) -> Result<()> {
     let mut before = HashMap::new();
     for weight in vars.names() {
@@ -78,7 +79,7 @@ fn assert_step<O: Objective>(
     }
     let mut steps = Vec::new();
     let config = TrainConfig::new(examples.len()).steps(1).micro_batches(2);
-    Trainer::new(&alone(device)?, vars, config)
+    Trainer::new(world, vars, config)
         .optimizers(|_| {
             Ok(vec![Box::new(FusedSgd::for_vars(
                 vars,
@@ -93,7 +94,7 @@ fn assert_step<O: Objective>(
         })
         .fit_objective(objective, examples)?;
 
-    let expected = recorded(name, device)?;
+    let expected = recorded(name, world.device())?;
     assert_within(
         &[steps[0].loss],
         &values(&expected["loss"]),
@@ -120,6 +121,8 @@ fn assert_step<O: Objective>(
 }
 
 fn dpo(device: &Device) -> Result<()> {
+    let world = alone(device)?;
+    let device = world.device();
     let (policy, vars) = model("qwen2", device)?;
     let (reference, _) = model("qwen3", device)?;
     assert_step(
@@ -127,11 +130,13 @@ fn dpo(device: &Device) -> Result<()> {
         &Dpo::new(&policy, &reference).beta(0.3),
         &pairs()?,
         &vars,
-        device,
+        &world,
     )
 }
 
 fn kto(device: &Device) -> Result<()> {
+    let world = alone(device)?;
+    let device = world.device();
     for [name, policy, reference] in [
         ["kto", "qwen2", "qwen3"],
         ["kto_reversed", "qwen3", "qwen2"],
@@ -145,12 +150,14 @@ fn kto(device: &Device) -> Result<()> {
         let listed = ratings()?;
         let order = values(&recorded(name, device)?["order"]);
         let ratings = Vec::from_iter(order.iter().map(|&index| listed[index as usize].clone()));
-        assert_step(name, &objective, &ratings, &vars, device)?;
+        assert_step(name, &objective, &ratings, &vars, &world)?;
     }
     Ok(())
 }
 
 fn reward_model(device: &Device) -> Result<()> {
+    let world = alone(device)?;
+    let device = world.device();
     let config = config_of("qwen2")?;
     let vars = MixedVarMap::new(Precision::F32);
     let scorer =
@@ -161,10 +168,12 @@ fn reward_model(device: &Device) -> Result<()> {
         .load(fixture("qwen2"), &vars)?;
     vars.set("score.weight", &recorded("reward", device)?["score"])?;
     let objective = RewardModel::new(&scorer).pad_token(Some(END));
-    assert_step("reward", &objective, &pairs()?, &vars, device)
+    assert_step("reward", &objective, &pairs()?, &vars, &world)
 }
 
 fn distillation(device: &Device) -> Result<()> {
+    let world = alone(device)?;
+    let device = world.device();
     let sequences = Vec::from_iter(pairs()?.into_iter().map(|pair| pair.chosen));
     for beta in [0.0, 0.3, 1.0] {
         let (student, vars) = model("qwen2", device)?;
@@ -177,7 +186,7 @@ fn distillation(device: &Device) -> Result<()> {
             &objective,
             &sequences,
             &vars,
-            device,
+            &world,
         )?;
     }
     Ok(())
@@ -235,6 +244,8 @@ fn recorded_groups(name: &str) -> Result<Vec<Group>> {
 }
 
 fn grpo(device: &Device) -> Result<()> {
+    let world = alone(device)?;
+    let device = world.device();
     for name in ["grpo", "grpo_with_reference"] {
         let (policy, vars) = model("qwen2", device)?;
         let sampling = SamplingConfig::new(9).temperature(1.5);
@@ -247,7 +258,7 @@ fn grpo(device: &Device) -> Result<()> {
             &GivenGroups(objective),
             &recorded_groups(name)?,
             &vars,
-            device,
+            &world,
         )?;
     }
     Ok(())

@@ -3,6 +3,7 @@
 use super::config::SamplingConfig;
 use crate::Generator;
 use crate::ops::{Fused, sample};
+use candle_core::scalar::Scalar;
 use candle_core::{Result, Tensor};
 
 /// What the choice needs of a row besides its logits.
@@ -82,56 +83,81 @@ fn penalize(scores: &Tensor, rows: &[RowHistory], penalty: f64) -> Result<Tensor
 /// The scores, with −∞ for the tokens that `top_k`, `top_p` and `min_p` rule out.
 fn keep_likeliest(scores: &Tensor, config: &SamplingConfig) -> Result<Tensor> {
     let vocabulary = scores.dim(1)?;
-    let top_k = config.top_k.unwrap_or(vocabulary).min(vocabulary);
-    let mut kept = scores.clone();
-    if top_k < vocabulary {
-        let (sorted, _) = scores.fused_topk(top_k, 1)?;
-        kept = at_least(&kept, &sorted.narrow(1, top_k - 1, 1)?)?;
-    }
-    if config.top_p < 1.0 {
-        kept = at_least(&kept, &nucleus_floor(&kept, config.top_p as f32, top_k)?)?;
-    }
-    if config.min_p > 0.0 {
-        let largest = scores.fused_max_keepdim(1)?;
-        kept = at_least(&kept, &largest.fused_affine(1.0, config.min_p.ln())?)?;
-    }
-    Ok(kept)
+    let top_p = config.top_p as f32;
+    let likeliest = match config.top_k {
+        Some(top_k) if top_k < vocabulary => Likeliest::of_top_k(scores, top_k)?,
+        _ if top_p < 1.0 => Likeliest::covering(scores, top_p)?,
+        _ => return keep_min_p(scores, config.min_p),
+    };
+    let kept = keep_min_p(&likeliest.keep_top_p(top_p)?, config.min_p)?;
+    let all = scores.zeros_like()?;
+    all.const_set(Scalar::F32(f32::NEG_INFINITY))?;
+    all.scatter_set(&likeliest.tokens, &kept.fused_contiguous()?, 1)?;
+    Ok(all)
 }
 
-/// The lowest of each row's scores that `top_p` keeps, as `[rows, 1]`. At most `top_k` are kept.
-///
-/// A few likely tokens nearly always add up to `top_p`. So it sorts only those, and more if a row
-/// needs them.
-fn nucleus_floor(scores: &Tensor, top_p: f32, top_k: usize) -> Result<Tensor> {
-    const FIRST_COUNT: usize = 1024;
-    let log_totals = scores.fused_log_sum_exp(1)?.unsqueeze(1)?;
-    let mut count = FIRST_COUNT.min(top_k);
-    loop {
-        let (sorted, _) = scores.fused_topk(count, 1)?;
-        let probabilities = sorted.fused_sub(&log_totals)?.fused_exp()?;
-        let running_sums = probabilities.fused_cumsum(1)?;
-        let least_total = || {
-            running_sums
-                .narrow(1, count - 1, 1)?
-                .fused_min(0)?
-                .get(0)?
-                .to_scalar::<f32>()
-        };
-        if count < top_k && least_total()? < top_p {
-            count = (8 * count).min(top_k);
-            continue;
+/// Each row's likeliest tokens, in falling order. All tensors are `[rows, count]`.
+struct Likeliest {
+    tokens: Tensor,
+    scores: Tensor,
+    probabilities: Tensor,
+}
+
+impl Likeliest {
+    /// The probabilities are among these tokens alone.
+    fn of_top_k(scores: &Tensor, top_k: usize) -> Result<Self> {
+        let (scores, tokens) = scores.fused_topk(top_k, 1)?;
+        let probabilities = scores.fused_log_softmax(1)?.fused_exp()?;
+        Ok(Self {
+            tokens,
+            scores,
+            probabilities,
+        })
+    }
+
+    /// Enough tokens to add up to `top_p` in every row. A few nearly always do, so it sorts only
+    /// those, and more if a row needs them.
+    fn covering(all_scores: &Tensor, top_p: f32) -> Result<Self> {
+        const FIRST_COUNT: usize = 1024;
+        let vocabulary = all_scores.dim(1)?;
+        let log_totals = all_scores.fused_log_sum_exp(1)?.unsqueeze(1)?;
+        let mut count = FIRST_COUNT.min(vocabulary);
+        loop {
+            let (scores, tokens) = all_scores.fused_topk(count, 1)?;
+            let probabilities = scores.fused_sub(&log_totals)?.fused_exp()?;
+            let least_total = probabilities.fused_sum(1)?.fused_min(0)?;
+            if count < vocabulary && least_total.to_scalar::<f32>()? < top_p {
+                count = (8 * count).min(vocabulary);
+                continue;
+            }
+            return Ok(Self {
+                tokens,
+                scores,
+                probabilities,
+            });
         }
-        let is_kept = running_sums.fused_sub(&probabilities)?.lt(top_p)?;
-        let infinity = Tensor::new(f32::INFINITY, sorted.device())?;
-        return is_kept
-            .fused_where_cond(&sorted, &infinity)?
-            .fused_min_keepdim(1);
+    }
+
+    /// The scores, with −∞ once the likelier tokens add up to `top_p`.
+    fn keep_top_p(&self, top_p: f32) -> Result<Tensor> {
+        if top_p >= 1.0 {
+            return Ok(self.scores.clone());
+        }
+        let running_sums = self.probabilities.fused_cumsum(1)?;
+        let of_likelier = running_sums.fused_sub(&self.probabilities)?;
+        rule_out(&self.scores, &of_likelier.ge(top_p)?)
     }
 }
 
-fn at_least(scores: &Tensor, floor: &Tensor) -> Result<Tensor> {
-    let ruled_out = Tensor::new(f32::NEG_INFINITY, scores.device())?;
-    scores
-        .broadcast_lt(floor)?
-        .fused_where_cond(&ruled_out, scores)
+fn keep_min_p(scores: &Tensor, min_p: f64) -> Result<Tensor> {
+    if min_p == 0.0 {
+        return Ok(scores.clone());
+    }
+    let floor = scores.fused_max_keepdim(1)?.fused_affine(1.0, min_p.ln())?;
+    rule_out(scores, &scores.broadcast_lt(&floor)?)
+}
+
+fn rule_out(scores: &Tensor, is_ruled_out: &Tensor) -> Result<Tensor> {
+    let lowest = Tensor::new(f32::NEG_INFINITY, scores.device())?;
+    is_ruled_out.fused_where_cond(&lowest, scores)
 }

@@ -1,6 +1,7 @@
 //! Ops that reduce an axis in several passes, or that give a result for each element from such a
 //! reduction. What lies between their passes stays f32.
 
+use super::indexing::gather_checked;
 use super::reduce::{Reduced, collapsed};
 use super::{Fused, record};
 use crate::autograd::span;
@@ -188,7 +189,7 @@ pub fn top_k(xs: &Tensor, k: usize, dim: usize) -> Result<(Tensor, Tensor)> {
     let last = xs.rank() - 1;
     let rows = xs.transpose(dim, last)?.fused_contiguous()?;
     let indexes = top_indexes(&rows, k)?;
-    let values = rows.fused_gather(&indexes, last)?;
+    let values = gather_checked(&rows, indexes.clone(), last)?;
     Ok((
         values.transpose(dim, last)?.fused_contiguous()?,
         indexes.transpose(dim, last)?.contiguous()?,

@@ -256,10 +256,7 @@ __device__ __forceinline__ void merge_splits(const OneQueryArgs& args) {
   KERNELS(f16, __VA_ARGS__) \
   KERNELS(bf16, __VA_ARGS__)
 
-#ifndef RESIDENT
-#define RESIDENT 4
-#endif
 BOTH(64, 4)
-BOTH(128, RESIDENT)
+BOTH(128, 4)
 BOTH(256, 2)
 #endif

@@ -71,7 +71,7 @@ __device__ __forceinline__ Strip strip_of(const FewRowsArgs& args, int index) {
 // even if that kernel writes them, since all writes go through L2.
 template <class T>
 __device__ __forceinline__ void prefetch_weights(const FewRowsArgs& args) {
-#if __CUDA_ARCH__ >= 900 && !defined(NO_PREFETCH)
+#if __CUDA_ARCH__ >= 900
   if (blockIdx.y != 0 || threadIdx.x >= 2 * STRIP) return;
   const Strip strip = strip_of(args, threadIdx.x / STRIP);
   const int column = strip.column + threadIdx.x % STRIP;
@@ -82,12 +82,18 @@ __device__ __forceinline__ void prefetch_weights(const FewRowsArgs& args) {
 #endif
 }
 
+// The first term of one of a warp's steps. Two steps take turns at a run of 128 bytes, so that the
+// first one asks for whole cache lines, which is faster than asking for two halves.
+__device__ __forceinline__ int start_of(int step) {
+  return (step / 2 * WARPS + threadIdx.x / WARP) * 2 * STEP + step % 2 * 8;
+}
+
 // A block takes ROW_TILES × 8 rows. The sums are transposed: a weight is the left operand of `mma`.
 template <class T, int ROW_TILES>
 struct FewRows {
   using Eight = Pack<T, 8>;
   // Fewer rows leave registers for the loads of more steps.
-  static constexpr int AT_ONCE = ROW_TILES <= 2 ? 4 : 1;
+  static constexpr int AT_ONCE = ROW_TILES <= 2 ? 4 : 2;
 
   const FewRowsArgs& args;
   const Strip strips[2] = {strip_of(args, 0), strip_of(args, 1)};
@@ -107,11 +113,11 @@ struct FewRows {
     const Right& first_right = args.rights[term][strips[FIRST].part];
     const int line = lane() / 4;
 #pragma unroll 1
-    for (int at = threadIdx.x / WARP * STEP; at < first_right.depth; at += STEPS * WARPS * STEP) {
+    for (int first_step = 0; start_of(first_step) < first_right.depth; first_step += STEPS) {
       Eight weights[STEPS][COUNT][2];
       Eight inputs[STEPS][ROW_TILES];
       each<STEPS>([&](int step) {
-        const int k = at + step * WARPS * STEP + lane() % 4 * 8;
+        const int k = start_of(first_step + step) + lane() % 4 * 16;
         const bool exists = k < first_right.depth;
         each<2 * COUNT>([&](int i) {
           const Strip strip = strips[FIRST + i / 2];
@@ -189,7 +195,7 @@ struct FewRows {
 };
 
 #define FEW_ROWS(T, ROWS)                                                      \
-  PREFETCHING_KERNEL(product_##T##_##ROWS, FewRowsArgs, prefetch_weights<T>, THREADS, 2) { \
+  PREFETCHING_KERNEL(product_##T##_##ROWS, FewRowsArgs, prefetch_weights<T>, THREADS, 1) { \
     FewRows<T, ROWS / 8>{args}.run();                                          \
   }
 

@@ -3,10 +3,9 @@
 //! There are two ways to add tokens. `append` makes new tensors, so a cache can be cloned and each
 //! copy continued. `write` works in place on a batch of slots, in which each row has its own length.
 
-use crate::ops::Fused;
+use crate::ops::{Fused, TokenWriter};
 use candle_core::{Result, Tensor, bail};
 use std::collections::HashMap;
-use std::hash::Hash;
 use std::sync::{Mutex, PoisonError};
 
 #[derive(Clone, Debug, Default)]
@@ -42,9 +41,7 @@ impl BlockCache {
         let [all_keys, all_values] = &self.keys_and_values[..] else {
             bail!("a block cached keys and values for a later token, and none for the prompt");
         };
-        for (all, new) in [(all_keys, keys), (all_values, values)] {
-            all.scatter_set(&step.places(new.dim(2)?)?, &new.fused_contiguous()?, 1)?;
-        }
+        step.writer.write([all_keys, all_values], [keys, values])?;
         let length = step.key_count();
         Ok((
             all_keys.narrow(1, 0, length)?,
@@ -143,19 +140,19 @@ pub struct SlotStep {
     positions: Tensor,
     /// The u32 numbers from 0 on, for at least as many keys as the longest row has.
     key_positions: Tensor,
-    /// What all blocks share: the key mask for each window, and the places for each width.
-    masks: Shared<Option<usize>>,
-    places: Shared<usize>,
+    writer: TokenWriter,
+    /// The key mask for each window, which all blocks share.
+    masks: Mutex<HashMap<Option<usize>, Tensor>>,
 }
 
 impl SlotStep {
-    pub fn new(positions: Tensor, key_positions: Tensor) -> Self {
-        Self {
+    pub fn new(positions: Tensor, key_positions: Tensor) -> Result<Self> {
+        Ok(Self {
+            writer: TokenWriter::new(&positions, key_positions.elem_count())?,
             positions,
             key_positions,
-            masks: Shared::default(),
-            places: Shared::default(),
-        }
+            masks: Mutex::default(),
+        })
     }
 
     fn key_count(&self) -> usize {
@@ -164,43 +161,17 @@ impl SlotStep {
 
     /// The keys that each row's new token sees, as u8 `[rows, key_count]`.
     pub fn key_mask(&self, window: Option<usize>) -> Result<Tensor> {
-        self.masks.get_or_make(window, || {
-            let keys = self.key_positions.unsqueeze(0)?;
-            let is_written = keys.broadcast_le(&self.positions)?;
-            match window {
-                Some(window) if window < self.key_count() => {
-                    let first_to_miss = keys.affine(1.0, window as f64)?;
-                    is_written.mul(&first_to_miss.broadcast_gt(&self.positions)?)
-                }
-                _ => Ok(is_written),
-            }
-        })
-    }
-
-    /// Each row's position for all elements of a token, as `[rows, 1, width]`.
-    fn places(&self, width: usize) -> Result<Tensor> {
-        self.places.get_or_make(width, || {
-            let shape = (self.positions.dim(0)?, 1, width);
-            self.positions
-                .unsqueeze(2)?
-                .broadcast_as(shape)?
-                .contiguous()
-        })
-    }
-}
-
-/// Tensors that are made on their first use.
-#[derive(Debug, Default)]
-struct Shared<Key>(Mutex<HashMap<Key, Tensor>>);
-
-impl<Key: Eq + Hash> Shared<Key> {
-    fn get_or_make(&self, key: Key, make: impl FnOnce() -> Result<Tensor>) -> Result<Tensor> {
-        let mut tensors = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(tensor) = tensors.get(&key) {
-            return Ok(tensor.clone());
+        let mut masks = self.masks.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(mask) = masks.get(&window) {
+            return Ok(mask.clone());
         }
-        let tensor = make()?;
-        tensors.insert(key, tensor.clone());
-        Ok(tensor)
+        let keys = self.key_positions.unsqueeze(0)?;
+        let mut mask = keys.broadcast_le(&self.positions)?;
+        if let Some(window) = window.filter(|&window| window < self.key_count()) {
+            let first_to_miss = keys.affine(1.0, window as f64)?;
+            mask = mask.mul(&first_to_miss.broadcast_gt(&self.positions)?)?;
+        }
+        masks.insert(window, mask.clone());
+        Ok(mask)
     }
 }

@@ -24,12 +24,14 @@ pub(crate) mod linear;
 pub(crate) mod lookup;
 mod matmul;
 mod norm;
+mod normed_rope;
 mod pointwise;
 mod resample;
 pub(crate) mod rope;
 mod sample;
 mod sides;
 mod softmax;
+mod token_writer;
 
 pub use crate::kernels::elementwise::pointwise::Gelu;
 pub use activation::{gelu, leaky_relu, relu, sigmoid, silu, tanh};
@@ -47,3 +49,4 @@ pub use resample::{Interpolation, Pool, adaptive_avg_pool, adaptive_max_pool, up
 pub use sample::sample;
 pub use sides::Sides;
 pub use softmax::softmax_last_dim;
+pub use token_writer::TokenWriter;

@@ -217,6 +217,15 @@ impl Norm {
         affine(values, 1.0, offset, DType::F32)?.reshape(shape)
     }
 
+    /// The weight and the eps, if this is an RMSNorm with a weight and nothing else. It checks them
+    /// against `xs`.
+    pub(super) fn as_plain_rms(&self, xs: &Tensor) -> Result<Option<(&Tensor, f32)>> {
+        self.check(xs, None)?;
+        let is_plain = !self.centered && self.bias.is_none() && self.modulation.is_none();
+        let weight = self.weight.as_ref().filter(|_| is_plain);
+        Ok(weight.map(|weight| (weight, self.eps as f32)))
+    }
+
     fn name(&self) -> &'static str {
         if self.centered {
             "layer_norm"

@@ -6,15 +6,17 @@ use crate::support::*;
 use anyhow::{Context, Result};
 use candle_apex::amp::{LossScaler, MixedVarMap, Precision};
 use candle_apex::graph::{CapturedPass, CapturedStep};
-use candle_apex::models::{Packed, Prompt, SamplingConfig};
+use candle_apex::models::{Gpt2, LanguageModel, Packed, Prompt, SamplingConfig};
 use candle_apex::ops::Fused;
 use candle_apex::optim::{AdamConfig, FusedAdam};
 use candle_core::{DType, Device, Tensor};
+use candle_nn::ops::log_softmax;
 use std::cell::Cell;
 
 on_each_device!(
     each_family_trains_with_the_same_bits,
     each_family_generates_the_same_tokens,
+    a_long_answer_outgrows_its_cache,
     a_pass_is_replayed_until_its_shapes_or_tensors_change,
     a_pass_that_reads_on_the_host_runs_plainly,
 );
@@ -95,6 +97,23 @@ fn each_family_generates_the_same_tokens(device: &Device) -> Result<()> {
                 }
             }
         }
+        Ok(())
+    })
+}
+
+fn a_long_answer_outgrows_its_cache(device: &Device) -> Result<()> {
+    let vars = MixedVarMap::new(Precision::F32);
+    let gpt2 = Gpt2::new(tiny_gpt(16, 1).context(900), vars.var_builder(device))?;
+    let model = gpt2.decoder();
+    let config = SamplingConfig::new(890).capture(true);
+    undisturbed(device, || {
+        let completion = model.generate(&[Prompt::new([3], 0)], &config)?.remove(0);
+        let tokens = Tensor::new([&[3], &completion.tokens[..889]].concat(), device)?;
+        let all = log_softmax(&model.logits(&tokens.unsqueeze(0)?)?.get(0)?, 1)?;
+        let drawn = Tensor::new(completion.tokens, device)?.unsqueeze(1)?;
+        let actual = values(&Tensor::new(completion.log_probs, device)?);
+        let expected = values(&all.gather(&drawn, 1)?);
+        assert_within(&actual, &expected, (0.0, 1e-4), "the log-probabilities");
         Ok(())
     })
 }

@@ -115,6 +115,7 @@ mod families;
 mod fp8;
 mod fuzz;
 mod generation;
+mod generation_ops;
 mod gradcheck;
 mod hub;
 mod hub_mock;

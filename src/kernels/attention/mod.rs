@@ -1,6 +1,7 @@
 //! Attention, with its softmax, masks and rotary embedding.
 
 pub mod flash;
+pub mod normed_rope;
 pub mod one_query;
 pub mod rope;
 pub mod softmax;

@@ -4,3 +4,4 @@ pub mod embedding;
 pub mod gather;
 pub mod indices;
 pub mod scatter;
+pub mod write_tokens;

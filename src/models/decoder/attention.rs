@@ -149,17 +149,23 @@ impl SelfAttention {
 
         let (q, own_keys_and_values) = self.project(xs)?;
         let (q, gate) = self.split_off_gate(q)?;
-        let mut q = self.prepare(q, self.q_norm.as_ref(), self.heads, stream)?;
+        let (mut q, own_keys_and_values) = match own_keys_and_values {
+            Some([k, v]) => {
+                let [q, k] = self.prepare_both(q, k, stream)?;
+                (q, Some([k, self.prepare_values(v)?]))
+            }
+            None => (
+                self.prepare(q, self.q_norm.as_ref(), self.heads, stream)?,
+                None,
+            ),
+        };
         if let Some(factors) = stream.find(QUERY_FACTORS) {
             q = q.fused_mul(&factors.detach().fused_to_dtype(q.dtype())?)?;
         }
 
         let [keys_name, values_name] = SHARED_KEYS_AND_VALUES.of(has_window);
         let (k, v) = match own_keys_and_values {
-            Some([k, v]) => {
-                let k = self.prepare(k, self.k_norm.as_ref(), self.kv_heads, stream)?;
-                context.keys_and_values(k, self.prepare_values(v)?)?
-            }
+            Some([k, v]) => context.keys_and_values(k, v)?,
             None => (
                 stream.get(keys_name)?.clone(),
                 stream.get(values_name)?.clone(),
@@ -230,6 +236,23 @@ impl SelfAttention {
         let by_head = projected.reshape((batch, time, self.heads, 2 * size))?;
         let halves = by_head.fused_split(&[size, size], 3)?;
         Ok((halves[0].flatten_from(2)?, Some(halves[1].flatten_from(2)?)))
+    }
+
+    /// Prepares the queries and the keys, in one op where there is one for their steps.
+    fn prepare_both(&self, q: Tensor, k: Tensor, stream: &Stream) -> Result<[Tensor; 2]> {
+        if let (Some(q_norm), Some(k_norm)) = (&self.q_norm, &self.k_norm)
+            && self.settings.qk_norms == QkNorms::EachHead
+            && self.settings.clip.is_none()
+            && self.layer.has_rope
+        {
+            let size = self.layer.head_size;
+            let rope = rope_of(stream, self.layer.window.is_some(), size)?;
+            return rope.forward_normed([&q, &k], [&q_norm.op()?, &k_norm.op()?], size);
+        }
+        Ok([
+            self.prepare(q, self.q_norm.as_ref(), self.heads, stream)?,
+            self.prepare(k, self.k_norm.as_ref(), self.kv_heads, stream)?,
+        ])
     }
 
     /// Takes queries or keys through their norm, the clip and rope.

@@ -70,11 +70,11 @@ impl<'a> SlotCache<'a> {
     /// The capacity grows as it is needed, so that a large `max_new_tokens` costs no memory until
     /// it is used. It grows in large steps, since each one copies the cache and needs a new capture.
     fn make_room(&mut self, length: usize) -> Result<()> {
-        const MIN_CAPACITY: usize = 128;
+        const MIN_GROWTH: usize = 512;
         if length <= self.key_positions.elem_count() {
             return Ok(());
         }
-        let mut capacity = (2 * length).max(MIN_CAPACITY);
+        let mut capacity = length + length.max(MIN_GROWTH);
         if capacity + capacity / 2 >= self.max_capacity {
             capacity = self.max_capacity;
         }
@@ -109,7 +109,7 @@ impl<'a> SlotCache<'a> {
         let pass = |inputs: &[Tensor], key_positions: Tensor| {
             let mut stream = Stream::from(&inputs[0]);
             stream.set(Stream::POSITIONS, inputs[1].clone());
-            let step = SlotStep::new(inputs[1].clone(), key_positions);
+            let step = SlotStep::new(inputs[1].clone(), key_positions)?;
             let mut stepped = self.parts.clone();
             let logits = self.model.last_logits(stream, &mut stepped, Some(&step))?;
             for (cache, stepped) in self.parts.iter().zip(&stepped) {

@@ -8,7 +8,6 @@ import itertools
 import random
 import tempfile
 import time
-from typing import Any
 
 import datasets
 import peft
@@ -26,7 +25,7 @@ def main() -> None:
     args = parser.parse_args()
     times = []
 
-    def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    def reward(completion_ids: list[list[int]], **_: object) -> list[float]:
         times.append(time.perf_counter())
         return [float(tokens[0] % 2) for tokens in completion_ids]
 

@@ -1,7 +1,7 @@
 //! Launches the softmax kernel.
 
 use super::Softmax;
-use crate::kernels::attention::flash::Sinks;
+use crate::kernels::attention::flash::cuda::SinkArgs;
 use crate::kernels::attention::spans::cuda::VisibilityArgs;
 use crate::kernels::elementwise::pointwise::cuda::DropoutArgs;
 use crate::kernels::runtime::cuda::{Gpu, Launch, Module, dtype_code};
@@ -11,23 +11,6 @@ const MODULE: Module = module!("attention/softmax");
 
 /// The kernels count columns in 32 bits.
 const MAX_WIDTH: usize = 1 << 30;
-
-/// The mirror of `Sinks` in `cuda/attention/sinks.cuh`.
-#[derive(Default)]
-#[repr(C)]
-pub struct SinkArgs {
-    scores: u64,
-    shares: u64,
-}
-
-impl SinkArgs {
-    pub fn new(gpu: &Gpu, sinks: Option<&Sinks>) -> Result<Self> {
-        Ok(Self {
-            scores: gpu.address_or_null(sinks.map(|sinks| &sinks.scores))?,
-            shares: gpu.address_or_null(sinks.map(|sinks| &sinks.shares))?,
-        })
-    }
-}
 
 #[derive(Default)]
 #[repr(C)]

@@ -1,9 +1,8 @@
 //! The mirror of `cuda/attention/flash/args.cuh`.
 
 use crate::kernels::IS_HOPPER;
-use crate::kernels::attention::flash::Flash;
+use crate::kernels::attention::flash::{Flash, Sinks};
 use crate::kernels::attention::rope::cuda::Angles;
-use crate::kernels::attention::softmax::cuda::SinkArgs;
 use crate::kernels::attention::spans::cuda::VisibilityArgs;
 use crate::kernels::dense;
 use crate::kernels::elementwise::pointwise::cuda::DropoutArgs;
@@ -164,5 +163,22 @@ impl AttentionArgs {
             }
         }
         Ok(args)
+    }
+}
+
+/// The mirror of `Sinks` in `cuda/attention/sinks.cuh`.
+#[derive(Default)]
+#[repr(C)]
+pub struct SinkArgs {
+    scores: u64,
+    shares: u64,
+}
+
+impl SinkArgs {
+    pub fn new(gpu: &Gpu, sinks: Option<&Sinks>) -> Result<Self> {
+        Ok(Self {
+            scores: gpu.address_or_null(sinks.map(|sinks| &sinks.scores))?,
+            shares: gpu.address_or_null(sinks.map(|sinks| &sinks.shares))?,
+        })
     }
 }

@@ -10,6 +10,7 @@ use crate::kernels::layout::broadcast::{Expression, Reducer};
 use crate::kernels::runtime::cuda::tensor_map::TILE;
 use crate::kernels::runtime::cuda::{Gpu, Launch, Module};
 use crate::kernels::runtime::device::empty;
+pub use args::SinkArgs;
 use args::{AttentionArgs, ChunkedMask, View};
 use candle_core::{Context, DType, Result, Shape, Tensor};
 use plan::{Kernel, Plan};

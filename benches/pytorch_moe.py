@@ -49,7 +49,8 @@ class Block(Compiled):
         pick_weights, picked = scores.topk(PICKS)
         pick_weights = pick_weights / pick_weights.sum(1, keepdim=True)
         sorted_experts, pick_of_rows = picked.flatten().sort(stable=True)
-        ends = torch.searchsorted(sorted_experts, torch.arange(EXPERTS), right=True).int()
+        all_experts = torch.arange(EXPERTS, device=tokens.device)
+        ends = torch.searchsorted(sorted_experts, all_experts, right=True).int()
         counts = ends - functional.pad(ends[:-1], (1, 0))
         balance_loss = EXPERTS * (scores.mean(0) * counts).sum() / len(tokens)
 

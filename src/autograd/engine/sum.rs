@@ -3,7 +3,7 @@
 use super::math::{add, add_into, has_kernels, rounded, wide_copy, wide_dtype};
 use crate::kernels::dense;
 use crate::kernels::layout::channels::{Columns, copy_columns};
-use crate::kernels::matmul::product::{Product, product};
+use crate::kernels::matmul::product::{multiply, product};
 use crate::kernels::runtime::device::empty;
 use candle_core::{DType, Result, Shape, Tensor};
 
@@ -218,14 +218,8 @@ impl GradientSum {
             && let Some(earlier) = self.terms.iter().find(suits)
         {
             self.products_added += 1;
-            let call = Product {
-                a: &a,
-                b: &b,
-                bias: None,
-                accumulate: true,
-                out: &earlier.tensor.reshape((a.dim(0)?, b.dim(1)?))?,
-            };
-            return call.run();
+            let sum = &earlier.tensor.reshape((a.dim(0)?, b.dim(1)?))?;
+            return multiply(&a, &b, sum, true);
         }
         self.add_term(Term {
             tensor: product(&a, &b, None, self.dtype)?.reshape(shape)?,

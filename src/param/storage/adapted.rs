@@ -6,7 +6,7 @@
 use crate::kernels::elementwise::axpby::cast;
 use crate::kernels::matmul::nf4;
 use crate::kernels::matmul::nf4::Nf4;
-use crate::kernels::matmul::product::Product;
+use crate::kernels::matmul::product::multiply;
 use crate::param::{NameTest, Parameter};
 use crate::state::random::Generator;
 use candle_core::{DType, Device, Result, Tensor, TensorId, bail};
@@ -295,12 +295,5 @@ pub fn merge(weight: &Tensor, a: &Tensor, b: &Tensor, scale: f64) -> Result<()> 
         let by_expert = b.reshape((outputs, rank, experts))?.permute((2, 0, 1))?;
         b = by_expert.contiguous()?;
     }
-    let product = Product {
-        a: &b,
-        b: &scaled_a,
-        bias: None,
-        accumulate: true,
-        out: weight,
-    };
-    product.run()
+    multiply(&b, &scaled_a, weight, true)
 }

@@ -16,7 +16,7 @@ pub mod cudnn;
 pub mod winograd;
 
 use crate::kernels::layout::channels::{Columns, copy_columns, transpose};
-use crate::kernels::matmul::product::{Product, narrowed, operand, product};
+use crate::kernels::matmul::product::{multiply, narrowed, operand, product};
 #[cfg(feature = "cudnn")]
 use crate::kernels::runtime::cuda::Gpu;
 use crate::kernels::runtime::device::empty;
@@ -259,14 +259,7 @@ impl Geometry {
         for rows in parts {
             let columns = self.columns_in(&buffer, rows.len())?;
             on_device!(x.device(), unfold(self, x, &rows, &columns))?;
-            Product {
-                a: &columns,
-                b: &weight,
-                bias: None,
-                accumulate: false,
-                out: &self.by_group(&y, &rows)?,
-            }
-            .run()?;
+            multiply(&columns, &weight, &self.by_group(&y, &rows)?, false)?;
         }
         Ok(y)
     }
@@ -277,14 +270,7 @@ impl Geometry {
         let (parts, buffer) = self.parts(DType::F32, dy.device())?;
         for rows in parts {
             let columns = self.columns_in(&buffer, rows.len())?;
-            Product {
-                a: &self.by_group(dy, &rows)?,
-                b: &weight,
-                bias: None,
-                accumulate: false,
-                out: &columns,
-            }
-            .run()?;
+            multiply(&self.by_group(dy, &rows)?, &weight, &columns, false)?;
             let inputs = self.inputs_of(&rows);
             if !inputs.is_empty() {
                 on_device!(dy.device(), fold(self, &columns, &rows, &inputs, &dx))?;
@@ -318,14 +304,7 @@ impl Geometry {
             let columns = self.columns_in(&buffer, rows.len())?;
             let dy = self.by_group(dy, &rows)?.t()?;
             on_device!(x.device(), unfold(self, x, &rows, &columns))?;
-            Product {
-                a: &dy,
-                b: &columns,
-                bias: None,
-                accumulate: rows.start > 0,
-                out: &sums,
-            }
-            .run()?;
+            multiply(&dy, &columns, &sums, rows.start > 0)?;
         }
         if self.width() == self.depth() {
             return Ok(sums);

@@ -240,7 +240,8 @@ impl SelfAttention {
 
     /// Prepares the queries and the keys, in one op where there is one for their steps.
     fn prepare_both(&self, q: Tensor, k: Tensor, stream: &Stream) -> Result<[Tensor; 2]> {
-        if let (Some(q_norm), Some(k_norm)) = (&self.q_norm, &self.k_norm)
+        if let Some(q_norm) = &self.q_norm
+            && let Some(k_norm) = &self.k_norm
             && self.settings.qk_norms == QkNorms::EachHead
             && self.settings.clip.is_none()
             && self.layer.has_rope

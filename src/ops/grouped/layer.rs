@@ -175,7 +175,9 @@ impl Upstream<'_> {
             left: self.dy.clone(),
             stack: self.saved.stack.values(self.dy.values.dtype())?,
         }];
-        if let (Some(adapter), Some(dlow_rank)) = (&self.saved.adapter, &self.dlow_rank) {
+        if let Some(adapter) = &self.saved.adapter
+            && let Some(dlow_rank) = &self.dlow_rank
+        {
             terms.push(Term {
                 left: dlow_rank.clone(),
                 stack: adapter.factors.a.clone(),

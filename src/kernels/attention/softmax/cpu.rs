@@ -183,7 +183,9 @@ impl Inputs<'_> {
             if let Some(row) = &row {
                 row.score(probabilities, &mut slopes[seen.clone()], self.bias);
             }
-            if let (Some(row), Some(sink_scores)) = (&row, &self.sink_scores) {
+            if let Some(row) = &row
+                && let Some(sink_scores) = &self.sink_scores
+            {
                 let scoring = row.scores.scoring;
                 shares.push(Share {
                     index: row.matrix * scoring.visibility.queries + row.query,

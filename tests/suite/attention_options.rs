@@ -14,11 +14,13 @@ use candle_core::{Device, Module, Tensor};
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
+use std::ops::RangeInclusive;
 
 on_each_device!(
     each_option_alone,
     random_mixes,
     long_rows,
+    many_heads_share_their_keys,
     a_trained_bias_of_any_shape,
     a_row_that_a_mask_lowers_everywhere_is_uniform,
     options_replay_in_a_graph
@@ -77,6 +79,17 @@ fn integers(rng: &mut StdRng, values: Vec<u8>, shape: &[usize]) -> Result<Tensor
 
 impl Case {
     fn draw(rng: &mut StdRng, lengths: &[usize], size: usize, extras: &[Extra]) -> Result<Self> {
+        Self::draw_with_groups(rng, lengths, size, extras, 1..=3)
+    }
+
+    /// `group_sizes` are the numbers of query heads that a head of keys may serve.
+    fn draw_with_groups(
+        rng: &mut StdRng,
+        lengths: &[usize],
+        size: usize,
+        extras: &[Extra],
+        group_sizes: RangeInclusive<usize>,
+    ) -> Result<Self> {
         let has = |extra| extras.contains(&extra);
         let kv_heads = rng.random_range(1..=2);
         let keys = pick(rng, lengths);
@@ -87,7 +100,12 @@ impl Case {
         };
         let batches = rng.random_range(1..=2);
         let mut case = Self {
-            shape: [batches, kv_heads * rng.random_range(1..=3), queries, keys],
+            shape: [
+                batches,
+                kv_heads * rng.random_range(group_sizes),
+                queries,
+                keys,
+            ],
             kv_heads,
             size,
             causal: has(Extra::Window) || rng.random(),
@@ -357,6 +375,31 @@ fn long_rows(device: &Device) -> Result<()> {
         Case::draw(rng, &[1100], size, extras)?.check("long", BF16, device)?;
     }
     Ok(())
+}
+
+/// A GPU then spreads a head of keys over several blocks, and adds up their gradients.
+fn many_heads_share_their_keys(device: &Device) -> Result<()> {
+    let rng = &mut StdRng::seed_from_u64(2);
+    let mixes: [&[Extra]; 4] = [
+        &[Extra::Dropout, Extra::Padding],
+        &[Extra::Window, Extra::Mask],
+        &[Extra::Documents, Extra::Cap],
+        &[Extra::LearnedMask],
+    ];
+    for (size, extras) in [64, 128, 256, 24].into_iter().zip(mixes) {
+        let case = Case::draw_with_groups(rng, &[193, 257], size, extras, 8..=9)?;
+        case.check("in bf16", BF16, device)?;
+        case.check("in f16", F16, device)?;
+    }
+    // With this many keys, a block takes some of the query heads, and not only one.
+    let many_keys = Case {
+        shape: [2, 16, 200, 2100],
+        kv_heads: 2,
+        size: 72,
+        causal: true,
+        ..Case::default()
+    };
+    many_keys.check("many keys", BF16, device)
 }
 
 /// transformers hides scores with the lowest finite value, and not with minus infinity.

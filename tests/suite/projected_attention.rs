@@ -120,6 +120,7 @@ fn every_kind_of_rope(device: &Device) -> Result<()> {
         Case::new(131, [6, 2], 64),
         Case::new(65, [3, 1], 128),
         Case::new(70, [2, 1], 256),
+        Case::new(200, [8, 1], 64),
     ];
     let others = [
         Case::new(9, [4, 2], 24),

@@ -78,7 +78,10 @@ struct AttentionArgs {
   u32 batches;
   u32 first_batch;
   u32 heads;
+  // The keys' kernels may take each head of keys several times, for a share of its query heads each.
+  // Each such copy then counts in `kv_heads`, and has its own head in `dk` and `dv`.
   u32 kv_heads;
+  u32 kv_copies;
   u32 size;
   float scale;
   // The soft cap, or 0 for none.

@@ -248,11 +248,12 @@ struct Block {
 
   __device__ __forceinline__ void load_own(int block_first) const {
     const Copies copies(barriers.own, groups * OWNED * OWN_BYTES);
+    const u32 input_head = KEY_ROWS ? head / args.kv_copies : head;
     for (u32 group = 0; group < groups; ++group) {
       each<OWNED * PANELS>([&](int i) {
         const Operand operand = i < PANELS ? (KEY_ROWS ? K : Q) : (KEY_ROWS ? V : DOUT);
         copies.tile<T>(memory + (group * OWNED * PANELS + i) * TILE_BYTES, args, operand, batch,
-                       head, block_first + group * TILE, i % PANELS * TILE);
+                       input_head, block_first + group * TILE, i % PANELS * TILE);
       });
     }
   }

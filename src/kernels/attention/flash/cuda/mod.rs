@@ -1,6 +1,7 @@
 //! Launches FlashAttention's kernels.
 
 mod args;
+mod key_copies;
 mod plan;
 
 use super::{Flash, FlashGrads, MAX_STORED_SCORES, Scoring};
@@ -13,6 +14,7 @@ use crate::kernels::runtime::device::empty;
 pub use args::SinkArgs;
 use args::{AttentionArgs, ChunkedMask, View};
 use candle_core::{Context, DType, Result, Shape, Tensor};
+use key_copies::KeyCopies;
 use plan::{Kernel, Plan};
 
 const MODULE: Module = module!("attention/flash");
@@ -23,7 +25,7 @@ const WARPGROUP_THREADS: usize = 128;
 /// memory for their tiles.
 pub fn fits(gpu: &Gpu, scoring: &Scoring, size: usize) -> Result<bool> {
     let max_shared_bytes = gpu.max_shared_bytes()?;
-    for &kernel in Kernel::backward(size) {
+    for &kernel in Kernel::for_keys(size).iter().chain(&[Kernel::Queries]) {
         if Plan::new(kernel, scoring, size, max_shared_bytes).is_none() {
             return Ok(false);
         }
@@ -61,13 +63,16 @@ pub fn backward(gpu: &Gpu, call: &Flash, backward: &FlashGrads) -> Result<Option
         *view = View::of(gpu, grad)?;
     }
     let mut dmask = None;
-    for &kernel in Kernel::backward(dout.dim(3)?) {
-        match mask_sides {
-            Some(sides) if kernel == Kernel::Queries => {
-                dmask = Some(run_with_mask_grad(gpu, call, sides, &mut args)?);
-            }
-            _ => run(gpu, call, kernel, &mut args)?,
-        }
+    match mask_sides {
+        Some(sides) => dmask = Some(run_with_mask_grad(gpu, call, sides, &mut args)?),
+        None => run(gpu, call, Kernel::Queries, &mut args)?,
+    }
+    let copies = KeyCopies::plan(gpu, call.qkv, &mut args)?;
+    for &kernel in Kernel::for_keys(dout.dim(3)?) {
+        run(gpu, call, kernel, &mut args)?;
+    }
+    if let Some(copies) = copies {
+        copies.sum(gpu)?;
     }
     Ok(dmask)
 }
@@ -129,7 +134,8 @@ fn chunked_mask(scoring: &Scoring) -> Result<Option<ChunkedMask>> {
 fn run(gpu: &Gpu, call: &Flash, kernel: Kernel, args: &mut AttentionArgs) -> Result<()> {
     let [q, k, _] = call.qkv;
     let owned = if kernel.owns_keys() { k } else { q };
-    let (_, heads, len, size) = owned.dims4()?;
+    let (_, own_heads, len, size) = owned.dims4()?;
+    let heads = own_heads * args.kv_copies as usize;
     let mut plan = Plan::new(kernel, call.scoring, size, gpu.max_shared_bytes()?)
         .context("attention's tiles do not fit this GPU's shared memory")?;
     // With few heads of keys, smaller blocks keep more of the GPU busy.

@@ -16,12 +16,12 @@ pub enum Kernel {
 }
 
 impl Kernel {
-    /// The backward kernels for a head size. For the largest heads, the registers cannot hold the
-    /// gradients of both keys and values.
-    pub fn backward(size: usize) -> &'static [Self] {
+    /// The backward kernels that follow `Queries`. For the largest heads, the registers cannot hold
+    /// the gradients of both keys and values.
+    pub fn for_keys(size: usize) -> &'static [Self] {
         match panels(size) {
-            4 => &[Self::Queries, Self::Keys, Self::Values],
-            _ => &[Self::Queries, Self::KeysAndValues],
+            4 => &[Self::Keys, Self::Values],
+            _ => &[Self::KeysAndValues],
         }
     }
 

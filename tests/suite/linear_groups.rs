@@ -18,6 +18,7 @@ use std::collections::HashMap;
 on_each_device!(
     random_groups_give_the_plain_sums,
     many_squares_give_the_plain_sums,
+    a_gelu_on_many_squares_gives_the_plain_sums,
     few_rows_of_wide_layers_give_the_plain_sums,
     an_unused_result_gives_its_layer_no_gradient,
     a_shared_weight_accumulates_all_its_gradients,
@@ -293,30 +294,58 @@ fn random_groups_give_the_plain_sums(device: &Device) -> Result<()> {
 }
 
 /// More than a GPU has multiprocessors, in more than one band, with an edge on every side.
-fn many_squares_give_the_plain_sums(device: &Device) -> Result<()> {
-    let (rows, wide) = if device.is_cpu() {
+fn sides_of_many_squares(device: &Device) -> (usize, usize) {
+    if device.is_cpu() {
         (300, 520)
     } else {
-        (2800, 3032)
-    };
-    for (is_mlp, gelu, widths) in [
-        (true, None, [328, wide, wide, 72]),
-        (true, Some(Gelu::Tanh), [328, wide, wide, 72]),
-        (true, Some(Gelu::Erf), [72, wide, wide, 584]),
-        (false, None, [200, wide - 512, 248, 256]),
-        (false, None, [wide, 72, 64, 40]),
+        (2803, 3032)
+    }
+}
+
+/// A GPU takes the first bias's gradient within the product that goes back through the GELU.
+fn a_gelu_on_many_squares_gives_the_plain_sums(device: &Device) -> Result<()> {
+    let (rows, wide) = sides_of_many_squares(device);
+    for (gelu, widths) in [
+        (Gelu::Tanh, [328, wide, wide, 72]),
+        (Gelu::Erf, [72, wide, wide, 584]),
+    ] {
+        let case = Case {
+            precision: Precision::Bf16,
+            is_mlp: true,
+            gelu: Some(gelu),
+            rows,
+            widths,
+            biases: [true; 3],
+            frozen: [false; 3],
+            is_geglu: false,
+            adapted: [false; 3],
+            rank: 0,
+            dropout: 0.0,
+            is_quantized: false,
+            trains_input: true,
+        };
+        case.check(device)?;
+    }
+    Ok(())
+}
+
+fn many_squares_give_the_plain_sums(device: &Device) -> Result<()> {
+    let (rows, wide) = sides_of_many_squares(device);
+    for (is_mlp, widths) in [
+        (true, [328, wide, wide, 72]),
+        (false, [200, wide - 512, 248, 256]),
+        (false, [wide, 72, 64, 40]),
     ] {
         // A rank of 0 stands for no adapters.
         let adapters = [(0, 0.0), (16, 0.0), (16, 0.25), (8, 0.25), (40, 0.25)];
-        let count = if gelu.is_some() { 1 } else { adapters.len() };
-        for (index, (rank, dropout)) in adapters.into_iter().enumerate().take(count) {
+        for (index, (rank, dropout)) in adapters.into_iter().enumerate() {
             let case = Case {
                 precision: Precision::Bf16,
                 is_mlp,
-                gelu,
+                gelu: None,
                 rows,
                 widths,
-                biases: [true, gelu.is_some(), true],
+                biases: [true, false, true],
                 frozen: [false; 3],
                 is_geglu: index % 3 == 1 || rank == 8,
                 adapted: [rank != 0; 3],

@@ -17,6 +17,8 @@ struct GemmArgs {
   TensorMap inputs[2];
   // The bias of each part, or null.
   const void* biases[MAX_PARTS];
+  // For TIMES, the column sums of each 16 rows of the output, or null.
+  float* column_sums;
   int depths[MAX_TERMS];
   // For each right operand, the column of the left operand at which it starts.
   int shifts[MAX_RIGHTS];

@@ -133,6 +133,32 @@ __device__ __forceinline__ void take_pieces(Panel<T>& first, Panel<T>& second, R
   ring.release(0);
 }
 
+// Lanes that are COUNT · 2 apart add up their first 2 · COUNT sums, and each keeps one half.
+template <int COUNT>
+__device__ __forceinline__ void share_sums(float (&sums)[16]) {
+  const bool is_upper = lane() & 2 * COUNT;
+  each<COUNT>([&](int i) {
+    const float kept = is_upper ? sums[COUNT + i] : sums[i];
+    const float sent = is_upper ? sums[i] : sums[COUNT + i];
+    sums[i] = kept + __shfl_xor_sync(ALL_LANES, sent, 2 * COUNT);
+  });
+}
+
+// Writes the sums down the warp's 16 rows of a panel. Each lane ends with two neighbouring columns.
+__device__ __forceinline__ void write_column_sums(Sums& panel, const GemmArgs& args, int row,
+                                                  int first_column) {
+  float sums[16];
+  each<16>([&](int i) { sums[i] = panel[i / 2 * 4 + i % 2] + panel[i / 2 * 4 + i % 2 + 2]; });
+  share_sums<8>(sums);
+  share_sums<4>(sums);
+  share_sums<2>(sums);
+  const int column = first_column + 2 * lane();
+  if (row < args.rows && column < args.columns[0]) {
+    const u64 index = u64(row / 16) * args.columns[0] + column;
+    Pack<f32, 2>::round({sums[0], sums[1]}).store(args.column_sums, index);
+  }
+}
+
 // `row` is the warp's first row in the result, and `row_in_block` is that row within the block.
 template <class T, Epilogue EPILOGUE>
 __device__ __forceinline__ void run_epilogue(Sums (&sums)[PANELS], Ring& ring, Writer& writer,
@@ -169,6 +195,7 @@ __device__ __forceinline__ void run_epilogue(Sums (&sums)[PANELS], Ring& ring, W
       if (n % 2 == 0) take_pieces(factors[0], factors[1], ring, row_in_block);
       each([&](int i) { sums[n][i] *= factors[n % 2][i]; });
       writer.write(Panel<T>::round(sums[n].values), 0, row, column);
+      if (args.column_sums) write_column_sums(sums[n], args, row, column);
     } else {
       // A gated unit's backward. The gradients overwrite gate and up, which saves registers.
       Panel<T> gate;

@@ -3,6 +3,7 @@
 use crate::kernels::matmul::fp8::Cast;
 use crate::kernels::matmul::operand::Operand;
 use crate::kernels::matmul::product::operand;
+use crate::kernels::reduce::columns::bias_grad;
 use candle_core::{Result, Tensor};
 
 /// A group's input, or the gradients of its results: dense matrices, their cast to FP8, or both.
@@ -11,13 +12,15 @@ use candle_core::{Result, Tensor};
 pub struct Matrices {
     pub plain: Vec<Tensor>,
     pub fp8: Option<Cast>,
+    /// The column sums of the first matrix, if the kernel that wrote it gave those too.
+    pub known_sums: Option<Tensor>,
 }
 
 impl Matrices {
     pub fn only_fp8(cast: Cast) -> Self {
         Self {
-            plain: Vec::new(),
             fp8: Some(cast),
+            ..Self::default()
         }
     }
 
@@ -31,6 +34,14 @@ impl Matrices {
             operands.push(Operand::unscaled(operand(matrix)?));
         }
         Ok(operands)
+    }
+
+    /// One matrix summed over the tokens, as a bias's gradient is.
+    pub fn column_sums(&self, index: usize) -> Result<Tensor> {
+        match &self.known_sums {
+            Some(sums) if index == 0 => Ok(sums.clone()),
+            _ => Ok(bias_grad(&self.plain[index], None)?.1),
+        }
     }
 
     /// One matrix as the operand of a product that sums over the tokens.

@@ -43,7 +43,9 @@ pub fn forward_mlp([up, down]: [&Layer; 2], xs: &Tensor, gelu: Gelu) -> Result<O
         let down_grads = down.parameter_grads(&hidden, &upstream, down_requests)?;
         let mut all_grads = match &slope {
             Some(slope) => {
-                let dup = up.output_grads(&[down.input_grad(&upstream)?.times(slope)?])?;
+                let (dup, sums) = down.input_grad(&upstream)?.times(slope, up.has_biases())?;
+                let mut dup = up.output_grads(&[dup])?;
+                dup.known_sums = sums;
                 up.backward(&x, dup, up_requests, &in_shape)?
             }
             None => up.no_grads(),

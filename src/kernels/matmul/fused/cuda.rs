@@ -5,11 +5,12 @@ use crate::kernels::attention::rope::cuda::Angles;
 use crate::kernels::elementwise::pointwise::cuda::DropoutArgs;
 use crate::kernels::elementwise::pointwise::{Gelu, Glu};
 use crate::kernels::matmul::operand::Operand;
+use crate::kernels::reduce::columns::cuda::bias_grad;
 use crate::kernels::runtime::cuda::tensor_map::{TILE, TensorMap};
 use crate::kernels::runtime::cuda::{Gpu, Launch, Module};
 use crate::kernels::runtime::device::empty;
 use candle_core::cuda::WrapErr;
-use candle_core::{Result, Tensor};
+use candle_core::{DType, Result, Tensor};
 
 const MODULE: Module = module!("matmul/fused");
 
@@ -20,6 +21,7 @@ const MAX_RIGHTS: usize = 6;
 const CLUSTER: usize = 2;
 const SQUARE_SIDE: usize = 256;
 const THREADS: usize = 384;
+const WARP_ROWS: usize = 16;
 
 /// 1 KiB for alignment, a ring of four slots of 48 KiB, and 32 KiB for the writers' buffers.
 const SHARED_BYTES: usize = (1 + 4 * 48 + 32) << 10;
@@ -39,6 +41,7 @@ struct GemmArgs {
     outputs: [TensorMap; MAX_PARTS],
     inputs: [TensorMap; 2],
     biases: [u64; MAX_PARTS],
+    column_sums: u64,
     depths: [u32; MAX_TERMS],
     shifts: [u32; MAX_RIGHTS],
     columns: [u32; MAX_PARTS],
@@ -75,13 +78,13 @@ pub fn run(gpu: &Gpu, product: &FusedProduct, epilogue: Epilogue) -> Result<Opti
     for (index, columns) in kernel.output_columns.into_iter().enumerate() {
         let Some(columns) = columns else { continue };
         let output = empty((product.rows(), columns), product.dtype, product.device())?;
-        args.outputs[index] = tensor_map(gpu, &output, TILE / 4)?;
+        args.outputs[index] = tensor_map(gpu, &output, WARP_ROWS)?;
         args.written |= 1 << index;
         outputs[index] = Some(output);
     }
     let inputs: &[Tensor] = match epilogue {
         Epilogue::GluBackward { gate_up, .. } => gate_up,
-        Epilogue::Times(factors) => std::slice::from_ref(factors),
+        Epilogue::Times { factors, .. } => std::slice::from_ref(factors),
         _ => &[],
     };
     for (map, input) in args.inputs.iter_mut().zip(inputs) {
@@ -91,6 +94,15 @@ pub fn run(gpu: &Gpu, product: &FusedProduct, epilogue: Epilogue) -> Result<Opti
         args.head_size = rope.size as u32;
         args.angles = Angles::new(gpu, rope)?;
     }
+    let mut partial_sums = None;
+    if let Epilogue::Times {
+        wants_sums: true, ..
+    } = epilogue
+    {
+        let shape = (product.rows().div_ceil(WARP_ROWS), product.columns(0));
+        partial_sums = Some(empty(shape, DType::F32, product.device())?);
+    }
+    args.column_sums = gpu.address_or_null(partial_sums.as_ref())?;
 
     for (index, stretch) in product.dropped.iter().enumerate() {
         args.dropouts[index] = DropoutArgs::new(gpu, Some(&stretch.dropout))?;
@@ -108,8 +120,13 @@ pub fn run(gpu: &Gpu, product: &FusedProduct, epilogue: Epilogue) -> Result<Opti
         ..Launch::linear(CLUSTER * squares.min(clusters), THREADS)
     };
     // SAFETY: TMA keeps within the matrices that the maps describe, each bias has its part's
-    // columns, and each row has angles.
+    // columns, each row has angles, and each warp's rows have a row of any partial sums.
     unsafe { gpu.launch(&MODULE, &name, launch, &args) }?;
+    if let Some(partial_sums) = &partial_sums {
+        let sums = empty(product.columns(0), product.dtype, product.device())?;
+        bias_grad(gpu, partial_sums, None, None, &sums)?;
+        outputs[1] = Some(sums);
+    }
     Ok(Some(outputs))
 }
 
@@ -203,7 +220,7 @@ impl Kernel {
                     "gelu_erf"
                 }
             }
-            Epilogue::Times(_) if is_backward && parts == 1 => "times",
+            Epilogue::Times { .. } if is_backward && parts == 1 => "times",
             _ => return None,
         };
         Some(Self {
@@ -239,7 +256,7 @@ fn is_faster(product: &FusedProduct, epilogue: Epilogue, squares: usize, cluster
         Epilogue::Glu { .. } => (3.0, 3.0),
         Epilogue::GluBackward { .. } => (12.0, 8.0),
         Epilogue::Gelu { .. } => (4.0, 5.0),
-        Epilogue::Times(_) => (6.0, 3.0),
+        Epilogue::Times { .. } => (6.0, 3.0),
     };
     let fused = squares.div_ceil(clusters) as f64 * (steps + epilogue_steps) * STEP_NANOSECONDS;
 

@@ -83,7 +83,11 @@ pub enum Epilogue<'a> {
         kind: Gelu,
         wants_slope: bool,
     },
-    Times(&'a Tensor),
+    /// The second output is the column sums of the first.
+    Times {
+        factors: &'a Tensor,
+        wants_sums: bool,
+    },
 }
 
 /// The outputs of the fused kernel. Those that were not wanted are `None`.
@@ -169,13 +173,18 @@ impl FusedProduct {
         }
     }
 
-    /// Returns the only part, multiplied element by element with a dense matrix of its shape.
-    pub fn times(&self, factors: &Tensor) -> Result<Tensor> {
-        if let Some([Some(product), ..]) = self.try_fused(Epilogue::Times(factors))? {
-            return Ok(product);
+    /// Returns the only part, multiplied element by element with a dense matrix of its shape. If its
+    /// column sums are wanted and the same kernel can take them, it returns those too.
+    pub fn times(&self, factors: &Tensor, wants_sums: bool) -> Result<(Tensor, Option<Tensor>)> {
+        let epilogue = Epilogue::Times {
+            factors,
+            wants_sums,
+        };
+        if let Some([Some(product), sums, _]) = self.try_fused(epilogue)? {
+            return Ok((product, sums));
         }
         let [product] = map(Op::Mul, &[&self.compose(0)?, factors])?;
-        Ok(product.into_tensor())
+        Ok((product.into_tensor(), None))
     }
 
     fn device(&self) -> &Device {

@@ -59,7 +59,7 @@ pub fn bias_grad(
         slices,
         partials: args.partials,
         sums: [gpu.address(sums)?, 0],
-        dtype: args.dtype,
+        dtype: dtype_code(sums.dtype()),
     };
     // SAFETY: the matrices are dense and alike, and there is a partial sum for each slice and
     // column.

@@ -7,7 +7,6 @@ use crate::kernels::matmul::fp8::Usage;
 use crate::kernels::matmul::fused::{FusedProduct, Right, Term};
 use crate::kernels::matmul::operand::Operand;
 use crate::kernels::matmul::scale::Format;
-use crate::kernels::reduce::columns::bias_grad;
 use crate::ops::linear::low_rank::ResultGrads;
 use crate::ops::linear::matrices::Matrices;
 use crate::ops::linear::plain::weight_grad;
@@ -145,8 +144,7 @@ impl Group {
             }
             let mut dbias = None;
             if request.wants.bias {
-                let (_, column_sums) = bias_grad(&dy.plain[index], None)?;
-                dbias = Some(column_sums);
+                dbias = Some(dy.column_sums(index)?);
             }
             let da = da.filter(|_| request.wants.adapter_a);
             let mut db = None;

@@ -78,6 +78,23 @@ __device__ __forceinline__ void sync_cluster() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
+// A gated unit's epilogue writes three matrices. If all clusters reached it together, each would wait
+// for memory, so in a long product they start at different times. The last clusters wait longest,
+// since they may have one square fewer.
+template <Epilogue EPILOGUE>
+__device__ __forceinline__ void stagger(const Squares<EPILOGUE>& squares) {
+  constexpr u32 MIN_WAVES = 12;
+  constexpr u32 MAX_STEPS = 128;
+  constexpr u32 CYCLES_IN_MOST_OF_A_STEP = 900;
+  const u32 clusters = gridDim.x / CLUSTER;
+  const bool is_gated = IS_GLU<EPILOGUE> || IS_GLU_BACKWARD<EPILOGUE>;
+  if (!is_gated || squares.down * squares.across < MIN_WAVES * clusters) return;
+  const u32 steps = min(squares.args.depths[0] / TILE, MAX_STEPS);
+  const u32 cycles = steps * CYCLES_IN_MOST_OF_A_STEP * (blockIdx.x / CLUSTER) / clusters;
+  const long long end = clock64() + cycles;
+  while (clock64() < end) __nanosleep(100);
+}
+
 template <class T, bool TRANSPOSED, Epilogue EPILOGUE, bool DROPS = false>
 __device__ __forceinline__ void gemm(const GemmArgs& args) {
   extern __shared__ uint4 shared[];
@@ -95,6 +112,7 @@ __device__ __forceinline__ void gemm(const GemmArgs& args) {
   if (group == 2) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     if (uniform(threadIdx.x / WARP) == READING_WARPS && is_elected()) {
+      stagger(squares);
       squares.for_each([&](Square square) { feed<TRANSPOSED, EPILOGUE>(ring, args, square); });
     }
   } else {

@@ -100,7 +100,7 @@ struct Squares {
   // directions, so that the squares in progress share most of their operands in L2.
   template <class Body>
   __device__ __forceinline__ void for_each(Body body) const {
-    constexpr int BAND = 4;
+    constexpr int BAND = 8;
     for (u32 index = blockIdx.x / CLUSTER; index < down * across; index += gridDim.x / CLUSTER) {
       const u32 band = index / (BAND * across);
       const u32 within = index - band * BAND * across;

@@ -88,6 +88,17 @@ __device__ __forceinline__ u32 slab_word(u64 key, u32 row, u32 strip, u32 column
   return word * square_factor(group(), 8 * place()) * square_factor(row & 48, 0);
 }
 
+// Loads a pack of x past L1. A warp reads only 64 bytes of a row at a time, so this also asks L2 for
+// the 256 around them, which memory delivers faster in one piece.
+template <class T>
+__device__ __forceinline__ Pack<T, 8> load_once(const u16* at) {
+  Pack<T, 8> pack;
+  asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pack.words[0]), "=r"(pack.words[1]), "=r"(pack.words[2]), "=r"(pack.words[3])
+               : "l"(at));
+  return pack;
+}
+
 // A lane's share of 16 rows of a strip, and of the same rows of the factor by column.
 template <class T>
 struct Slab {
@@ -104,7 +115,7 @@ struct Slab {
       const u32 column = own_column(strip, i % 2);
       x[i / 2][i % 2] = {};
       if (row < end_row && column < job.columns) {
-        x[i / 2][i % 2] = Pack<T, 8>::load(job.x, u64(row) * job.columns + column);
+        x[i / 2][i % 2] = load_once<T>(job.x + u64(row) * job.columns + column);
       }
     });
     if constexpr (BY_COLUMN) {

@@ -1,8 +1,9 @@
 // Cross-entropy and its gradient in one kernel, so that no tensor of probabilities is ever stored.
 //
 // A block takes a row. Its first pass finds the maximum and the sum of exponentials together (the
-// online softmax). The second pass finds the row still in L2, and writes the gradient, which may
-// take the logits' place.
+// online softmax). The second pass writes the gradient, which may take the logits' place. L2 cannot
+// hold all blocks' rows of a large vocabulary. So the first pass keeps the start of the row in shared
+// memory, and the second goes backwards, to begin with what was read last.
 #include <cfloat>
 
 #include "index/indices.cuh"
@@ -22,6 +23,8 @@ struct CrossEntropyArgs {
   float factor;
   float smoothing;
   u32 dtype;
+  // The logits of a row that shared memory has room for, which are whole packs.
+  u32 staged;
 
   __device__ float factor_of(u64 row) const {
     if (!upstream) return factor;
@@ -29,16 +32,23 @@ struct CrossEntropyArgs {
   }
 };
 
+extern __shared__ uint4 staged_logits[];
+
+enum Order { FORWARDS, BACKWARDS };
+
 // Calls `body(width, column)` for this thread's packs. Rows that are not aligned go an element at a
 // time.
-template <class T, class Body>
+template <class T, Order ORDER, class Body>
 __device__ __forceinline__ void for_each_pack(const CrossEntropyArgs& args, Body body) {
   constexpr int N = WIDEST<T>;
   const u32 classes = args.classes;
   const u32 whole = args.stride % N == 0 ? classes / N * N : 0;
+  const u32 first = threadIdx.x * N;
+  const u32 step = blockDim.x * N;
+  const u32 count = (whole + step - 1 - first) / step;
 #pragma unroll 2
-  for (u32 i = threadIdx.x * N; i < whole; i += blockDim.x * N) {
-    body(std::integral_constant<int, N>{}, i);
+  for (u32 i = 0; i < count; ++i) {
+    body(std::integral_constant<int, N>{}, first + step * (ORDER == FORWARDS ? i : count - 1 - i));
   }
   for (u32 i = whole + threadIdx.x; i < classes; i += blockDim.x) {
     body(std::integral_constant<int, 1>{}, i);
@@ -62,9 +72,10 @@ __device__ __forceinline__ Summary summarize(const CrossEntropyArgs& args, u32 t
   // Starting from the least finite value, a logit of minus infinity gives no NaN.
   float own_max = -FLT_MAX;
   float sums[2] = {0, 0};  // The sum of the exponentials, and the sum of the logits.
-  for_each_pack<T>(args, [&](auto width, u32 column) {
+  for_each_pack<T, FORWARDS>(args, [&](auto width, u32 column) {
     constexpr int N = decltype(width)::value;
     const auto x = Pack<T, N>::load(logits, column);
+    if (column < args.staged) x.store(staged_logits, column);
     const float before = own_max;
 #pragma unroll
     for (int i = 0; i < N; ++i) own_max = fmaxf(own_max, x[i]);
@@ -115,10 +126,12 @@ __device__ __forceinline__ void cross_entropy_row(const CrossEntropyArgs& args, 
   // The gradient is factor · (softmax - spread), less factor · kept at the target.
   const float each = factor / row.exponentials;
   const float floor = -factor * spread;
-  for_each_pack<T>(args, [&](auto width, u32 column) {
+  for_each_pack<T, BACKWARDS>(args, [&](auto width, u32 column) {
     constexpr int N = decltype(width)::value;
     float values[N];
-    Pack<T, N>::load(logits, column).unpack(values);
+    // A thread reads back only what it has staged itself.
+    const void* source = column < args.staged ? static_cast<const void*>(staged_logits) : logits;
+    Pack<T, N>::load(source, column).unpack(values);
 #pragma unroll
     for (int i = 0; i < N; ++i) values[i] = fmaf(fast_exp(values[i] - row.largest), each, floor);
     if (target - column < N) {

@@ -199,7 +199,14 @@ fn rotary_embeddings(device: &Device) -> Result<()> {
 
 fn cross_entropy_in_both_forms(device: &Device) -> Result<()> {
     for (dtype, (rows, classes, smoothing)) in DTYPES.into_iter().flat_map(|dtype| {
-        [(2, 1, 0.0), (9, 50_257, 0.1), (70, 264, 0.0), (33, 13, 1.0)].map(|case| (dtype, case))
+        [
+            (2, 1, 0.0),
+            (9, 50_257, 0.1),
+            (3, 151_936, 0.0),
+            (70, 264, 0.0),
+            (33, 13, 1.0),
+        ]
+        .map(|case| (dtype, case))
     }) {
         let targets: Vec<i64> = (0..rows)
             .map(|row| {

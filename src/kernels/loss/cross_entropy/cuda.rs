@@ -24,6 +24,7 @@ struct CrossEntropyArgs {
     factor: f32,
     smoothing: f32,
     dtype: u32,
+    staged: u32,
 }
 
 #[repr(C)]
@@ -50,6 +51,7 @@ fn args_of(gpu: &Gpu, call: &Rows) -> Result<CrossEntropyArgs> {
         factor: 0.0,
         smoothing: call.smoothing,
         dtype: dtype_code(call.logits.dtype()),
+        staged: 0,
     };
     match call.grads {
         Grads::None => {}
@@ -80,16 +82,34 @@ fn block_for_each_row(args: &CrossEntropyArgs) -> Launch {
     Launch::linear(args.rows, threads.clamp(WARP, 1024))
 }
 
+/// The bytes of a row that its block keeps in shared memory for the second pass.
+fn staged_bytes(gpu: &Gpu, args: &CrossEntropyArgs, element_bytes: usize) -> Result<usize> {
+    /// Shorter rows stay in L2.
+    const MIN_ROW_BYTES: usize = 64 << 10;
+    const PACK_BYTES: usize = 16;
+    let row_bytes = args.classes * element_bytes;
+    if args.grads == 0 || row_bytes < MIN_ROW_BYTES {
+        return Ok(0);
+    }
+    // The loads need some of that memory as L1.
+    let room = gpu.max_shared_bytes()? * 85 / 100;
+    Ok(room.min(row_bytes) / PACK_BYTES * PACK_BYTES)
+}
+
 pub fn rows(gpu: &Gpu, call: &Rows) -> Result<()> {
-    let args = args_of(gpu, call)?;
+    let mut args = args_of(gpu, call)?;
     let (kernel, launch) = if call.classes <= NARROW {
         let launch = Launch::linear(args.rows.div_ceil(256), 256);
         ("cross_entropy_narrow", launch)
     } else {
-        ("cross_entropy", block_for_each_row(&args))
+        let mut launch = block_for_each_row(&args);
+        let element_bytes = call.logits.dtype().size_in_bytes();
+        launch.shared_bytes = staged_bytes(gpu, &args, element_bytes)?;
+        args.staged = (launch.shared_bytes / element_bytes) as u32;
+        ("cross_entropy", launch)
     };
     // SAFETY: the logits and gradients are dense and alike; each row has a loss, and a target that
-    // is a class or marked as none.
+    // is a class or marked as none. Shared memory has room for the staged logits.
     unsafe { gpu.launch(&MODULE, kernel, launch, &args) }
 }
 

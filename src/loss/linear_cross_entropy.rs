@@ -194,10 +194,12 @@ struct Head<'a> {
 
 impl Head<'_> {
     /// The number of rows whose logits exist at a time.
-    fn part_rows(&self) -> Result<usize> {
+    fn part_rows(&self, trains_weight: bool) -> Result<usize> {
         // At GPT-2's sizes, this makes the input's gradient one wave of tiles on an H100.
         const USUAL_LOGITS: usize = 144_000_000;
         const MAX_LOGITS: usize = 530_000_000;
+        // The elements in one wave of a product's largest tiles on an H100.
+        const WAVE: usize = 1 << 22;
         let (own_classes, width) = self.weight.dims2()?;
         // Ranks that share the classes must take the same rows at a time. The first rank has the
         // most classes.
@@ -209,7 +211,12 @@ impl Head<'_> {
         // Each part reads and writes the weight's f32 gradient, so a large weight needs large
         // parts.
         let logits = (2 * width * stride).clamp(USUAL_LOGITS, MAX_LOGITS);
-        let rows = (logits / stride).max(1);
+        let mut rows = (logits / stride).max(1);
+        // Without that gradient, more parts cost less than a last wave that is partly empty.
+        let wave_rows = (WAVE / width.max(1)).max(1);
+        if !trains_weight && rows > wave_rows {
+            rows = rows / wave_rows * wave_rows;
+        }
         Ok(if rows > 128 { rows / 128 * 128 } else { rows })
     }
 
@@ -222,7 +229,7 @@ impl Head<'_> {
         let has_sums = sums.input.is_some() || sums.weight.is_some() || sums.bias.is_some();
         // Tensor cores need rows that start on 16 bytes.
         let stride = classes.next_multiple_of(8);
-        let part_rows = self.part_rows()?;
+        let part_rows = self.part_rows(sums.weight.is_some())?;
         let losses = empty(count, DType::F32, device)?;
         let buffer = empty((part_rows.min(count), stride), dtype, device)?;
         for start in (0..count).step_by(part_rows) {

@@ -89,11 +89,10 @@ __device__ __forceinline__ int start_of(int step) {
 }
 
 // A block takes ROW_TILES × 8 rows. The sums are transposed: a weight is the left operand of `mma`.
-template <class T, int ROW_TILES>
+// A warp loads the operands of AT_ONCE steps together.
+template <class T, int ROW_TILES, int AT_ONCE>
 struct FewRows {
   using Eight = Pack<T, 8>;
-  // Fewer rows leave registers for the loads of more steps.
-  static constexpr int AT_ONCE = ROW_TILES <= 2 ? 4 : 2;
 
   const FewRowsArgs& args;
   const Strip strips[2] = {strip_of(args, 0), strip_of(args, 1)};
@@ -194,13 +193,16 @@ struct FewRows {
   }
 };
 
-#define FEW_ROWS(T, ROWS)                                                      \
-  PREFETCHING_KERNEL(product_##T##_##ROWS, FewRowsArgs, prefetch_weights<T>, THREADS, 1) { \
-    FewRows<T, ROWS / 8>{args}.run();                                          \
+#define FEW_ROWS(name, T, ROWS, AT_ONCE, BLOCKS)                                     \
+  PREFETCHING_KERNEL(name##_##T, FewRowsArgs, prefetch_weights<T>, THREADS, BLOCKS) { \
+    FewRows<T, ROWS / 8, AT_ONCE>{args}.run();                                        \
   }
+#define BOTH(name, ...)            \
+  FEW_ROWS(name, f16, __VA_ARGS__) \
+  FEW_ROWS(name, bf16, __VA_ARGS__)
 
-FEW_ROWS(f16, 16)
-FEW_ROWS(bf16, 16)
-FEW_ROWS(f16, 64)
-FEW_ROWS(bf16, 64)
+// The loads of more steps take registers, which fewer rows leave, and a second block needs.
+BOTH(product_16, 16, 4, 1)
+BOTH(product_64, 64, 2, 1)
+BOTH(product_64_paired, 64, 1, 2)
 #endif

@@ -118,7 +118,10 @@ pub fn run(gpu: &Gpu, product: &FusedProduct, epilogue: Epilogue) -> Result<Opti
         block: (WARPS * 32, 1),
         shared_bytes: WARPS * BLOCK_COLUMNS * block_rows * size_of::<f32>(),
     };
-    let name = format!("product_{}_{block_rows}", product.dtype.as_str());
+    // With more blocks than multiprocessors, two slower blocks on each beat a second wave.
+    let is_paired = block_rows == MANY_BLOCK_ROWS && blocks_across > gpu.multiprocessors()?;
+    let suffix = if is_paired { "_paired" } else { "" };
+    let name = format!("product_{block_rows}{suffix}_{}", product.dtype.as_str());
     // SAFETY: the matrices have the sizes that the arguments give, in rows of whole 16-byte chunks.
     // Each bias has its part's columns.
     unsafe { gpu.launch(&MODULE, &name, launch, &args) }?;

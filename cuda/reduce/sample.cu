@@ -21,8 +21,8 @@ struct Summary {
 
 struct SampleArgs {
   // [rows][classes]
-  const float* logits;
-  // They may be null.
+  const void* logits;
+  // These two may be null.
   const float* scores;
   const u64* keys;
   // [rows][parts]
@@ -33,6 +33,8 @@ struct SampleArgs {
   u32 classes;
   u32 parts;
   float factor;
+  // The logits' dtype.
+  u32 dtype;
 };
 
 // Gumbel noise. A large value comes from a word near its largest, whose complement is small and so
@@ -40,7 +42,10 @@ struct SampleArgs {
 __device__ __forceinline__ float gumbel(u64 word) {
   constexpr float BELOW_ONE = 0x1.fffffep-1f;
   const float complement = fminf(float(~word | 1) * 0x1p-64f, BELOW_ONE);
-  return -__logf(-log1pf(-complement));
+  // This is -log1p(-complement) to 5 digits, in a third of the instructions.
+  const float series = 1 + complement * (1 / 2.f + complement * (1 / 3.f + complement / 4));
+  const float exponential = complement < 1 / 16.f ? complement * series : -__logf(1 - complement);
+  return -__logf(exponential);
 }
 
 KERNEL(summarize, SampleArgs, THREADS) {
@@ -49,12 +54,16 @@ KERNEL(summarize, SampleArgs, THREADS) {
   const u64 start = u64(row) * args.classes;
   float logits[OWN];
   float largest = -INFINITY;
+  with_type(args.dtype, [&](auto type) {
 #pragma unroll
-  for (int i = 0; i < OWN; ++i) {
-    const u32 column = first + i * THREADS;
-    logits[i] = column < args.classes ? args.logits[start + column] * args.factor : -INFINITY;
-    largest = fmaxf(largest, logits[i]);
-  }
+    for (int i = 0; i < OWN; ++i) {
+      const u32 column = first + i * THREADS;
+      const u64 index = start + min(column, args.classes - 1);
+      const float logit = Pack<decltype(type), 1>::load(args.logits, index)[0];
+      logits[i] = column < args.classes ? logit * args.factor : -INFINITY;
+      largest = fmaxf(largest, logits[i]);
+    }
+  });
   largest = block_max(largest, 0);
 
   const u64 key = args.keys ? args.keys[row] : 0;
@@ -79,7 +88,8 @@ KERNEL(summarize, SampleArgs, THREADS) {
   if (best_score != best_of_all) best_class[0] = ~0u;
   block_reduce(best_class, 0, ~0u, [](u32 a, u32 b) { return min(a, b); });
   if (threadIdx.x != 0) return;
-  const float logit_of_best = args.logits[start + best_class[0]] * args.factor;
+  const float logit_of_best =
+      load_any(args.logits, args.dtype, start + best_class[0]) * args.factor;
   args.summaries[blockIdx.x] = {best_of_all, best_class[0], logit_of_best, largest,
                                 exponentials[0]};
 }

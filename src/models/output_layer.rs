@@ -120,6 +120,14 @@ impl OutputLayer {
         }
     }
 
+    /// The same values as [`logits`](Self::logits), in half precision if that holds them.
+    pub(super) fn narrow_logits(&self, hidden: &Tensor) -> Result<Tensor> {
+        match self.cap {
+            Some(_) => self.logits(hidden),
+            None => self.product(hidden),
+        }
+    }
+
     /// The mean cross-entropy of the targets that are not [`Packed::IGNORED`].
     pub fn loss(&self, hidden: &Tensor, targets: &Tensor) -> Result<Tensor> {
         if self.cap.is_none() {

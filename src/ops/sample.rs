@@ -1,18 +1,18 @@
 //! Draws classes from logits, on their device.
 
 use crate::device::check::{self, Pair};
-use crate::kernels::dense;
 use crate::kernels::reduce::sample::Draws;
+use crate::kernels::{check_supported, dense};
 use crate::state::random::Generator;
 use candle_core::{DType, Result, Tensor, bail};
 
-/// Draws a class from each row of f32 `logits`, `[rows, classes]`, with one draw of that row's
+/// Draws a class from each row of `logits`, `[rows, classes]`, with one draw of that row's
 /// generator. It returns the classes as u32 `[rows]`, and their log-probabilities under the logits at
 /// the `temperature`. A temperature of 0 takes the likeliest class, and its log-probability at 1.
 /// A row whose logits are not finite gets a log-probability that is not.
 ///
-/// With `scores`, which are like the logits, the classes are drawn from their softmax instead. That
-/// is the place for penalties, and for minus infinity where a class is ruled out.
+/// With `scores`, which are f32 in the logits' shape, the classes are drawn from their softmax
+/// instead. That is the place for penalties, and for minus infinity where a class is ruled out.
 ///
 /// A draw adds Gumbel noise and takes the largest sum. Unlike a search in the running sums of the
 /// probabilities, that picks the same class when rounding moves the logits a little.
@@ -39,13 +39,13 @@ pub fn sample(
         "0, or from 1e-6 to 1e6",
         is_usable,
     )?;
+    check_supported(logits, "sample: the tensor of logits")?;
     let has_rows =
         matches!(*logits.dims(), [rows, classes] if rows == generators.len() && classes > 0);
-    if logits.dtype() != DType::F32 || !has_rows {
+    if !has_rows {
         bail!(
-            "sample: the logits are {} {:?}; they must be f32, with a row for each of the {} \
-             generators and at least one class",
-            logits.dtype().as_str(),
+            "sample: the logits have shape {:?}; they must have a row for each of the {} \
+             generators, and at least one class",
             logits.dims(),
             generators.len()
         );
@@ -56,7 +56,11 @@ pub fn sample(
             given: ("the tensor of scores", scores),
             like: ("the tensor of logits", logits),
         };
-        pair.same_shape()?.same_dtype()?.same_device()?;
+        pair.same_shape()?.same_device()?;
+        if scores.dtype() != DType::F32 {
+            let dtype = scores.dtype().as_str();
+            bail!("sample: the scores are {dtype}; convert them to f32");
+        }
     }
     if generators.is_empty() {
         let nothing = |dtype| Tensor::zeros(0, dtype, logits.device());

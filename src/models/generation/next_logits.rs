@@ -6,6 +6,7 @@ use crate::models::check;
 use crate::models::stream::Stream;
 use crate::models::whole::Decoder;
 use crate::multi_tensor::Versions;
+use crate::ops::Fused;
 use candle_core::{DType, Result, Tensor, bail};
 
 /// The tokens that [`Decoder::next_logits`] has seen, with their keys and values. It starts empty.
@@ -52,6 +53,7 @@ impl Decoder {
         let mut stream = Stream::from(&unseen);
         stream.set(Stream::POSITIONS, positions.broadcast_as(unseen.shape())?);
         let logits = self.last_logits(stream, &mut parts, None)?;
+        let logits = logits.fused_to_dtype(DType::F32)?;
 
         cache.chunks.push(tokens);
         cache.len = len;
@@ -64,7 +66,8 @@ impl Decoder {
         vec![BlockCache::default(); self.chain.len()]
     }
 
-    /// Continues the `caches` with the tokens of `stream`, and returns the f32 logits that follow.
+    /// Continues the `caches` with the tokens of `stream`, and returns the logits that follow, in any
+    /// float dtype.
     pub(super) fn last_logits(
         &self,
         mut stream: Stream,
@@ -75,7 +78,7 @@ impl Decoder {
             let time = stream.get(Stream::TOKENS)?.dim(1)?;
             self.chain.generate(&mut stream, caches, slot_step)?;
             let last = stream.hidden()?.narrow(1, time - 1, 1)?.squeeze(1)?;
-            self.output_layer().logits(&last)
+            self.output_layer().narrow_logits(&last)
         })
     }
 

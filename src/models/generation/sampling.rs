@@ -4,7 +4,7 @@ use super::config::SamplingConfig;
 use crate::Generator;
 use crate::ops::{Fused, sample};
 use candle_core::scalar::Scalar;
-use candle_core::{Result, Tensor};
+use candle_core::{DType, Result, Tensor};
 
 /// What the choice needs of a row besides its logits.
 pub struct RowHistory<'a> {
@@ -43,20 +43,23 @@ impl Choices {
     }
 }
 
-/// Takes f32 logits `[rows, vocabulary]`.
+/// Takes logits `[rows, vocabulary]`.
 pub fn choose(logits: &Tensor, rows: &[RowHistory], config: &SamplingConfig) -> Result<Choices> {
     let is_greedy = config.temperature == 0.0;
     let has_penalty = config.repetition_penalty != 1.0;
     let has_limits = config.top_k.is_some() || config.top_p < 1.0 || config.min_p > 0.0;
 
     let mut scores = None;
-    if has_penalty {
-        scores = Some(penalize(logits, rows, config.repetition_penalty)?);
-    }
-    if !is_greedy && (has_penalty || has_limits) {
-        let penalized = scores.as_ref().unwrap_or(logits);
-        let tempered = penalized.fused_affine(config.temperature.recip(), 0.0)?;
-        scores = Some(keep_likeliest(&tempered, config)?);
+    if has_penalty || (has_limits && !is_greedy) {
+        let mut changed = logits.fused_to_dtype(DType::F32)?;
+        if has_penalty {
+            changed = penalize(&changed, rows, config.repetition_penalty)?;
+        }
+        if !is_greedy {
+            let tempered = changed.fused_affine(config.temperature.recip(), 0.0)?;
+            changed = keep_likeliest(&tempered, config)?;
+        }
+        scores = Some(changed);
     }
 
     let generators = Vec::from_iter(rows.iter().map(|row| row.generator));

@@ -1,15 +1,17 @@
 //! The draws on the CPU, which takes the noise's logarithms only for the classes that could win.
 
 use super::Draws;
+use crate::kernels::elementwise::axpby::cast;
 use crate::kernels::elementwise::random::Stream;
 use crate::kernels::runtime::cpu::bands::for_each_band;
 use crate::kernels::runtime::cpu::math::exponentiate;
 use crate::kernels::runtime::cpu::rows::reading_f32;
-use candle_core::{Device, Result, Tensor};
+use candle_core::{DType, Device, Result, Tensor};
 
 pub fn sample(call: &Draws) -> Result<(Tensor, Tensor)> {
     let (rows, classes) = call.logits.dims2()?;
-    reading_f32([Some(call.logits), call.scores], |[logits, scores]| {
+    let logits = cast(call.logits, DType::F32)?;
+    reading_f32([Some(&logits), call.scores], |[logits, scores]| {
         let bands = for_each_band(
             (rows, classes),
             [],
@@ -65,7 +67,7 @@ fn best_of(scores: &[f32], noise: Option<Stream>) -> usize {
     best_class
 }
 
-/// `cuda/reduce/sample.cu` has the same function, and explains it.
+/// `cuda/reduce/sample.cu` computes the same function, and explains it.
 fn gumbel(word: u64) -> f32 {
     let complement = ((!word | 1) as f32 / 2f32.powi(64)).min(1f32.next_down());
     -(-(-complement).ln_1p()).ln()

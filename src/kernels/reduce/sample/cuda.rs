@@ -1,7 +1,7 @@
 //! Launches the kernels of `cuda/reduce/sample.cu`.
 
 use super::Draws;
-use crate::kernels::runtime::cuda::{Gpu, Launch, Module, WARP};
+use crate::kernels::runtime::cuda::{Gpu, Launch, Module, WARP, dtype_code};
 use crate::kernels::runtime::device::empty;
 use candle_core::{DType, Result, Tensor};
 
@@ -23,6 +23,7 @@ struct SampleArgs {
     classes: u32,
     parts: u32,
     factor: f32,
+    dtype: u32,
 }
 
 pub fn sample(gpu: &Gpu, call: &Draws) -> Result<(Tensor, Tensor)> {
@@ -57,6 +58,7 @@ pub fn sample(gpu: &Gpu, call: &Draws) -> Result<(Tensor, Tensor)> {
         classes: classes.try_into()?,
         parts: parts as u32,
         factor: call.factor,
+        dtype: dtype_code(call.logits.dtype()),
     };
     for (name, launch) in [
         ("summarize", Launch::linear(rows * parts, THREADS)),

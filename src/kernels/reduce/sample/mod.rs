@@ -7,7 +7,7 @@ pub mod cuda;
 use crate::kernels::elementwise::random::Stream;
 use candle_core::{Result, Tensor};
 
-/// The tensors are dense f32 `[rows, classes]`, and not empty.
+/// The tensors are dense `[rows, classes]`, and not empty. The scores are f32.
 pub struct Draws<'a> {
     pub logits: &'a Tensor,
     /// The factor of the logits.

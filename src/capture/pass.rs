@@ -37,9 +37,14 @@ pub struct CapturedPass {
 enum State {
     #[default]
     New,
-    /// It has run plainly, and given this result.
-    Rehearsed(Tensor),
+    /// It has run plainly, and given this result. A capture may have failed before that.
+    Rehearsed {
+        example: Tensor,
+        has_failed: bool,
+    },
     Captured(Recorded),
+    /// One capture has failed.
+    Failed,
     Refused,
 }
 
@@ -59,21 +64,30 @@ impl CapturedPass {
         };
         let inputs = inputs.iter().map(dense).collect::<Result<Vec<_>>>()?;
         self.forget_if_outdated(&inputs)?;
-        if let State::Rehearsed(example) = &self.state {
+        if let State::Rehearsed {
+            example,
+            has_failed,
+        } = &self.state
+        {
             let copies = inputs.iter().map(|input| copy_of(input, device));
             let buffers = copies.collect::<Result<_>>()?;
             self.state = match Recorded::new(buffers, copy_of(example, device)?, &inputs, &pass) {
                 Ok(recorded) => State::Captured(recorded),
-                // If the pass itself is at fault, its plain run gives the error.
+                // The closure's own tensors may have changed shape since the rehearsal, so it gets
+                // one more. If the pass itself is at fault, its plain run gives the error.
+                Err(_) if !has_failed => State::Failed,
                 Err(_) => State::Refused,
             };
         }
         match &self.state {
             State::Captured(recorded) => Ok(recorded.replay(&inputs)?.clone()),
             State::Refused => pass(&inputs),
-            State::New | State::Rehearsed(_) => {
+            State::New | State::Failed | State::Rehearsed { .. } => {
                 let result = capture::rehearse(device, || pass(&inputs))?;
-                self.state = State::Rehearsed(dense(&result)?);
+                self.state = State::Rehearsed {
+                    example: dense(&result)?,
+                    has_failed: matches!(self.state, State::Failed),
+                };
                 Ok(result)
             }
         }

@@ -18,6 +18,7 @@ on_each_device!(
     each_family_generates_the_same_tokens,
     a_long_answer_outgrows_its_cache,
     a_pass_is_replayed_until_its_shapes_or_tensors_change,
+    a_pass_is_captured_though_its_tensors_grew_after_the_first_call,
     a_pass_that_reads_on_the_host_runs_plainly,
 );
 
@@ -135,6 +136,22 @@ fn a_pass_is_replayed_until_its_shapes_or_tensors_change(device: &Device) -> Res
             assert_eq!(pass.is_captured(), device.is_cuda());
         }
         assert_eq!(calls.get(), if device.is_cuda() { 6 } else { 15 });
+        Ok(())
+    })
+}
+
+fn a_pass_is_captured_though_its_tensors_grew_after_the_first_call(device: &Device) -> Result<()> {
+    undisturbed(device, || {
+        let mut pass = CapturedPass::default();
+        let short = Tensor::ones(3, DType::F32, device)?;
+        let long = Tensor::ones(7, DType::F32, device)?;
+        for ones in [&short, &long, &long, &long] {
+            let xs = Tensor::new(&[2f32], device)?;
+            // candle uploads a broadcast's strides, which a capture takes from the rehearsal.
+            let ys = pass.run(&[xs], |inputs| ones.broadcast_mul(&inputs[0]))?;
+            assert_eq!(values(&ys), vec![2.0; ones.elem_count()]);
+        }
+        assert_eq!(pass.is_captured(), device.is_cuda());
         Ok(())
     })
 }

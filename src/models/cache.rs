@@ -6,6 +6,7 @@
 use crate::ops::{Fused, TokenWriter};
 use candle_core::{Result, Tensor, bail};
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
 #[derive(Clone, Debug, Default)]
@@ -69,32 +70,32 @@ impl BlockCache {
     /// Gives each slot room for `capacity` tokens, which must be no less than it has.
     pub fn grow(&mut self, capacity: usize) -> Result<()> {
         for tensor in &mut self.keys_and_values {
-            let (rows, old_capacity, width) = tensor.dims3()?;
-            let shape = (rows, capacity - old_capacity, width);
-            let room = Tensor::zeros(shape, tensor.dtype(), tensor.device())?;
-            *tensor = Tensor::fused_cat(&[&*tensor, &room], 1)?;
+            let (rows, _, width) = tensor.dims3()?;
+            let larger = Tensor::zeros((rows, capacity, width), tensor.dtype(), tensor.device())?;
+            larger.slice_set(tensor, 1, 0)?;
+            *tensor = larger;
         }
         Ok(())
     }
 
-    /// Removes a slot's tokens. Hiding them is not enough, since a hidden NaN still reaches a product.
-    pub fn clear_slot(&self, slot: usize) -> Result<()> {
-        for slots in &self.keys_and_values {
-            slots.get(slot)?.zero_set()?;
+    /// Removes some slots' tokens. Hiding them is not enough, since a hidden NaN still reaches a
+    /// product.
+    pub fn clear_slots(&self, slots: &Range<usize>) -> Result<()> {
+        for tensor in &self.keys_and_values {
+            tensor.narrow(0, slots.start, slots.len())?.zero_set()?;
         }
         Ok(())
     }
 
-    /// Copies the first `length` tokens of a `row` of `source` into a `slot`.
-    pub fn fill_slot(&self, slot: usize, source: &Self, row: usize, length: usize) -> Result<()> {
+    /// Copies rows of `source` into slots.
+    pub fn fill_slots(&self, fill: &Fill, source: &Self) -> Result<()> {
         for (slots, rows) in self.keys_and_values.iter().zip(&source.keys_and_values) {
-            let tokens = rows.get(row)?.narrow(0, 0, length)?;
-            slots
-                .get(slot)?
-                .slice_set(&tokens.fused_contiguous()?, 0, 0)?;
+            let tokens = fill.for_each_slot(&rows.narrow(1, 0, fill.length)?)?;
+            let own_slots = slots.narrow(0, fill.slots.start, fill.slots.len())?;
+            own_slots.slice_set(&tokens, 1, 0)?;
         }
         for (slots, rows) in self.state.iter().zip(&source.state) {
-            slots.slice_set(&rows.narrow(0, row, 1)?.fused_contiguous()?, 0, slot)?;
+            slots.slice_set(&fill.for_each_slot(rows)?, 0, fill.slots.start)?;
         }
         Ok(())
     }
@@ -130,6 +131,44 @@ impl BlockCache {
 fn shares_storage(a: &Tensor, b: &Tensor) -> bool {
     let address = |tensor: &Tensor| std::ptr::from_ref(&*tensor.storage_and_layout().0);
     address(a) == address(b)
+}
+
+/// Neighbouring slots that one copy fills with prompts of one length.
+pub struct Fill {
+    pub slots: Range<usize>,
+    /// The prompts' rows in their own cache: one for each slot, or one for all.
+    rows: Range<usize>,
+    pub length: usize,
+}
+
+impl Fill {
+    pub fn new(slot: usize, row: usize, length: usize) -> Self {
+        Self {
+            slots: slot..slot + 1,
+            rows: row..row + 1,
+            length,
+        }
+    }
+
+    /// Takes one more slot if the same copy can fill it, and returns whether it did.
+    pub fn try_to_add(&mut self, slot: usize, row: usize, length: usize) -> bool {
+        let is_same_row = self.rows == (row..row + 1);
+        let is_next_row = self.rows.end == row && self.rows.len() == self.slots.len();
+        let fits = self.slots.end == slot && self.length == length && (is_same_row || is_next_row);
+        if fits {
+            self.slots.end = slot + 1;
+            self.rows.end = row + 1;
+        }
+        fits
+    }
+
+    /// Each slot's row of `all_rows`, as a contiguous tensor.
+    fn for_each_slot(&self, all_rows: &Tensor) -> Result<Tensor> {
+        let rows = all_rows.narrow(0, self.rows.start, self.rows.len())?;
+        let mut shape = rows.dims().to_vec();
+        shape[0] = self.slots.len();
+        rows.broadcast_as(shape)?.fused_contiguous()
+    }
 }
 
 /// One step of generation in a batch of slots: a token for each row, at a position of its own. The

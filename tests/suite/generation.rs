@@ -26,8 +26,10 @@ on_each_device!(
 /// The reference adds Gumbel noise, made of the generator's uniform numbers, in f64.
 fn draws_are_the_same_on_each_device(device: &Device) -> Result<()> {
     const ROWS: u64 = 12;
-    for classes in [1, 4096, 9001] {
-        let logits = (random(&[ROWS as usize, classes], 0, DType::F32, device)? * 3.0)?;
+    let in_f32 = [1, 4096, 9001].map(|classes| (classes, DType::F32));
+    let in_halves = [(9001, DType::BF16), (333, DType::F16)];
+    for (classes, dtype) in in_f32.into_iter().chain(in_halves) {
+        let logits = (random(&[ROWS as usize, classes], 0, dtype, device)? * 3.0)?;
         let generators = Vec::from_iter((0..ROWS).map(Generator::new));
         let (drawn, drawn_log_probs) =
             ops::sample(&logits, 0.7, None, &Vec::from_iter(&generators))?;
@@ -113,12 +115,21 @@ fn a_row_does_not_depend_on_its_batch(device: &Device) -> Result<()> {
             seed,
         ));
     }
+    // Neighbours of one length, of which some are equal, share the copies into their slots.
+    for (token, seed) in [1, 2, 2, 3, 3, 3, 5, 6, 7].into_iter().zip(10..) {
+        prompts.push(Prompt::new([token, 8, 9], seed));
+    }
     let config = SamplingConfig::new(12)
         .temperature(1.3)
         .stop_tokens(vec![4, 11]);
 
     for model in &models {
         let completions = model.generate(&prompts, &config.clone().max_rows(4))?;
+        for (in_one_batch, completion) in
+            model.generate(&prompts, &config)?.iter().zip(&completions)
+        {
+            assert_eq!(in_one_batch.tokens, completion.tokens);
+        }
         assert_ne!(completions[0].tokens, completions[1].tokens);
         assert!(completions.iter().any(|completion| completion.is_stopped));
         for (prompt, completion) in prompts.iter().zip(&completions) {

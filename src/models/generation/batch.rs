@@ -8,6 +8,7 @@ use super::prefill::Prefill;
 use super::sampling::{Choice, Choices, RowHistory, choose};
 use super::slots::SlotCache;
 use crate::Generator;
+use crate::models::cache::Fill;
 use crate::models::whole::Decoder;
 use crate::ops::Fused;
 use candle_core::{Result, Tensor, bail};
@@ -152,14 +153,22 @@ impl Batch<'_> {
         let histories = Vec::from_iter(rows.iter().map(Row::history));
         let choices = Choices::read(&[choose(&logits, &histories, self.config)?])?;
 
+        let mut fills: Vec<Fill> = Vec::new();
         for (index, row) in rows.into_iter().enumerate() {
             let slot = free_slots[index] as usize;
+            let source = sources[index] as usize;
             let length = row.tokens.len();
             self.slots[slot] = self.extend(row, choices[index][0])?;
-            if self.slots[slot].is_some() {
-                self.cache
-                    .fill(slot, prefill, sources[index] as usize, length)?;
+            if self.slots[slot].is_none() {
+                continue;
             }
+            let last = fills.last_mut();
+            if !last.is_some_and(|fill| fill.try_to_add(slot, source, length)) {
+                fills.push(Fill::new(slot, source, length));
+            }
+        }
+        for fill in &fills {
+            self.cache.fill(fill, prefill)?;
         }
         Ok(())
     }
@@ -185,7 +194,7 @@ impl Batch<'_> {
     /// The number of steps that are queued before the host looks at their tokens. Meanwhile a GPU
     /// never waits for the host, but a row that has stopped keeps its slot.
     fn steps_at_once(&self) -> usize {
-        const MAX_STEPS: usize = 8;
+        const MAX_STEPS: usize = 16;
         // A penalty needs each row's latest token on the host.
         if self.model.device().is_cpu() || self.config.repetition_penalty != 1.0 {
             return 1;

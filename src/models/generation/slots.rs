@@ -3,7 +3,7 @@
 use super::prefill::Prefill;
 use crate::distributed::is_split;
 use crate::graph::CapturedPass;
-use crate::models::cache::{BlockCache, SlotStep};
+use crate::models::cache::{BlockCache, Fill, SlotStep};
 use crate::models::stream::Stream;
 use crate::models::whole::Decoder;
 use candle_core::{Result, Tensor};
@@ -44,25 +44,19 @@ impl<'a> SlotCache<'a> {
         })
     }
 
-    /// Copies the first `length` tokens of a `row` of `prefill` into a `slot`.
-    pub fn fill(
-        &mut self,
-        slot: usize,
-        prefill: &Prefill,
-        row: usize,
-        length: usize,
-    ) -> Result<()> {
+    /// Copies some prompts' caches from `prefill` into their slots.
+    pub fn fill(&mut self, fill: &Fill, prefill: &Prefill) -> Result<()> {
         if self.parts.is_empty() {
             for cache in &prefill.caches {
                 self.parts.push(cache.empty_slots(self.slot_count)?);
             }
         }
-        self.make_room(length)?;
+        self.make_room(fill.length)?;
         for (slots, cache) in self.parts.iter().zip(&prefill.caches) {
             if self.has_stepped {
-                slots.clear_slot(slot)?;
+                slots.clear_slots(&fill.slots)?;
             }
-            slots.fill_slot(slot, cache, row, length)?;
+            slots.fill_slots(fill, cache)?;
         }
         Ok(())
     }
@@ -81,10 +75,6 @@ impl<'a> SlotCache<'a> {
         self.key_positions = Tensor::arange(0, capacity as u32, self.model.device())?;
         for cache in &mut self.parts {
             cache.grow(capacity)?;
-        }
-        // The pass must be rehearsed with the new shapes before it can be captured.
-        if let Some(captured) = &mut self.captured {
-            *captured = CapturedPass::default();
         }
         Ok(())
     }

@@ -81,7 +81,6 @@ fn tensors_of(file: impl AsRef<Path>, device: &Device) -> Result<HashMap<String,
 /// what the recording script measures for noise of twice bf16's rounding in the weights.
 fn bf16_tolerance(family: &str) -> f64 {
     match family {
-        "gemma4" => 0.2,
         "qwen3_5" | "qwen3_5_moe" | "gemma4_moe" => 0.1,
         _ => 0.06,
     }

@@ -4,7 +4,7 @@ use super::no_backward::refuse_gradients;
 use candle_core::quantized::QTensor;
 use candle_core::{DType, Result, Tensor};
 
-const INSTEAD: &str = "a Linear for each expert";
+const INSTEAD: &str = "moe::Experts";
 
 /// candle's `moe_gemm`. A tensor that wants a gradient is an error.
 pub fn moe_gemm(

@@ -1,19 +1,21 @@
 //! Steps with adapters of rank 16 on all projections, and loading a model.
 //! The peers are `benches/unsloth_lora.py`, `benches/pytorch_llama.py` and `benches/pytorch_lora.py`.
 
+#[path = "../support/mod.rs"]
 mod support;
+
+mod loading;
 
 use anyhow::Result;
 use candle_apex::Generator;
 use candle_apex::amp::{LossScaler, MixedVarMap, Precision};
 use candle_apex::autograd::no_retain_graph;
-use candle_apex::checkpoint::Export;
 use candle_apex::lora::{Lora, LoraConfig};
 use candle_apex::models::{Decoder, DecoderConfig, LanguageModel, LlamaConfig, Packed};
 use candle_apex::optim::{AdamConfig, FusedAdam};
-use candle_core::{DType, Tensor};
+use candle_core::Tensor;
+use loading::{loading, loading_experts};
 use serde_json::json;
-use std::io::Read;
 use std::time::Instant;
 use support::steps::{
     Loss, Workload, llama_1b, llama_8b, quick_builder, qwen3_small, start_table, time_steps,
@@ -85,12 +87,6 @@ fn adapters(config: &DecoderConfig, rank: usize) -> LoraConfig {
 fn var_map(config: &DecoderConfig, precision: Precision, is_quantized: bool) -> MixedVarMap {
     let is_projection = config.projection_weights();
     MixedVarMap::new(precision).quantize_nf4(move |name| is_quantized && is_projection(name))
-}
-
-fn frozen_var_map(config: &DecoderConfig, is_quantized: bool) -> MixedVarMap {
-    let vars = var_map(config, Precision::Bf16, is_quantized);
-    vars.freeze(|_| true);
-    vars
 }
 
 fn steps(
@@ -186,45 +182,6 @@ fn long_row(bench: &Bench, time: usize) -> Result<()> {
     Ok(())
 }
 
-/// Times building a frozen model from a file in the page cache, beside a plain read of that file.
-fn loading(bench: &Bench, name: &str, config: LlamaConfig) -> Result<()> {
-    let name = format!("loading {name}");
-    let device = &bench.device;
-    let config = DecoderConfig::from(config);
-    if !bench.wants(&name) {
-        return Ok(());
-    }
-    let folder = tempfile::tempdir()?;
-    let path = folder.path().join("model.safetensors");
-    let source = frozen_var_map(&config, false);
-    // Building the model fills the map with weights to export.
-    Decoder::new(&config, quick_builder(&source, device))?;
-    Export::new(DType::BF16).save(&path, &source)?;
-    drop(source);
-
-    let mut buffer = vec![0; 8 << 20];
-    let read_ms = bench.wall(|_| {
-        let mut file = std::fs::File::open(&path)?;
-        while file.read(&mut buffer)? != 0 {}
-        Ok(())
-    })?;
-    println!("{name}: a plain read {read_ms:.0}");
-
-    for (kind, is_quantized) in [("bf16", false), ("NF4", true)] {
-        candle_apex::device::reset_peak_memory(device)?;
-        let baseline_gib = gib_in_use(device)?;
-        let build_ms = bench.wall(|_| {
-            let vars = frozen_var_map(&config, is_quantized);
-            let new_model = || Decoder::new(&config, vars.var_builder(device));
-            config.import().build(&path, &vars, new_model)?;
-            Ok(())
-        })?;
-        let peak = peak_gib(device)? - baseline_gib;
-        println!("{name}: built in {kind} {build_ms:.0}, with a peak of {peak:.2} GiB");
-    }
-    Ok(())
-}
-
 fn main() -> Result<()> {
     use Form::{Dropout, Nf4, Nf4Recomputed, Packed, Plain, Rank};
 
@@ -235,6 +192,7 @@ fn main() -> Result<()> {
         for form in [Plain, Dropout, Packed, Nf4, Nf4Recomputed] {
             steps(&bench, "SmolLM2 135M", config, (2, 256), form)?;
         }
+        loading_experts(&bench, 1)?;
         return loading(&bench, "Llama 1B", llama_1b());
     }
     let ranks = [
@@ -276,5 +234,6 @@ fn main() -> Result<()> {
     steps(&bench, "Llama 8B", llama_8b(), (2, 4096), Plain)?;
     steps(&bench, "Llama 8B", llama_8b(), (1, 2048), Nf4Recomputed)?;
     long_row(&bench, 80_000)?;
+    loading_experts(&bench, 48)?;
     loading(&bench, "Llama 8B", llama_8b())
 }

@@ -77,7 +77,7 @@ class Dit(nn.Module):
         self.labels = torch.randint(1000, (64,))
 
     def forward(self) -> Tensor:
-        times = torch.rand(64, 1, 1)
+        times = torch.rand(64, 1, 1, device=self.latents.device)
         noise = torch.randn_like(self.latents)
         angles = math.pi / 2 * times[:, None]
         noisy = self.latents * angles.cos() + noise * angles.sin()
@@ -202,8 +202,9 @@ MODELS: dict[str, type[nn.Module]] = {"dit": Dit, "t5": T5, "vit": Vit}
 
 
 def time_model(name: str, build: type[nn.Module]) -> None:
-    torch.set_default_device("cuda")
-    model = build()
+    # A default device for the whole run would put a Python hook on every op.
+    with torch.device("cuda"):
+        model = build()
     for module in model.modules():
         if isinstance(module, Compiled):
             module.compile(dynamic=False)

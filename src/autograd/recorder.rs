@@ -182,11 +182,11 @@ pub fn took_from_candle(tensor: &Tensor) {
 }
 
 /// candle is about to add a variable's gradient to its store.
-pub fn gave_to_candle(variable: &Tensor) {
+pub fn gave_to_candle(grad: &Tensor) {
     with(|recorder| {
         if recorder.depth == 0 {
             recorder.begin_gap();
-            recorder.name_gap(STOCK_SUM, true, variable);
+            recorder.name_gap(STOCK_SUM, true, grad);
         }
     });
 }

@@ -412,6 +412,9 @@ impl Backend {
         let buffers = self.map.lock().buffers.clone();
         let mut parameter = Parameter::adopt(name.into(), var, role, buffers);
         parameter.draws = Some(self.map.lock().draws.clone());
+        if role == Role::Weight {
+            parameter.weights = Some(self.map.lock().weights.clone());
+        }
         parameter
     }
 

@@ -15,6 +15,7 @@ mod precision;
 mod registry;
 mod rules;
 mod var_map;
+mod weights;
 
 pub use buffers::{Buffers, Snapshot};
 pub use draws::DrawSeed;
@@ -32,6 +33,7 @@ pub use storage::adapted::{
 };
 pub use storage::marks::{Marks, suits_fp8};
 pub use var_map::MixedVarMap;
+pub use weights::Weights;
 
 use crate::state::Shard;
 use crate::state::version::Version;
@@ -89,6 +91,8 @@ pub struct Parameter {
     pub version: Arc<Version>,
     /// The buffers of the parameter's model.
     pub buffers: Buffers,
+    /// The weights of the parameter's model, if it is one of them and a `MixedVarMap` made it.
+    pub weights: Option<Weights>,
     /// Set if the weight has an adapter or is kept in NF4.
     pub adapted: Option<Arc<Adapted>>,
     /// Set if tensor parallelism splits the weight.
@@ -125,6 +129,7 @@ impl Parameter {
             shard: Shard::whole(var.dims()),
             version: Version::of(&var, &name),
             master,
+            weights: None,
             adapted: None,
             part: None,
             sharded: None,

@@ -44,6 +44,9 @@ impl Parameter {
     pub fn register(self, maker: Maker) -> Arc<Self> {
         let parameter = Arc::new(self);
         parameter.buffers.add(&parameter);
+        if let Some(weights) = &parameter.weights {
+            weights.add(&parameter.var);
+        }
         let entry = Entry {
             parameter: Arc::downgrade(&parameter),
             maker,
@@ -66,6 +69,9 @@ impl Parameter {
 
 impl Drop for Parameter {
     fn drop(&mut self) {
+        if let Some(weights) = &self.weights {
+            weights.remove(&self.var);
+        }
         let mut parameters = parameters();
         let Some(entries) = parameters.get_mut(&self.var.id()) else {
             return;

@@ -2,7 +2,7 @@
 
 use super::draws::ModelDraws;
 use super::rules::Rules;
-use super::{Buffers, Marks, NameTest, Parameter, Precision, suits_fp8};
+use super::{Buffers, Marks, NameTest, Parameter, Precision, Weights, suits_fp8};
 use crate::device::check;
 use crate::device::check::Pair;
 use crate::kernels;
@@ -45,6 +45,7 @@ pub(super) struct Contents {
     pub parameters: BTreeMap<String, Arc<Parameter>>,
     pub rules: Rules,
     pub buffers: Buffers,
+    pub weights: Weights,
     pub draws: Arc<ModelDraws>,
     lineage: Lineage,
 }

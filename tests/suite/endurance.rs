@@ -133,6 +133,23 @@ mod alone {
 
     #[test]
     #[ignore = "needs the GPU to itself"]
+    fn a_subset_keeps_no_other_weight_of_its_map_alive() -> Result<()> {
+        let gpu = device::open("cuda")?;
+        let in_use = || anyhow::Ok(device::memory(&gpu)?.context("figures")?.in_use);
+        let vars = MixedVarMap::new(Precision::F32);
+        let small = vars.var_builder(&gpu).get(1, "small")?;
+        vars.var_builder(&gpu).get(1 << 28, "large")?;
+        candle_apex::ops::relu(&small)?.backward()?;
+
+        let before = in_use()?;
+        let _subset = vars.subset(|name| name == "small");
+        drop(vars);
+        assert!(in_use()? + (1 << 30) <= before);
+        Ok(())
+    }
+
+    #[test]
+    #[ignore = "needs the GPU to itself"]
     fn a_dropped_graph_gives_its_memory_back() -> Result<()> {
         let gpu = device::open("cuda")?;
         let vars = MixedVarMap::new(Precision::F32);

@@ -151,6 +151,7 @@ mod optim_resume;
 mod optim_trajectories;
 mod own_architecture;
 mod pipeline;
+mod plain_backward;
 mod post_training_data;
 mod profile;
 mod projected_attention;

@@ -1,7 +1,8 @@
 //! The op in candle's graph that makes a result of ours.
 
 use super::run::Run;
-use super::tokens::{Token, no_forward, placeholder, token_of};
+use super::token_op::{no_forward, placeholder, send};
+use super::tokens::{Token, token_of};
 use crate::autograd::engine::{Edge, Walk};
 use crate::autograd::recorder;
 use crate::kernels::Output;
@@ -72,7 +73,7 @@ impl CustomOp2 for Outlet {
         let mut walk = Walk::new();
         walk.seed_later(self.edge.clone(), grad)?;
         let run = Run::new(walk);
-        let token_grad = self.token.send(&run)?;
+        let token_grad = send(&run, &self.token.mailbox)?;
         let owner = Op::CustomOp1(keeper.clone(), Arc::new(Box::new(Owner { _run: run })));
         Ok((Some(with_op(placeholder(), owner)?), token_grad))
     }

@@ -1,18 +1,15 @@
 //! The tokens, each of which stands for a set of variables in candle's graph.
 //!
-//! A token is an f64 scalar on the CPU. Each consumer posts its run to the token's mailbox and gives
-//! it a gradient of 1. So the sum that candle hands to the token is the number of runs to take.
+//! A set may have further variables, which then get no gradient. So one lasting token serves for all
+//! weights of a `MixedVarMap`, and the ops of its model make none.
 
-use super::run::{Mailbox, Run};
-use crate::autograd::engine::{Node, rounded};
-use crate::autograd::recorder;
-use crate::kernels::Output;
-use crate::kernels::runtime::candle_op::with_op;
-use candle_core::op::Op;
-use candle_core::{
-    CpuStorage, CustomOp1, CustomOp2, CustomOp3, Device, Layout, Result, Shape, Storage, Tensor,
-    bail,
-};
+use super::run::Mailbox;
+use super::token_op::{MAX_ARGUMENTS, TokenOp};
+use crate::autograd::engine::Node;
+use crate::param::Parameter;
+use crate::state::version::serial;
+use candle_core::{Result, Tensor};
+use std::cmp::Reverse;
 use std::collections::HashSet;
 use std::sync::Arc;
 
@@ -25,33 +22,12 @@ const KEPT_DEPTH: usize = MAX_DEPTH / 2;
 
 pub struct Token {
     pub tensor: Tensor,
-    mailbox: Arc<Mailbox>,
-    /// The tokens that it joins. A variable's token has none.
+    pub mailbox: Arc<Mailbox>,
+    /// The tokens that it joins. An inlet's token has none.
     parts: Vec<Arc<Token>>,
     depth: usize,
     /// The time of the oldest variable in the set.
     oldest: usize,
-}
-
-impl Token {
-    /// Posts a run to this token. Returns the gradient that candle must be given for it.
-    pub fn send(&self, run: &Arc<Run>) -> Result<Option<Tensor>> {
-        self.mailbox.post(run);
-        Tensor::new(1f64, &Device::Cpu).map(Some)
-    }
-}
-
-/// The value of a token, which nothing reads.
-pub fn placeholder() -> Output {
-    Output {
-        storage: Storage::Cpu(CpuStorage::F64(vec![0.0])),
-        shape: ().into(),
-    }
-}
-
-/// The forward pass of an op whose result is made by `with_op`, and which candle therefore never calls.
-pub fn no_forward() -> Result<(CpuStorage, Shape)> {
-    bail!("this op of candle-apex has only a backward")
 }
 
 fn stored(node: &Node) -> Option<&Arc<Token>> {
@@ -78,7 +54,7 @@ pub fn token_of(root: &Node) -> Result<Arc<Token>> {
             continue;
         }
         let token = match node.as_variable() {
-            Some(variable) => inlet(variable, node.time)?,
+            Some(variable) => token_of_variable(variable)?,
             None => union(
                 node.producers()
                     .filter_map(|input| stored(input))
@@ -91,30 +67,52 @@ pub fn token_of(root: &Node) -> Result<Arc<Token>> {
     }
 }
 
-fn inlet(variable: &Tensor, time: usize) -> Result<Arc<Token>> {
+fn token_of_variable(variable: &Tensor) -> Result<Arc<Token>> {
+    let parameter = Parameter::in_a_map(variable.id());
+    let Some(weights) = parameter.as_ref().and_then(|own| own.weights.as_ref()) else {
+        return inlet(&[variable]);
+    };
+    weights.token(|earlier, mut variables| {
+        variables.sort_by_key(|variable| Reverse(serial(variable.id())));
+        let mut tokens = Vec::from_iter(earlier);
+        for group in variables.chunks(MAX_ARGUMENTS) {
+            tokens.push(inlet(group)?);
+        }
+        union(tokens)
+    })
+}
+
+/// The token of a few variables, of which the newest comes first.
+fn inlet(variables: &[&Tensor]) -> Result<Arc<Token>> {
     let mailbox = Arc::<Mailbox>::default();
-    let op = Op::CustomOp1(variable.clone(), Arc::new(Box::new(Inlet(mailbox.clone()))));
+    let times = variables.iter().map(|variable| serial(variable.id()));
     Ok(Arc::new(Token {
-        tensor: with_op(placeholder(), op)?,
+        tensor: TokenOp::inlet(&mailbox).apply(variables)?,
         mailbox,
         parts: Vec::new(),
         depth: 0,
-        oldest: time,
+        oldest: times.min().unwrap_or(0),
     }))
 }
 
 /// One token for all the variables of these.
 fn union(mut tokens: Vec<Arc<Token>>) -> Result<Arc<Token>> {
+    if tokens.iter().all(|token| Arc::ptr_eq(token, &tokens[0])) {
+        return Ok(tokens.remove(0));
+    }
     let mut seen = HashSet::new();
     tokens.retain(|token| seen.insert(token.tensor.id()));
-    if tokens.len() > 1 && tokens.iter().any(|token| token.depth >= MAX_DEPTH) {
+    if tokens.iter().any(|token| token.depth >= MAX_DEPTH) {
         tokens = shallow_parts_of(&tokens);
     }
     // candle goes to an op's last argument first. So the oldest variable's inlet runs most of the
     // graph in one sweep, and the newest variable, which is a loss scale's marker, comes last.
-    tokens.sort_by_key(|token| std::cmp::Reverse(token.oldest));
+    tokens.sort_by_key(|token| Reverse(token.oldest));
     while tokens.len() > 1 {
-        tokens = tokens.chunks(3).map(link).collect::<Result<_>>()?;
+        tokens = tokens
+            .chunks(MAX_ARGUMENTS)
+            .map(link)
+            .collect::<Result<_>>()?;
     }
     Ok(tokens.remove(0))
 }
@@ -137,118 +135,19 @@ fn shallow_parts_of(tokens: &[Arc<Token>]) -> Vec<Arc<Token>> {
     shallow
 }
 
-/// Joins up to three tokens, which is as many arguments as a custom op can have.
+/// Joins a few tokens.
 fn link(parts: &[Arc<Token>]) -> Result<Arc<Token>> {
+    if let [only] = parts {
+        return Ok(only.clone());
+    }
     let mailbox = Arc::<Mailbox>::default();
-    let link = Box::new(Link {
-        mailbox: mailbox.clone(),
-        parts: parts.to_vec(),
-    });
-    let op = match parts {
-        [a, b] => Op::CustomOp2(a.tensor.clone(), b.tensor.clone(), Arc::new(link)),
-        [a, b, c] => Op::CustomOp3(
-            a.tensor.clone(),
-            b.tensor.clone(),
-            c.tensor.clone(),
-            Arc::new(link),
-        ),
-        _ => return Ok(parts[0].clone()),
-    };
+    let targets = parts.iter().map(|part| part.mailbox.clone()).collect();
+    let tensors = Vec::from_iter(parts.iter().map(|part| &part.tensor));
     Ok(Arc::new(Token {
-        tensor: with_op(placeholder(), op)?,
+        tensor: TokenOp::link(&mailbox, targets).apply(&tensors)?,
         mailbox,
         parts: parts.to_vec(),
         depth: 1 + parts.iter().map(|part| part.depth).max().unwrap_or(0),
         oldest: parts.iter().map(|part| part.oldest).min().unwrap_or(0),
     }))
-}
-
-fn receive(mailbox: &Mailbox, token_grad: &Tensor) -> Result<Arc<Run>> {
-    mailbox.receive(token_grad.to_scalar::<f64>()? as usize)
-}
-
-/// The op between a variable and its token. Its backward completes the variable's gradient.
-struct Inlet(Arc<Mailbox>);
-
-impl CustomOp1 for Inlet {
-    fn name(&self) -> &'static str {
-        "candle-apex"
-    }
-
-    fn cpu_fwd(&self, _: &CpuStorage, _: &Layout) -> Result<(CpuStorage, Shape)> {
-        no_forward()
-    }
-
-    fn bwd(&self, variable: &Tensor, _: &Tensor, token_grad: &Tensor) -> Result<Option<Tensor>> {
-        let grad = receive(&self.0, token_grad)?.with_walk(|walk| {
-            walk.run_for(variable)?;
-            walk.take_variable(variable)
-        })?;
-        let Some(grad) = grad else { return Ok(None) };
-        recorder::gave_to_candle(variable);
-        rounded(grad, variable.dtype()).map(Some)
-    }
-}
-
-/// The op that joins tokens. Its backward passes the run on to each.
-struct Link {
-    mailbox: Arc<Mailbox>,
-    parts: Vec<Arc<Token>>,
-}
-
-type Grad = Option<Tensor>;
-
-impl CustomOp2 for Link {
-    fn name(&self) -> &'static str {
-        "candle-apex"
-    }
-
-    fn cpu_fwd(
-        &self,
-        _: &CpuStorage,
-        _: &Layout,
-        _: &CpuStorage,
-        _: &Layout,
-    ) -> Result<(CpuStorage, Shape)> {
-        no_forward()
-    }
-
-    fn bwd(&self, _: &Tensor, _: &Tensor, _: &Tensor, grad: &Tensor) -> Result<(Grad, Grad)> {
-        let run = receive(&self.mailbox, grad)?;
-        Ok((self.parts[0].send(&run)?, self.parts[1].send(&run)?))
-    }
-}
-
-impl CustomOp3 for Link {
-    fn name(&self) -> &'static str {
-        "candle-apex"
-    }
-
-    fn cpu_fwd(
-        &self,
-        _: &CpuStorage,
-        _: &Layout,
-        _: &CpuStorage,
-        _: &Layout,
-        _: &CpuStorage,
-        _: &Layout,
-    ) -> Result<(CpuStorage, Shape)> {
-        no_forward()
-    }
-
-    fn bwd(
-        &self,
-        _: &Tensor,
-        _: &Tensor,
-        _: &Tensor,
-        _: &Tensor,
-        grad: &Tensor,
-    ) -> Result<(Grad, Grad, Grad)> {
-        let run = receive(&self.mailbox, grad)?;
-        Ok((
-            self.parts[0].send(&run)?,
-            self.parts[1].send(&run)?,
-            self.parts[2].send(&run)?,
-        ))
-    }
 }

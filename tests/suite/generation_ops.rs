@@ -1,76 +1,14 @@
-//! The ops that a step of generation has for its queries, keys and values.
+//! Writing the keys and values of a step of generation into their caches.
 
-use crate::oracle::{compare_chain, inputs, wide};
 use crate::support::*;
 use anyhow::Result;
-use candle_apex::ops::{Norm, TokenWriter};
-use candle_apex::rotary_emb::Rope;
-use candle_core::{D, DType, Device, Tensor};
+use candle_apex::ops::TokenWriter;
+use candle_core::{DType, Device, Tensor};
 
 on_each_device!(
-    heads_are_normalized_and_then_rotated,
     each_row_gets_its_token_at_its_position,
     bad_writes_are_refused,
 );
-
-const EPS: f64 = 0.1;
-
-/// An RMSNorm and rope in candle's ops. `angles` is `[batch, time, half]`.
-fn plainly(xs: &Tensor, weight: &Tensor, angles: &Tensor) -> candle_core::Result<Tensor> {
-    let (batch, time, half) = angles.dims3()?;
-    let size = weight.dim(0)?;
-    let heads = xs.reshape((batch, time, (), size))?;
-    let roots = (heads.sqr()?.mean_keepdim(D::Minus1)? + EPS)?.sqrt()?;
-    let heads = heads.broadcast_div(&roots)?.broadcast_mul(weight)?;
-    let cos = angles.cos()?.unsqueeze(2)?;
-    let sin = angles.sin()?.unsqueeze(2)?;
-    let first = heads.narrow(3, 0, half)?;
-    let second = heads.narrow(3, half, half)?;
-    let mut parts = vec![
-        (first.broadcast_mul(&cos)? - second.broadcast_mul(&sin)?)?,
-        (first.broadcast_mul(&sin)? + second.broadcast_mul(&cos)?)?,
-    ];
-    if size > 2 * half {
-        parts.push(heads.narrow(3, 2 * half, size - 2 * half)?);
-    }
-    Tensor::cat(&parts, 3)?.flatten_from(2)
-}
-
-fn heads_are_normalized_and_then_rotated(device: &Device) -> Result<()> {
-    for (size, half) in [(8, 4), (6, 3), (128, 64), (136, 68), (256, 32), (512, 256)] {
-        let angles = (random(&[2, 3, half], 9, DType::F32, device)? * 3.0)?;
-        let rope = Rope::new(&angles.cos()?, &angles.sin()?).partial(true);
-        let angles = wide(&angles)?;
-        let ours = |tensors: &[Tensor]| {
-            let q_norm = Norm::rms(EPS).affine(&tensors[2], None);
-            let k_norm = Norm::rms(EPS).affine(&tensors[3], None);
-            let qk = rope.forward_normed([&tensors[0], &tensors[1]], [&q_norm, &k_norm], size)?;
-            Tensor::cat(&qk, 2)
-        };
-        let reference = |tensors: &[Tensor]| {
-            let q = plainly(&tensors[0], &tensors[2], &angles)?;
-            let k = plainly(&tensors[1], &tensors[3], &angles)?;
-            Tensor::cat(&[q, k], 2)
-        };
-        for dtype in DTYPES {
-            let what = format!("heads of {size} in {dtype:?}");
-            let shapes: [&[usize]; 4] = [&[2, 3, 5 * size], &[2, 3, size], &[size], &[size]];
-            let tensors = inputs(&shapes, 1.0, dtype, device)?;
-            compare_chain(&what, 3, &tensors, ours, reference)?;
-
-            // Without gradients a GPU has a kernel of its own, which also rounds twice.
-            let constants = Vec::from_iter(tensors.iter().map(Tensor::detach));
-            let exact = reference(&constants.iter().map(wide).collect::<Result<Vec<_>, _>>()?)?;
-            let share = match dtype {
-                DType::BF16 => 8e-3,
-                DType::F16 => 1e-3,
-                _ => 1e-5,
-            };
-            crate::decoders::assert_near(&ours(&constants)?, &exact, share, &what);
-        }
-    }
-    Ok(())
-}
 
 fn each_row_gets_its_token_at_its_position(device: &Device) -> Result<()> {
     let positions = [4, 0, 2];

@@ -138,6 +138,7 @@ mod nn_rnn;
 mod no_grad;
 mod no_retain_graph;
 mod noise;
+mod normed_rope;
 mod norms;
 mod objectives;
 mod objectives_against_trl;

@@ -4,6 +4,7 @@
 pub mod broadcast;
 pub mod channels;
 pub mod copies;
+pub mod join;
 #[cfg(feature = "cuda")]
 pub mod strided;
 

@@ -3,6 +3,7 @@
 //! Each adds `hidden · bᵀ` to its layer's result, where `hidden = scale · dropout(x) · aᵀ`.
 
 use crate::kernels::elementwise::random::Dropout;
+use crate::kernels::layout::join::join_rows;
 use crate::kernels::matmul::fused::{FusedProduct, Right, STRETCH_ALIGNMENT, Stretch, Term};
 use crate::kernels::matmul::operand::Operand;
 use crate::kernels::matmul::product::{narrowed, operand, scaled_product_into};
@@ -93,7 +94,7 @@ impl LowRank {
         }
         let low_rank = Self {
             branches,
-            a: Tensor::cat(&all_a, 0)?,
+            a: join_rows(&all_a)?,
             hidden: new_joint(&x, total_rank, has_gaps)?,
             has_gaps,
         };

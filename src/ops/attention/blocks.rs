@@ -39,6 +39,9 @@ fn blocks(scoring: &Scoring, spans: &Spans, group: usize, device: &Device) -> Ve
     // On a CPU a block should stay in cache, and on a GPU there should be few launches.
     let usual_queries = if device.is_cpu() { 128 } else { 512 };
     let block_scores: usize = if device.is_cpu() { 1 << 20 } else { 1 << 26 };
+    // A GPU's products are several times slower if the rows of scores are not aligned. The
+    // softmax masks the further keys that this takes in.
+    let key_multiple = if device.is_cpu() { 1 } else { 8 };
     let [all_batches, all_heads, all_queries, all_keys] = scoring.shape();
     let block_keys = match scoring.visibility.window {
         Some(window) => all_keys.min(window.saturating_add(usual_queries)),
@@ -54,9 +57,11 @@ fn blocks(scoring: &Scoring, spans: &Spans, group: usize, device: &Device) -> Ve
     for batches in ranges(all_batches, block_matrices / all_heads) {
         for heads in ranges(all_heads, block_matrices) {
             for queries in ranges(all_queries, block_queries) {
-                let Some(keys) = seen_keys(spans, &batches, &queries) else {
+                let Some(seen) = seen_keys(spans, &batches, &queries) else {
                     continue;
                 };
+                let first_key = seen.start - seen.start % key_multiple;
+                let keys = first_key..all_keys.min(seen.end.next_multiple_of(key_multiple));
                 blocks.push(Block {
                     batches: batches.clone(),
                     heads: heads.clone(),

@@ -14,13 +14,13 @@ CLASSES = 131072
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("chunks", type=int, nargs="*", default=[4096], help="classes at a time")
-    torch.set_default_device("cuda")
     # Its backward multiplies in f32, which reaches the tensor cores only as TF32.
     torch.set_float32_matmul_precision("high")
-    hidden = torch.randn(TOKENS, WIDTH, dtype=torch.bfloat16, requires_grad=True)
-    weight = (0.02 * torch.randn(CLASSES, WIDTH, dtype=torch.bfloat16)).requires_grad_()
-    targets = torch.randint(CLASSES, (TOKENS,))
-    grad = torch.randn(TOKENS)
+    with torch.device("cuda"):
+        hidden = torch.randn(TOKENS, WIDTH, dtype=torch.bfloat16, requires_grad=True)
+        weight = (0.02 * torch.randn(CLASSES, WIDTH, dtype=torch.bfloat16)).requires_grad_()
+        targets = torch.randint(CLASSES, (TOKENS,))
+        grad = torch.randn(TOKENS)
     for chunk in parser.parse_args().chunks:
 
         def both_passes(_: int, chunk: int = chunk) -> object:

@@ -118,13 +118,14 @@ def main() -> None:
     parser.add_argument("--compile", action="store_true", help="also time the norms under torch.compile")
     parser.add_argument("words", nargs="*", help="time only the rows whose names have one of these")
     args = parser.parse_args()
-    torch.set_default_device(args.device)
     gpu = args.device != "cpu"
     print(f"PyTorch {torch.__version__} on {args.device}, {torch.get_num_threads()} threads. Medians, in ms.")
     print(f"{'work':<52} {'wall':>8} {'kernels':>8}")
     for name, make in rows(args.device, args.compile):
         if not args.words or any(word in name for word in args.words):
-            work = make()
+            # A default device for the whole run would put a Python hook on every op.
+            with torch.device(args.device):
+                work = make()
             wall = wall_ms(work, gpu)
             kernels = f"{kernel_ms(work):.3f}" if gpu else "-"
             print(f"{name:<52} {wall:>8.3f} {kernels:>8}", flush=True)

@@ -44,9 +44,10 @@ def operations(rows: int, dtype: torch.dtype) -> dict[str, Callable[[int], objec
 
 def main() -> None:
     is_gpu = torch.cuda.is_available()
-    torch.set_default_device("cuda" if is_gpu else "cpu")
     for dtype_name, dtype in [("f32", torch.float32), ("bf16", torch.bfloat16)]:
-        for name, work in operations(32768 if is_gpu else 2048, dtype).items():
+        with torch.device("cuda" if is_gpu else "cpu"):
+            all_work = operations(32768 if is_gpu else 2048, dtype)
+        for name, work in all_work.items():
             work(0)
             ms = kernel_ms(work, 8) if is_gpu else wall_ms(work, False)
             print(f"{name + ', ' + dtype_name:<24} {ms:>12.3f}", flush=True)

@@ -2,8 +2,9 @@ use crate::reference::l2;
 use crate::support::*;
 use anyhow::Result;
 use candle_apex::multi_tensor::{GradAccumulator, axpby, clip_grad_norm, l2norm, scale};
+use candle_apex::{Embedding, Linear, ops};
 use candle_core::DType::{BF16, F16, F32};
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Device, Module, Tensor, Var};
 
 on_each_device!(
     l2norm_matches_the_reference,
@@ -16,6 +17,7 @@ on_each_device!(
     accumulation_is_in_f32,
     micro_batches_add_up_to_the_whole,
     bad_input_is_refused,
+    gradients_accumulate_straight_into_f32,
 );
 
 /// Around a pack, a tile, and each chunk size of either device.
@@ -281,5 +283,26 @@ fn bad_input_is_refused(device: &Device) -> Result<()> {
         accumulator.take().get(&a).is_none(),
         "a refused call added something"
     );
+    Ok(())
+}
+
+fn gradients_accumulate_straight_into_f32(device: &Device) -> Result<()> {
+    // 257 rows of ones make a gradient that bf16 cannot hold.
+    let w = Var::from_tensor(&tensor(&[1.0], BF16, device)?.unsqueeze(0)?)?;
+    let x = Tensor::ones((257, 1), BF16, device)?;
+    let mut accumulator = GradAccumulator::new(vec![w.clone()]);
+    for _ in 0..3 {
+        let ys = Linear::new(w.as_tensor().clone(), None).forward(&x)?;
+        let rows = Embedding::new(w.as_tensor().clone(), 1).forward(&Tensor::zeros(
+            257,
+            DType::U32,
+            device,
+        )?)?;
+        accumulator.backward(
+            &(ops::add(&ys, &rows)?.to_dtype(F32)?.sum_all()? + w.to_dtype(F32)?.sum_all()?)?,
+            0.5,
+        )?;
+    }
+    assert_eq!(values(grad(&accumulator.take(), &w)), [1.5 * 515.0]);
     Ok(())
 }

@@ -1,11 +1,11 @@
-//! A generator's random tensors: their distributions, and that every device and replay agrees.
+//! A generator's random tensors and masks: their distributions, and that every device and replay agrees.
 
 use crate::small_run::undisturbed;
 use crate::support::*;
 use anyhow::Result;
 use candle_apex::Generator;
 use candle_apex::graph::CapturedStep;
-use candle_apex::ops::Fused;
+use candle_apex::ops::{self, Fused};
 use candle_apex::optim::{FusedSgd, SgdConfig};
 use candle_core::DType::{BF16, F16, F32, F64, I16, I32, I64, U8, U32};
 use candle_core::{Device, Tensor};
@@ -16,6 +16,7 @@ on_each_device!(
     a_permutation_has_each_index_once,
     each_replay_of_a_step_draws_anew,
     bad_requests_draw_nothing,
+    dropout_is_seeded_and_unbiased,
 );
 
 fn every_device_draws_what_the_cpu_does(device: &Device) -> Result<()> {
@@ -145,5 +146,27 @@ fn bad_requests_draw_nothing(device: &Device) -> Result<()> {
         &["permutation", "u32"],
     );
     assert_draws(&generator, 4, 0);
+    Ok(())
+}
+
+fn dropout_is_seeded_and_unbiased(device: &Device) -> Result<()> {
+    let run = |dtype, device: &Device, generator: &Generator| -> Result<Vec<f64>> {
+        let ones = var(&[1.0; 40_003], dtype, device)?;
+        let y = ops::dropout(&ones, 0.75, generator)?;
+        assert_eq!(values(grad(&y.backward()?, &ones)), values(&y));
+        Ok(values(&y))
+    };
+    let expected = run(F32, &Device::Cpu, &Generator::new(1))?;
+    assert!(
+        expected.iter().all(|&y| y == 0.0 || y == 4.0)
+            && (expected.iter().sum::<f64>() / 40_003.0 - 1.0).abs() < 0.03
+    );
+    for dtype in DTYPES {
+        let generator = Generator::new(1);
+        assert!(
+            run(dtype, device, &generator)? == expected
+                && run(dtype, device, &generator)? != expected
+        );
+    }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! A recomputed closure that does not do the same twice, or that holds activations.
+//! Recomputation, also of a closure that does not do the same twice, or that holds activations.
 
 use crate::support::*;
 use anyhow::Result;
@@ -6,7 +6,7 @@ use candle_apex::amp::{MixedVarMap, Precision};
 use candle_apex::autograd::{is_recomputing, recompute};
 use candle_apex::nn::batch_norm;
 use candle_apex::{Generator, Linear, ops};
-use candle_core::DType::{F32, F64};
+use candle_core::DType::{BF16, F32, F64};
 use candle_core::{Device, Module, Tensor, Var};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -15,6 +15,7 @@ on_each_device!(
     a_closure_that_changes_is_refused,
     a_closure_may_make_its_own_generator_and_count_once,
     held_activations_are_not_recomputed_again,
+    recomputation_changes_no_bit,
 );
 
 fn a_closure_that_changes_is_refused(device: &Device) -> Result<()> {
@@ -133,5 +134,34 @@ fn thousands_of_recomputed_batch_norms_are_each_updated_once() -> Result<()> {
             "the running mean",
         );
     }
+    Ok(())
+}
+
+fn recomputation_changes_no_bit(device: &Device) -> Result<()> {
+    let x = random_var(&[2, 9, 16], 1, BF16, device)?;
+    let w = random_var(&[16, 16], 2, BF16, device)?;
+    let run = |depth: usize| -> Result<_> {
+        let layer = Linear::new(w.as_tensor().clone(), None);
+        let generator = Generator::new(3);
+        let own = generator.clone();
+        let block = move |xs: &[Tensor]| {
+            Ok(vec![
+                ops::dropout(&layer.forward(&xs[0])?.tanh()?, 0.5, &own)?,
+                xs[1].clone(),
+            ])
+        };
+        let xs = [x.sqr()?, Tensor::new(&[7u32], device)?];
+        let ys = match depth {
+            0 => block(&xs),
+            1 => recompute(&xs, block),
+            _ => recompute(&xs, move |xs| recompute(xs, block.clone())),
+        }?;
+        let grads = ops::dropout(&ys[0], 0.5, &generator)?.backward()?;
+        Ok((
+            [&ys[0], &ys[1], grad(&grads, &x), grad(&grads, &w)].map(values),
+            generator.next_u64(),
+        ))
+    };
+    assert!(run(1)? == run(0)? && run(2)? == run(0)?);
     Ok(())
 }

@@ -1,12 +1,16 @@
-//! Rope with a position for each token and over part of a head, against f64.
+//! Rope in each layout, with a position for each token, and over part of a head, against f64.
 
 use crate::oracle::*;
 use crate::support::*;
 use anyhow::Result;
-use candle_apex::rotary_emb::Rope;
+use candle_apex::rotary_emb::{self, Rope};
 use candle_core::{D, DType, Device, Tensor};
 
-on_each_device!(positions_and_parts_of_heads, bad_positions_are_named);
+on_each_device!(
+    positions_and_parts_of_heads,
+    bad_positions_are_named,
+    rotary_embeddings,
+);
 
 pub fn angles(positions: &[u32], half: usize) -> candle_core::Result<Tensor> {
     let of =
@@ -113,5 +117,76 @@ fn bad_positions_are_named(device: &Device) -> Result<()> {
         tables(3, device)?.partial(true).forward(&xs),
         &["[9, 3]", "size of 4"],
     );
+    Ok(())
+}
+
+fn rotary_embeddings(device: &Device) -> Result<()> {
+    use candle_nn::rotary_emb::{rope_i_slow, rope_slow};
+    for (dtype, size) in DTYPES
+        .into_iter()
+        .flat_map(|dtype| [(dtype, 6), (dtype, 32)])
+    {
+        let xs = inputs(&[&[2, 3, 5, size]], 1.0, dtype, device)?;
+        let angles = inputs(
+            &[&[2, 7, size / 2][..]; 2],
+            1.0,
+            if size == 6 { dtype } else { DType::F32 },
+            device,
+        )?;
+        let cos = angles[0].get(1)?;
+        let sin = angles[1].get(1)?;
+        let slow = |x: &Tensor, batch| {
+            rope_slow(
+                x,
+                &wide(&angles[0].get(batch)?)?,
+                &wide(&angles[1].get(batch)?)?,
+            )
+        };
+        compare(
+            "rope",
+            &xs,
+            |x: &[Tensor]| rotary_emb::rope(&x[0], &cos, &sin),
+            |x: &[Tensor]| slow(&x[0], 1),
+        )?;
+        compare(
+            "rope_i",
+            &xs,
+            |x: &[Tensor]| rotary_emb::rope_i(&x[0], &cos, &sin),
+            |x: &[Tensor]| rope_i_slow(&x[0], &wide(&cos)?, &wide(&sin)?),
+        )?;
+        let flat = |x: &Tensor| x.transpose(1, 2)?.flatten_from(2);
+        let each = |x: &[Tensor]| {
+            flat(&Tensor::cat(
+                &[
+                    slow(&x[0].narrow(0, 0, 1)?, 0)?,
+                    slow(&x[0].narrow(0, 1, 1)?, 1)?,
+                ],
+                0,
+            )?)
+        };
+        compare(
+            "rope_thd",
+            &xs,
+            |x: &[Tensor]| {
+                rotary_emb::rope_thd(&x[0].transpose(1, 2)?, &angles[0], &angles[1])?
+                    .flatten_from(2)
+            },
+            each,
+        )?;
+        let heads = xs[0].dim(1)?;
+        let ours =
+            |x: &[Tensor]| rotary_emb::rope_flat(&flat(&x[0])?, &angles[0], &angles[1], heads);
+        compare("rope_flat", &xs, ours, each)?;
+        // As transformers keeps it.
+        let doubled = Tensor::cat(&[&cos, &cos], 1)?;
+        assert_error(
+            rotary_emb::rope_flat(&flat(&xs[0])?, &doubled, &doubled, heads),
+            &["size/2"],
+        );
+        assert_error(
+            rotary_emb::rope(&xs[0], &cos.narrow(0, 0, 4)?, &sin.narrow(0, 0, 4)?),
+            &["5 times"],
+        );
+    }
     Ok(())
 }

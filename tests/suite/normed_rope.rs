@@ -1,6 +1,7 @@
 //! The norms of the heads of q and k, and their rotation.
 
 use crate::oracle::{compare_chain, inputs, wide};
+use crate::rope::turned;
 use crate::support::*;
 use anyhow::Result;
 use candle_apex::ops::Norm;
@@ -17,23 +18,13 @@ const EPS: f64 = 0.1;
 
 /// An RMSNorm and rope in candle's ops. `angles` is `[batch, time, half]`.
 fn plainly(xs: &Tensor, weight: &Tensor, angles: &Tensor) -> candle_core::Result<Tensor> {
-    let (batch, time, half) = angles.dims3()?;
+    let (batch, time, _) = angles.dims3()?;
     let size = weight.dim(0)?;
     let heads = xs.reshape((batch, time, (), size))?;
     let roots = (heads.sqr()?.mean_keepdim(D::Minus1)? + EPS)?.sqrt()?;
     let heads = heads.broadcast_div(&roots)?.broadcast_mul(weight)?;
-    let cos = angles.cos()?.unsqueeze(2)?;
-    let sin = angles.sin()?.unsqueeze(2)?;
-    let first = heads.narrow(3, 0, half)?;
-    let second = heads.narrow(3, half, half)?;
-    let mut parts = vec![
-        (first.broadcast_mul(&cos)? - second.broadcast_mul(&sin)?)?,
-        (first.broadcast_mul(&sin)? + second.broadcast_mul(&cos)?)?,
-    ];
-    if size > 2 * half {
-        parts.push(heads.narrow(3, 2 * half, size - 2 * half)?);
-    }
-    Tensor::cat(&parts, 3)?.flatten_from(2)
+    let rotated = turned(&heads.transpose(1, 2)?, &angles.unsqueeze(1)?, false)?;
+    rotated.transpose(1, 2)?.flatten_from(2)
 }
 
 /// Takes q, k and their weights, and gives the two results.

@@ -65,7 +65,7 @@ def accuracy(files: list[Path]) -> tuple[list[str], float]:
     series = {file.stem: [(x, 100 * y) for x, y in metrics(file, "epoch", "accuracy")] for file in files}
     epochs, percents = zip(*(point for points in series.values() for point in points), strict=True)
     xs = range(0, round(max(epochs)) + 1, math.ceil(max(epochs) / 20))
-    ys = range(2 * int(min(percents) / 2), math.ceil(max(percents)) + 2, 2)
+    ys = range(5 * int(min(percents) / 5), math.ceil(max(percents)) + 5, 5)
     return chart(series, ("epoch", "% right"), xs, ys)
 
 

@@ -60,10 +60,9 @@ pub fn step_together(
         .iter_mut()
         .map(|optimizer| optimizer.core_mut())
         .collect();
-    let coordinator = match cores.iter().find_map(|core| core.coordinator()) {
-        Some(coordinator) => coordinator.clone(),
-        None => Arc::new(OneProcess),
-    };
+    let of_job = cores.iter().find_map(|core| core.coordinator()).cloned();
+    let has_other_ranks = of_job.is_some();
+    let coordinator = of_job.unwrap_or_else(|| Arc::new(OneProcess));
     let weights = Storages::union(cores.iter().map(|core| &core.storages));
     let _claim = weights.write();
 
@@ -77,8 +76,11 @@ pub fn step_together(
     let own_plan = match accept(&mut cores, store, scaling) {
         Ok(all) => {
             accepted = all;
-            for (core, grads) in cores.iter().zip(&accepted.grads) {
-                plan.optimizers.push(plan_of(core, grads, store));
+            // Only other ranks read these plans, which cost the host time for each parameter.
+            if has_other_ranks {
+                for (core, grads) in cores.iter().zip(&accepted.grads) {
+                    plan.optimizers.push(plan_of(core, grads, store));
+                }
             }
             Ok(&plan)
         }
@@ -89,7 +91,7 @@ pub fn step_together(
     or_abort(&*coordinator, "an optimizer's step", || {
         copy_views_of(&weights, &mut accepted)?;
         let decisions = decide(&mut cores, &accepted, &*coordinator)?;
-        let writes = Arc::new(mark_written(&plan));
+        let writes = Arc::new(mark_written(&cores, &accepted));
         for (index, core) in cores.iter_mut().enumerate() {
             update(core, &accepted.grads[index], decisions.get(index))?;
             core.last_writes = writes.clone();
@@ -251,13 +253,13 @@ fn may_overflow_squares(core: &Core) -> bool {
 }
 
 /// Marks the weights that take part in the step as overwritten.
-fn mark_written(plan: &StepPlan) -> StepWrites {
-    let versions = plan
-        .optimizers
-        .iter()
-        .flat_map(|optimizer| &optimizer.parameters)
-        .filter(|planned| planned.grad.is_some())
-        .map(|planned| &planned.parameter.version);
+fn mark_written(cores: &[&mut Core], accepted: &Accepted) -> StepWrites {
+    let slots = cores.iter().flat_map(|core| core.slots());
+    let grads = accepted.grads.iter().flatten().flatten();
+    let versions = slots
+        .zip(grads)
+        .filter(|(_, grad)| grad.is_some())
+        .map(|(slot, _)| &slot.parameter.version);
     StepWrites::mark(versions)
 }
 

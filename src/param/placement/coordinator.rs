@@ -172,6 +172,7 @@ impl Partition {
 
 /// The step that one or several optimizers are about to make.
 pub struct StepPlan<'a> {
+    /// Empty if this is the job's only process.
     pub optimizers: Vec<OptimizerPlan<'a>>,
     /// A description of the scaler, which is equal on all processes if their scales are.
     pub scaler: Option<String>,

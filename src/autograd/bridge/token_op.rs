@@ -85,18 +85,22 @@ impl TokenOp {
     ) -> Result<[Grad; N]> {
         let run = self.mailbox.receive(grad.to_scalar::<f64>()? as usize)?;
         let mut grads = [const { None }; N];
-        // The last argument is the oldest, and goes first, as in candle's own order.
-        for index in (0..N).rev() {
-            grads[index] = match &self.kind {
-                Kind::Inlet => complete_gradient(&run, arguments[index])?,
-                Kind::Link(targets) => send(&run, &targets[index])?,
-            };
-        }
-        if let Kind::Inlet = self.kind {
-            // candle's sums for these follow each other, so a profile names them after the largest.
-            let largest = grads.iter().flatten().max_by_key(|grad| grad.elem_count());
-            if let Some(grad) = largest {
-                recorder::gave_to_candle(grad);
+        match &self.kind {
+            Kind::Link(targets) => {
+                for (grad, target) in grads.iter_mut().zip(targets) {
+                    *grad = send(&run, target)?;
+                }
+            }
+            Kind::Inlet => {
+                // The last argument is the oldest, and goes first, as in candle's own order.
+                for (grad, variable) in grads.iter_mut().zip(arguments).rev() {
+                    *grad = complete_gradient(&run, variable)?;
+                }
+                // candle's sums for these follow each other, so a profile names them after the largest.
+                let largest = grads.iter().flatten().max_by_key(|grad| grad.elem_count());
+                if let Some(grad) = largest {
+                    recorder::gave_to_candle(grad);
+                }
             }
         }
         Ok(grads)

@@ -28,7 +28,9 @@ impl Weights {
     pub(super) fn add(&self, variable: &Tensor) {
         let mut members = self.lock();
         members.variables.insert(variable.id(), variable.clone());
-        members.added.push(variable.clone());
+        if members.token.is_some() {
+            members.added.push(variable.clone());
+        }
     }
 
     /// It also drops the token, which would keep the variable's memory alive.

@@ -9,7 +9,8 @@ use crate::state::version;
 use crate::state::version::{Version, serial};
 use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor, TensorId, bail};
-use std::collections::{HashSet, VecDeque};
+use foldhash::HashSet;
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 /// Gradients may wait for this many steps of other models that share the scaler.

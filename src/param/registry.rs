@@ -5,7 +5,7 @@
 
 use super::Parameter;
 use candle_core::TensorId;
-use std::collections::HashMap;
+use foldhash::HashMap;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError, Weak};
 
 /// What made a parameter.

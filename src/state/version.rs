@@ -5,7 +5,7 @@
 use crate::kernels::storage_key;
 use candle_core::op::BackpropOp;
 use candle_core::{CpuStorage, Error, Storage, Tensor, TensorId};
-use std::collections::HashMap;
+use foldhash::HashMap;
 use std::hash::{Hash, Hasher};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};

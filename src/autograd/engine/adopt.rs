@@ -8,7 +8,7 @@ use crate::kernels::runtime::candle_op::op_of;
 use crate::kernels::storage_key;
 use crate::state::version::serial;
 use candle_core::{Result, Tensor, TensorId};
-use std::collections::HashMap;
+use foldhash::HashMap;
 use std::sync::Mutex;
 
 /// The edge through which the tensor gets its gradient, or `None` if it depends on no variable.
@@ -51,7 +51,7 @@ enum Step<'a> {
 
 /// Searches depth first with a list of steps, since a graph may be deeper than the stack.
 fn adopt(root: &Tensor) -> Result<Option<Edge>> {
-    let mut edges: HashMap<TensorId, Option<Edge>> = HashMap::new();
+    let mut edges: HashMap<TensorId, Option<Edge>> = HashMap::default();
     let mut steps = vec![Step::Visit(root)];
     while let Some(step) = steps.pop() {
         match step {

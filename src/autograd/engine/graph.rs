@@ -5,8 +5,8 @@ use crate::autograd::grad_mode::NoGrad;
 use crate::autograd::recorder::Label;
 use crate::state::version::serial;
 use candle_core::{DType, Device, Result, Shape, Tensor, TensorId};
+use foldhash::HashMap;
 use std::any::Any;
-use std::collections::HashMap;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::thread::ThreadId;
 

@@ -3,7 +3,8 @@
 use super::adopt::edge_of;
 use super::graph::{Edge, Node};
 use candle_core::{Result, Tensor};
-use std::collections::{BTreeMap, HashSet};
+use foldhash::HashSet;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 /// The nodes that `roots` depend on, each once and the roots included. The search goes past a node
@@ -13,7 +14,7 @@ pub fn nodes_behind<'a>(
     enters: impl Fn(&Node) -> bool,
 ) -> Vec<&'a Arc<Node>> {
     let mut found = Vec::new();
-    let mut seen = HashSet::new();
+    let mut seen = HashSet::default();
     let mut to_visit = Vec::from_iter(roots);
     while let Some(node) = to_visit.pop() {
         if !seen.insert(node.time) {

@@ -12,8 +12,9 @@ use crate::kernels::runtime::storage::is_absent;
 use crate::param::Parameter;
 use crate::state::version::{self, Version, serial};
 use candle_core::{Result, Tensor, TensorId, bail};
+use foldhash::HashSet;
 use std::cell::Cell;
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 /// A node that the pass will reach.
@@ -44,7 +45,7 @@ impl Walk {
         Self {
             pending: BTreeMap::new(),
             seeds: Vec::new(),
-            pruned: HashSet::new(),
+            pruned: HashSet::default(),
             stops_before: None,
             reach: Reach::default(),
             start: version::now(),

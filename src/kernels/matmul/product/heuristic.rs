@@ -9,7 +9,7 @@ use cudarc::cublaslt::result::{self, CublasError};
 use cudarc::cublaslt::sys::{
     self, cublasLtHandle_t as Handle, cublasLtMatmulHeuristicResult_t as Choice,
 };
-use std::collections::HashMap;
+use foldhash::HashMap;
 use std::collections::hash_map::Entry;
 use std::ptr::with_exposed_provenance_mut;
 use std::sync::{LazyLock, Mutex, PoisonError};

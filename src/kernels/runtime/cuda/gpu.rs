@@ -7,8 +7,9 @@ use candle_core::cuda::{CudaStorageSlice, WrapErr};
 use candle_core::{CudaDevice, Error, Result, Storage, Tensor};
 use cudarc::driver::sys::{self, CUdevice_attribute, CUfunction_attribute};
 use cudarc::driver::{CudaFunction, CudaModule, CudaSlice, CudaStream, DevicePtr};
+use foldhash::HashMap;
+use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
-use std::collections::{BTreeMap, HashMap};
 use std::ptr::null_mut;
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -207,7 +208,7 @@ impl<'a> Gpu<'a> {
                     .map_err(|cause| self.load_error(cause))?;
                 entry.insert(Loaded {
                     module,
-                    functions: HashMap::new(),
+                    functions: HashMap::default(),
                 })
             }
         };

@@ -190,3 +190,19 @@ pub fn scalar_loss(loss: &Tensor) -> Result<Tensor> {
     crate::kernels::check_device(loss.device())?;
     loss.to_dtype(DType::F32)
 }
+
+#[test]
+fn the_variables_of_one_op_come_oldest_first() -> Result<()> {
+    let mut variables = Vec::new();
+    for _ in 0..32 {
+        let variable = candle_core::Var::new(&[1f32], &candle_core::Device::Cpu)?;
+        variables.push(variable.into_inner());
+    }
+    let last_used = variables[0].clone();
+    let joined = Tensor::cat(&variables[1..], 0)?;
+    let loss = joined.broadcast_mul(&last_used)?.sum_all()?;
+
+    let order = Pass::of_loss(&loss, 1.0)?.variables_in_order();
+    assert_eq!(order, Vec::from_iter(variables.iter().map(Tensor::id)));
+    Ok(())
+}

@@ -30,8 +30,8 @@ pub struct Token {
     oldest: usize,
 }
 
-fn stored(node: &Node) -> Option<&Arc<Token>> {
-    node.token.get()?.downcast_ref()
+fn stored(node: &Node) -> Option<Arc<Token>> {
+    node.token.get()?.clone().downcast().ok()
 }
 
 /// The token of the variables behind a node. It also makes those of the nodes before it that have none.
@@ -39,14 +39,14 @@ pub fn token_of(root: &Node) -> Result<Arc<Token>> {
     let mut to_make = vec![root];
     loop {
         if let Some(token) = stored(root) {
-            return Ok(token.clone());
+            return Ok(token);
         }
-        let Some(node) = to_make.pop().filter(|node| stored(node).is_none()) else {
+        let Some(node) = to_make.pop().filter(|node| node.token.get().is_none()) else {
             continue;
         };
         let mut missing = node
             .producers()
-            .filter(|input| stored(input).is_none())
+            .filter(|input| input.token.get().is_none())
             .peekable();
         if missing.peek().is_some() {
             to_make.push(node);
@@ -55,15 +55,10 @@ pub fn token_of(root: &Node) -> Result<Arc<Token>> {
         }
         let token = match node.as_variable() {
             Some(variable) => token_of_variable(variable)?,
-            None => union(
-                node.producers()
-                    .filter_map(|input| stored(input))
-                    .cloned()
-                    .collect(),
-            )?,
+            None => union(node.producers().filter_map(|input| stored(input)).collect())?,
         };
         // If another thread was quicker, its token stands.
-        node.token.get_or_init(|| Box::new(token));
+        node.token.get_or_init(|| token);
     }
 }
 

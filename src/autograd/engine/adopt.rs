@@ -9,6 +9,7 @@ use crate::kernels::storage_key;
 use crate::state::version::serial;
 use candle_core::{Result, Tensor, TensorId};
 use foldhash::HashMap;
+use smallvec::smallvec;
 use std::sync::Mutex;
 
 /// The edge through which the tensor gets its gradient, or `None` if it depends on no variable.
@@ -37,7 +38,7 @@ fn classify(tensor: &Tensor) -> Result<Class<'_>> {
         return Ok(Class::Known(Some(edge)));
     }
     if tensor.is_variable() {
-        let node = Node::variable(tensor).register(vec![tensor.id()]);
+        let node = Node::variable(tensor).register(smallvec![tensor.id()]);
         return Ok(Class::Known(Some(Edge { node, index: 0 })));
     }
     Ok(op_of(tensor)?.map_or(Class::Known(None), Class::ToAdopt))
@@ -131,9 +132,9 @@ fn make_node(
         label,
         no_grad: None,
     };
-    let node = Node::operation(time, operation, inputs, vec![OutputType::like(result)]);
+    let node = Node::operation(time, operation, inputs, smallvec![OutputType::like(result)]);
     Ok(Some(Edge {
-        node: node.register(vec![result.id()]),
+        node: node.register(smallvec![result.id()]),
         index: 0,
     }))
 }

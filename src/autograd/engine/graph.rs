@@ -6,9 +6,13 @@ use crate::autograd::recorder::Label;
 use crate::state::version::serial;
 use candle_core::{DType, Device, Result, Shape, Tensor, TensorId};
 use foldhash::HashMap;
+use smallvec::{SmallVec, smallvec};
 use std::any::Any;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::thread::ThreadId;
+
+/// A value for each of a node's outputs. Most nodes have one output, which then needs no allocation.
+pub type PerOutput<T> = SmallVec<[T; 1]>;
 
 /// A variable, or one call of an op. It holds the nodes before it, and none after it.
 pub struct Node {
@@ -18,12 +22,12 @@ pub struct Node {
     pub kind: Kind,
     /// An edge for each input that can have a gradient.
     pub inputs: Vec<Option<Edge>>,
-    pub outputs: Vec<OutputType>,
+    pub outputs: PerOutput<OutputType>,
     pub reach: Reach,
     /// What stands for this node in candle's graph. The bridge makes it when it first needs one.
-    pub token: OnceLock<Box<dyn Any + Send + Sync>>,
+    pub token: OnceLock<Arc<dyn Any + Send + Sync>>,
     /// The id of each output's tensor.
-    ids: OnceLock<Vec<TensorId>>,
+    ids: OnceLock<PerOutput<TensorId>>,
 }
 
 pub enum Kind {
@@ -139,7 +143,7 @@ impl Node {
             time: serial(tensor.id()),
             kind: Kind::Variable(tensor.clone()),
             inputs: Vec::new(),
-            outputs: vec![OutputType::like(tensor)],
+            outputs: smallvec![OutputType::like(tensor)],
             reach: Reach {
                 scaled: false,
                 unscaled: true,
@@ -153,7 +157,7 @@ impl Node {
         time: usize,
         operation: Operation,
         inputs: Vec<Option<Edge>>,
-        outputs: Vec<OutputType>,
+        outputs: PerOutput<OutputType>,
     ) -> Arc<Self> {
         let mut reach = Reach::default();
         if operation.is_loss_scale {
@@ -176,7 +180,7 @@ impl Node {
 
     /// Makes the node findable by the ids of its outputs. If another thread has adopted the same
     /// tensor meanwhile, that thread's node is returned in its place.
-    pub fn register(self: Arc<Self>, ids: Vec<TensorId>) -> Arc<Self> {
+    pub fn register(self: Arc<Self>, ids: PerOutput<TensorId>) -> Arc<Self> {
         let mut table = table();
         if let Some(known) = ids.first().and_then(|&id| look_up(&table, id)) {
             // Dropping this node may take the lock again.

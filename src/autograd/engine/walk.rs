@@ -12,9 +12,11 @@ use crate::kernels::runtime::storage::is_absent;
 use crate::param::Parameter;
 use crate::state::version::{self, Version, serial};
 use candle_core::{Result, Tensor, TensorId, bail};
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
+use smallvec::SmallVec;
 use std::cell::Cell;
-use std::collections::{BTreeMap, BTreeSet};
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 /// A node that the pass will reach.
@@ -23,12 +25,12 @@ struct Pending {
     /// The gradients that have arrived for each output.
     sums: Vec<GradientSum>,
     /// The times of the nodes that take its outputs, the oldest first.
-    consumers: Vec<usize>,
+    consumers: SmallVec<[usize; 2]>,
 }
 
 pub struct Walk {
-    /// The nodes by their times.
-    pending: BTreeMap<usize, Pending>,
+    /// The nodes by their times. The table's own order is random, and must not reach any result.
+    pending: HashMap<usize, Pending>,
     /// Outputs with their gradients, whose nodes have not been added yet.
     seeds: Vec<(Edge, Tensor)>,
     /// The times of the nodes that lead only to frozen weights, and so are not run.
@@ -43,7 +45,7 @@ impl Walk {
     /// A pass that goes all the way to the variables.
     pub fn new() -> Self {
         Self {
-            pending: BTreeMap::new(),
+            pending: HashMap::default(),
             seeds: Vec::new(),
             pruned: HashSet::default(),
             stops_before: None,
@@ -76,7 +78,9 @@ impl Walk {
         };
         let mut nodes = nodes_behind([&edge.node], |node| is_new(node) && !self.is_leaf(node));
         nodes.retain(|node| is_new(node));
-        nodes.sort_unstable_by_key(|node| node.time);
+        // A large graph does not fit the cache, so each node's time is read only once.
+        nodes.sort_by_cached_key(|node| node.time);
+        self.pending.reserve(nodes.len());
         for node in nodes {
             self.admit(node)?;
         }
@@ -140,7 +144,7 @@ impl Walk {
             Pending {
                 node: node.clone(),
                 sums,
-                consumers: Vec::new(),
+                consumers: SmallVec::new(),
             },
         );
         Ok(())
@@ -179,12 +183,14 @@ impl Walk {
     /// The variables that the pass will give a gradient, in the order in which it is done with them.
     pub fn variables(&self) -> Vec<Tensor> {
         let mut variables = Vec::new();
-        for pending in self.pending.values() {
+        for (&time, pending) in &self.pending {
             if let Some(variable) = pending.node.as_variable() {
-                variables.push((pending.consumers.iter().min(), variable));
+                let last_consumer = pending.consumers.iter().min().copied();
+                variables.push(((Reverse(last_consumer), time), variable));
             }
         }
-        variables.sort_by_key(|&(last_consumer, _)| std::cmp::Reverse(last_consumer));
+        // An op's variables go by their age, so that all ranks of a job find the same order.
+        variables.sort_unstable_by_key(|&(place, _)| place);
         variables
             .into_iter()
             .map(|(_, variable)| variable.clone())
